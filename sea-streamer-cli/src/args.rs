@@ -1,0 +1,252 @@
+//! The command line. URLs stay text here, so that no parse error can print a password.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand};
+use sea_streamer::{ConsumerOptions, Position, StreamUrl, Until, stdio::Format};
+
+const EXAMPLES: &str = "\
+Examples:
+  echo hello | sea-streamer produce redis://localhost/orders
+  sea-streamer consume kafka://localhost:9092/orders --from -15m --format log
+  sea-streamer relay kafka://localhost:9092/orders redis://localhost/orders --group copy
+  sea-streamer group describe redis://localhost copy
+
+Exit codes: 0 done, 1 failed or a message was lost, 2 wrong usage, 130 second interrupt.";
+
+/// Send, read, copy and administer streams, on any backend, by URL.
+#[derive(Parser)]
+#[command(name = "sea-streamer", version, after_help = EXAMPLES)]
+pub(crate) struct Cli {
+    /// The format of this command's stdin and stdout: raw, log or json [default: raw]
+    #[arg(long, global = true)]
+    pub(crate) format: Option<Format>,
+    /// Log more to stderr
+    #[arg(short, long, global = true)]
+    pub(crate) verbose: bool,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Send each line of stdin as a message
+    Produce(Produce),
+    /// Print messages to stdout
+    Consume(Consume),
+    /// Copy messages, with their keys, headers and timestamps
+    Relay(Relay),
+    /// Create, list, describe, trim and delete streams
+    Stream {
+        /// Print JSON in place of tables
+        #[arg(long, global = true)]
+        json: bool,
+        #[command(subcommand)]
+        command: StreamCommand,
+    },
+    /// List, describe, reset and delete groups
+    Group {
+        /// Print JSON in place of tables
+        #[arg(long, global = true)]
+        json: bool,
+        #[command(subcommand)]
+        command: GroupCommand,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Produce {
+    /// The stream, as in redis://localhost/orders
+    pub(crate) url: String,
+    /// Take each message's key from this field of its JSON payload
+    #[arg(long, value_name = "NAME")]
+    pub(crate) key_field: Option<String>,
+    /// Add a header to each message; may be repeated
+    #[arg(long = "header", value_name = "NAME=VALUE", value_parser = header)]
+    pub(crate) headers: Vec<(String, String)>,
+    /// What to do with empty lines
+    #[arg(long, default_value = "skip", value_parser = ["skip", "keep"])]
+    pub(crate) blank: String,
+    /// The longest line to accept [default: 16MiB]
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) max_line: Option<String>,
+}
+
+fn header(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+/// Each flag is also a URL option, and the URL wins.
+#[derive(Args)]
+pub(crate) struct Reading {
+    /// Resume where this group stopped, and share the work with its other members
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+    /// Start at earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m)
+    /// [default: earliest with --group or --until, otherwise latest]
+    #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
+    from: Option<Position>,
+    /// Finish at end, an RFC 3339 time or a time ago (-15m)
+    #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
+    until: Option<Until>,
+}
+
+impl Reading {
+    pub(crate) fn options(self) -> ConsumerOptions {
+        let options = self.group.into_iter().fold(ConsumerOptions::new(), ConsumerOptions::group);
+        let options = self.from.into_iter().fold(options, ConsumerOptions::from);
+        self.until.into_iter().fold(options, ConsumerOptions::until)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Consume {
+    /// The streams, as in kafka://localhost:9092/orders,refunds
+    pub(crate) url: String,
+    /// Finish after this many messages
+    #[arg(short = 'n', long, value_name = "N")]
+    pub(crate) count: Option<usize>,
+    #[command(flatten)]
+    pub(crate) reading: Reading,
+}
+
+#[derive(Args)]
+pub(crate) struct Relay {
+    /// The streams to read
+    #[arg(value_name = "FROM")]
+    pub(crate) source: String,
+    /// The stream to write
+    #[arg(value_name = "TO")]
+    pub(crate) target: String,
+    #[command(flatten)]
+    pub(crate) reading: Reading,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum StreamCommand {
+    /// Create the streams that the URL names
+    Create(Create),
+    /// List the server's streams
+    List {
+        /// The server, as in redis://localhost
+        url: String,
+    },
+    /// Show a stream's options and shards
+    Describe {
+        /// The stream
+        url: String,
+    },
+    /// Remove old messages, read or not
+    Trim {
+        /// The stream
+        url: String,
+        /// Keep messages from here on: a sequence, an RFC 3339 time, a time ago (-7d), or latest
+        #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
+        before: Position,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Delete the streams that the URL names, and every group's positions in them
+    Delete {
+        /// The streams
+        url: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Create {
+    /// The streams
+    pub(crate) url: String,
+    /// The number of shards
+    #[arg(long, value_name = "N")]
+    pub(crate) shards: Option<u32>,
+    /// The number of copies of each shard
+    #[arg(long, value_name = "N")]
+    pub(crate) replication: Option<u32>,
+    /// Remove messages older than this, as in 7d
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub(crate) max_age: Option<Duration>,
+    /// Keep each shard to about this size, as in 1GiB
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) max_bytes: Option<ByteSize>,
+    /// Keep each shard to this many messages
+    #[arg(long, value_name = "N")]
+    pub(crate) max_messages: Option<u64>,
+    /// Keep only the last message of each key
+    #[arg(long)]
+    pub(crate) compact: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum GroupCommand {
+    /// List the server's groups
+    List {
+        /// The server, as in redis://localhost
+        url: String,
+    },
+    /// Show a group's members, positions and lag
+    Describe(GroupAt),
+    /// Move a group that has no live members
+    Reset {
+        #[command(flatten)]
+        group: GroupAt,
+        /// earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m)
+        #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
+        to: Position,
+    },
+    /// Forget a group and its positions in all streams
+    Delete {
+        #[command(flatten)]
+        group: GroupAt,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct GroupAt {
+    /// The server, or some of its streams
+    pub(crate) url: String,
+    /// The group, unless the URL has group=
+    #[arg(value_name = "GROUP")]
+    pub(crate) name: Option<String>,
+    /// The same as GROUP
+    #[arg(long = "group", value_name = "NAME", conflicts_with = "name")]
+    pub(crate) flag: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Consent {
+    /// Do not ask first
+    #[arg(short, long)]
+    pub(crate) yes: bool,
+}
+
+impl Cli {
+    pub(crate) fn from_env() -> Self {
+        Self::try_parse().unwrap_or_else(|error| {
+            let arguments =
+                std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+            let mut message = error.render().to_string();
+            let plain = message.clone();
+            // The parser quotes a misplaced argument, or the value in `--flag=value`.
+            for argument in arguments.filter(|argument| argument.contains("://")) {
+                let flag = argument.split_once('=').filter(|_| argument.starts_with('-'));
+                let url = flag.map_or(argument.as_str(), |(_, value)| value);
+                let shown =
+                    url.parse::<StreamUrl>().map_or("<URL>".to_owned(), |url| url.to_string());
+                message =
+                    message.replace(url, &shown).replace(&url.escape_debug().to_string(), &shown);
+            }
+            if message == plain {
+                error.exit();
+            }
+            eprint!("{message}");
+            std::process::exit(error.exit_code());
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! Keeps librdkafka's blocking calls, and its blocking destructors, off the async runtime.
+
+use std::{
+    ops::Deref,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rdkafka::{
+    ClientConfig, ClientContext,
+    config::RDKafkaLogLevel,
+    consumer::{BaseConsumer, Consumer, ConsumerContext},
+    error::{KafkaError, RDKafkaErrorCode as Code},
+};
+use sea_streamer_types::{Error, ErrorKind, Result};
+use tokio::sync::{Notify, oneshot};
+
+use crate::{config::Config, error::kind};
+
+const QUIET_AFTER_WARNING: Duration = Duration::from_secs(20);
+
+/// Starts `call` on a thread of its own, at once. The runtime's blocking pool would keep a program
+/// from ending until a call to a dead broker had timed out.
+pub(crate) fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> + Send + 'static {
+    let (reply, answer) = oneshot::channel();
+    let started = spawn(move || _ = reply.send(call()));
+    async {
+        started?;
+        answer.await.map_err(|_| Error::new(ErrorKind::Backend, "the Kafka client panicked"))?
+    }
+}
+
+pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name("sea-streamer-kafka".into()).spawn(work);
+    let failed =
+        |cause| Error::new(ErrorKind::Unavailable, "cannot start a thread").with_source(cause);
+    thread.map(drop).map_err(failed)
+}
+
+/// Repeats a blocking call through the moments when a new topic or group has no leader yet.
+pub(crate) fn patiently<T>(timeout: Duration, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match call() {
+            Err(error) if error.is_retryable() && started.elapsed() < timeout => {
+                std::thread::sleep(Duration::from_millis(10).max(started.elapsed() / 4));
+            }
+            result => return result,
+        }
+    }
+}
+
+/// A client that is destroyed on another thread.
+pub(crate) struct OffThread<T: Send + Sync + 'static>(Option<Box<T>>);
+
+impl<T: Send + Sync + 'static> OffThread<T> {
+    pub(crate) fn new(client: T) -> Self {
+        Self(Some(Box::new(client)))
+    }
+}
+
+impl<T: Send + Sync + 'static> Deref for OffThread<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_deref().expect("the client is taken only when it is dropped")
+    }
+}
+
+impl<T: Send + Sync + 'static> Drop for OffThread<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        _ = spawn(move || drop(client));
+    }
+}
+
+/// Passes a client's log on to `tracing`, and remembers why it last failed to connect.
+#[derive(Default)]
+pub(crate) struct Journal {
+    /// The first connection reports its failure as an error, so it need not warn as well.
+    is_silent: bool,
+    last_cause: Mutex<Option<String>>,
+    warned: Mutex<Option<Instant>>,
+}
+
+impl ClientContext for Journal {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        // Failures come again as errors; CONFWARN is about one URL serving every kind of client.
+        match (level, facility) {
+            (RDKafkaLogLevel::Debug | RDKafkaLogLevel::Info | RDKafkaLogLevel::Notice, _)
+            | (_, "CONFWARN" | "FAIL" | "GETPID" | "OFFSET" | "COMMITFAIL" | "TERMINATE") => {
+                tracing::debug!(target: "librdkafka", "{facility} {message}");
+            }
+            _ => tracing::warn!(target: "librdkafka", "{facility} {message}"),
+        }
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        let code = error.rdkafka_error_code();
+        let is_about_connecting = code.is_some_and(|code| {
+            matches!(
+                code,
+                Code::BrokerTransportFailure | Code::Resolve | Code::SSL | Code::Authentication
+            )
+        });
+        if !is_about_connecting {
+            return tracing::debug!(target: "librdkafka", "{reason}");
+        }
+        *self.last_cause.lock() = Some(reason.to_owned());
+        let mut warned = self.warned.lock();
+        if !self.is_silent && warned.is_none_or(|at| at.elapsed() >= QUIET_AFTER_WARNING) {
+            *warned = Some(Instant::now());
+            tracing::warn!("a connection to Kafka failed and will be retried: {reason}");
+        }
+    }
+}
+
+impl ConsumerContext for Journal {}
+
+/// Makes a context hand its log and errors to its `journal` field.
+macro_rules! keeps_a_journal {
+    ($context:ty) => {
+        impl rdkafka::ClientContext for $context {
+            fn log(&self, level: rdkafka::config::RDKafkaLogLevel, facility: &str, message: &str) {
+                rdkafka::ClientContext::log(&self.journal, level, facility, message);
+            }
+
+            fn error(&self, error: rdkafka::error::KafkaError, reason: &str) {
+                rdkafka::ClientContext::error(&self.journal, error, reason);
+            }
+        }
+    };
+}
+pub(crate) use keeps_a_journal;
+
+/// A consumer client that is no member of any group.
+pub(crate) struct Fetcher {
+    pub(crate) config: Arc<Config>,
+    pub(crate) client: OffThread<BaseConsumer<Journal>>,
+    /// Its queue has gone from empty to not empty.
+    pub(crate) stirred: Arc<Notify>,
+}
+
+impl Fetcher {
+    pub(crate) fn new(config: &Arc<Config>, settings: &ClientConfig) -> Result<Arc<Self>> {
+        Self::with_journal(config, settings, Journal::default())
+    }
+
+    fn with_journal(
+        config: &Arc<Config>,
+        settings: &ClientConfig,
+        journal: Journal,
+    ) -> Result<Arc<Self>> {
+        let mut client: BaseConsumer<Journal> = settings
+            .create_with_context(journal)
+            .map_err(|e| config.failure("make a Kafka client", e))?;
+        let stirred = Arc::new(Notify::new());
+        let notify = stirred.clone();
+        client.set_nonempty_callback(move || notify.notify_one());
+        Ok(Arc::new(Self { config: config.clone(), client: OffThread::new(client), stirred }))
+    }
+
+    /// Makes the control client, and waits until a broker has answered or all have refused.
+    pub(crate) fn connect(config: &Arc<Config>) -> Result<Arc<Self>> {
+        let journal = Journal { is_silent: true, ..Journal::default() };
+        let control = Self::with_journal(config, &config.for_control(), journal)?;
+        let started = Instant::now();
+        let mut slice = Duration::from_millis(100);
+        loop {
+            // Asking about one topic is cheap however many there are.
+            let Err(error) = control.client.fetch_metadata(Some("sea-streamer"), slice) else {
+                return Ok(control);
+            };
+            let left = config.timeout.saturating_sub(started.elapsed());
+            let verdict = control.drain_errors();
+            if verdict.is_some() || left.is_zero() {
+                let cause = control.client.context().last_cause.lock().take();
+                return Err(match (verdict, cause) {
+                    (Some(code), Some(cause)) => {
+                        config.address.error(kind(code), "cannot connect").with_source(cause)
+                    }
+                    (None, Some(cause)) => config.failure("connect", error).with_source(cause),
+                    _ => config.address.error(
+                        ErrorKind::Unavailable,
+                        format!("no broker answered within {:?}", config.timeout),
+                    ),
+                });
+            }
+            slice = left.min(slice * 2);
+        }
+    }
+
+    /// Empties the queue of a client that fetches nothing. Returns the code of any hopeless error.
+    pub(crate) fn drain_errors(&self) -> Option<Code> {
+        let mut verdict = None;
+        while let Some(event) = self.client.poll(Duration::from_micros(200)) {
+            match event.err().and_then(|error| error.rdkafka_error_code()) {
+                Some(Code::Authentication) => verdict = Some(Code::Authentication),
+                Some(Code::AllBrokersDown) => verdict = verdict.or(Some(Code::AllBrokersDown)),
+                _ => {}
+            }
+        }
+        verdict
+    }
+}

@@ -1,0 +1,237 @@
+//! From a URL to librdkafka's settings for each kind of client.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError};
+use sea_streamer_types::{
+    Error, ErrorKind, Result, StreamUrl,
+    backend::{Address, Subscription, WriterSettings, nearest},
+};
+
+const UNDOTTED: &[&str] = &["acks", "debug", "retries"];
+
+/// Settings that would undo a guarantee, with what to use in their place.
+const RESERVED: &[(&str, &str)] = &[
+    ("auto.offset.reset", "from="),
+    ("bootstrap.servers", "the URL's hosts"),
+    ("enable.auto.commit", "ack=auto"),
+    ("enable.auto.offset.store", "ack=auto"),
+    ("enable.partition.eof", "until=end"),
+    ("delivery.report.only.error", "send() without awaiting the delivery"),
+    ("group.id", "group="),
+    ("metadata.broker.list", "the URL's hosts"),
+    ("transactional.id", "a transaction"),
+];
+
+/// Only for suggestions: librdkafka has no call that lists its settings safely.
+const COMMON: &[&str] = &[
+    "batch.size",
+    "client.id",
+    "compression.type",
+    "enable.idempotence",
+    "fetch.max.bytes",
+    "group.protocol",
+    "isolation.level",
+    "linger.ms",
+    "message.max.bytes",
+    "sasl.mechanism",
+    "sasl.password",
+    "sasl.username",
+    "security.protocol",
+];
+
+/// How to talk to Kafka. Each option is also a URL option of the same name, and the URL wins.
+#[derive(Clone)]
+pub struct KafkaOptions {
+    connect_timeout: Duration,
+    properties: BTreeMap<String, String>,
+}
+
+impl Default for KafkaOptions {
+    fn default() -> Self {
+        Self { connect_timeout: Duration::from_secs(10), properties: BTreeMap::new() }
+    }
+}
+
+impl KafkaOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How long connecting, and each request for metadata, may take. Default: 10 seconds.
+    #[must_use]
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// Sets a librdkafka property, such as `compression.type`.
+    #[must_use]
+    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.properties.insert(name.into(), value.into());
+        self
+    }
+}
+
+/// Shows no values, because some are secret.
+impl fmt::Debug for KafkaOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KafkaOptions")
+            .field("connect_timeout", &self.connect_timeout)
+            .field("properties", &self.properties.keys())
+            .finish()
+    }
+}
+
+pub(crate) struct Config {
+    pub(crate) address: Address,
+    pub(crate) timeout: Duration,
+    pub(crate) max_message_bytes: usize,
+    properties: BTreeMap<String, String>,
+}
+
+fn wrong(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+fn millis(duration: Duration) -> String {
+    duration.as_millis().clamp(1, i32::MAX as u128).to_string()
+}
+
+impl Config {
+    pub(crate) fn new(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
+        if url.scheme() != "kafka" || url.hosts().is_empty() {
+            return Err(wrong(
+                "a Kafka URL names its brokers, as in kafka://localhost:9092/orders",
+            ));
+        }
+        let is_property = |name: &str| name.contains('.') || UNDOTTED.contains(&name);
+        let address = Address::new(url, 0, &["connect_timeout"], is_property)?;
+        let url = address.url();
+
+        let mut properties = options.properties;
+        let passed_on = url.options().filter(|(name, _)| is_property(name));
+        properties.extend(passed_on.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        if let Some((name, remedy)) =
+            RESERVED.iter().find(|(name, _)| properties.contains_key(*name))
+        {
+            return Err(wrong(format!("option {name} is managed by this library; use {remedy}")));
+        }
+        if url.user().or(url.password()).is_some() {
+            if !properties.contains_key("security.protocol") {
+                return Err(wrong("credentials need security.protocol= and sasl.mechanism="));
+            }
+            properties.insert("sasl.username".into(), url.user().unwrap_or_default().into());
+            properties.insert("sasl.password".into(), url.password().unwrap_or_default().into());
+        }
+        properties.iter().try_for_each(|(name, value)| check_property(name, value))?;
+        let brokers: Vec<_> = url.hosts().iter().map(ToString::to_string).collect();
+        properties.insert("bootstrap.servers".into(), brokers.join(","));
+
+        let limit = properties.get("message.max.bytes").and_then(|limit| limit.parse().ok());
+        let timeout = url.option("connect_timeout")?.unwrap_or(options.connect_timeout);
+        Ok(Self {
+            timeout: timeout.min(Duration::from_secs(3600)),
+            max_message_bytes: limit.unwrap_or(1_000_000),
+            properties,
+            address,
+        })
+    }
+
+    fn with_defaults(&self, defaults: &[(&str, &str)]) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        let level = match self.properties.contains_key("debug") {
+            true => RDKafkaLogLevel::Debug,
+            false => RDKafkaLogLevel::Warning,
+        };
+        config.set_log_level(level).set("client.id", "sea-streamer");
+        // Topics are created on purpose, so that asking about one does not make it.
+        config.set("allow.auto.create.topics", "false").set("reconnect.backoff.max.ms", "1000");
+        config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
+        let user = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        for (name, value) in defaults.iter().copied().chain(user) {
+            config.set(name, value);
+        }
+        config
+    }
+
+    pub(crate) fn for_control(&self) -> ClientConfig {
+        self.with_defaults(&[])
+    }
+
+    pub(crate) fn for_writing(&self, settings: &WriterSettings) -> ClientConfig {
+        let waits_for_all =
+            self.properties.get("acks").is_none_or(|acks| acks == "all" || acks == "-1");
+        let mut config = self.with_defaults(&[
+            ("enable.idempotence", if waits_for_all { "true" } else { "false" }),
+            // The producer's own buffer is what bounds the queue.
+            ("queue.buffering.max.messages", "0"),
+            ("message.timeout.ms", &millis(settings.delivery_timeout)),
+        ]);
+        if self.properties.contains_key("delivery.timeout.ms") {
+            config.remove("message.timeout.ms");
+        }
+        config
+    }
+
+    /// A client that is told its partitions. librdkafka wants a group name even for that.
+    pub(crate) fn for_reading(&self, group: &str) -> ClientConfig {
+        let mut config = self.with_defaults(&[
+            ("group.id", if group.is_empty() { "sea-streamer" } else { group }),
+            ("enable.auto.commit", "false"),
+            ("enable.auto.offset.store", "false"),
+            ("auto.offset.reset", "error"),
+            ("queued.min.messages", "50000"),
+            ("queued.max.messages.kbytes", "16384"),
+            ("fetch.queue.backoff.ms", "5"),
+            ("fetch.wait.max.ms", "100"),
+        ]);
+        config.remove("group.protocol").remove("group.instance.id").remove("group.remote.assignor");
+        config
+    }
+
+    /// A client that is a member of the group, and fetches nothing.
+    pub(crate) fn for_membership(&self, subscription: &Subscription) -> Result<ClientConfig> {
+        let lease = subscription.lease_or_default();
+        let heartbeat = millis(Duration::from_secs(1).min(lease / 4));
+        let (session, poll_interval) = (millis(lease), millis(lease.max(Duration::from_secs(300))));
+        let mut defaults = vec![
+            ("group.id", subscription.group.as_str()),
+            ("client.id", subscription.member.as_str()),
+            ("enable.auto.commit", "false"),
+            ("enable.auto.offset.store", "false"),
+            ("max.poll.interval.ms", &poll_interval),
+            ("topic.metadata.refresh.interval.ms", "10000"),
+            ("fetch.wait.max.ms", "100"),
+        ];
+        if self.properties.get("group.protocol").is_none_or(|p| !p.eq_ignore_ascii_case("consumer"))
+        {
+            defaults.push(("partition.assignment.strategy", "cooperative-sticky"));
+            defaults.push(("session.timeout.ms", &session));
+            defaults.push(("heartbeat.interval.ms", &heartbeat));
+        } else if subscription.lease.is_some() {
+            let message = "under group.protocol=consumer the broker decides the lease, by its \
+                           group.consumer.session.timeout.ms; remove lease=";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(self.with_defaults(&defaults))
+    }
+}
+
+fn check_property(name: &str, value: &str) -> Result<()> {
+    match ClientConfig::new().set(name, value).create_native_config() {
+        Ok(_) => Ok(()),
+        // The error's own text has the value, which may be secret.
+        Err(KafkaError::ClientConfig(_, problem, ..)) => {
+            let near =
+                nearest(name, COMMON.iter().copied()).filter(|_| problem.contains("No such"));
+            let advice = near.map_or(String::new(), |near| format!("; did you mean {near:?}?"));
+            Err(wrong(format!(
+                "option {name:?}: {}{advice}",
+                problem.escape_debug().to_string().replace("\\\"", "\"")
+            )))
+        }
+        Err(_) => Err(wrong(format!("option {name:?} contains a NUL character"))),
+    }
+}

@@ -1,0 +1,142 @@
+//! What rdkafka's safe interface lacks, or does with a panic.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, CString, c_char},
+    ptr,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use rdkafka::{
+    ClientContext, bindings as sys, client::Client, error::RDKafkaErrorCode as Code,
+    message::BorrowedMessage, types::RDKafkaRespErr,
+};
+use sea_streamer_types::{Header, MemberInfo, ShardId};
+
+const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
+
+/// # Safety
+/// `text` is null or a live C string.
+unsafe fn lossy(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
+}
+
+/// A message's headers. rdkafka's own accessor panics on a name that is not UTF-8, which any
+/// client may write.
+pub(crate) fn headers(message: &BorrowedMessage<'_>) -> Vec<Header> {
+    let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
+    // SAFETY: the message is alive and owns the list. Each name is a C string and each value is null
+    // or `size` bytes long, and both are copied before the borrow ends.
+    unsafe {
+        if sys::rd_kafka_message_headers(message.ptr(), &mut list) != NO_ERROR {
+            return headers;
+        }
+        let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+        while sys::rd_kafka_header_get_all(list, headers.len(), &mut name, &mut value, &mut size)
+            == NO_ERROR
+        {
+            let value = (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size));
+            headers.push(Header::new(lossy(name), value.map(Bytes::copy_from_slice)));
+        }
+    }
+    headers
+}
+
+/// Runs an admin request, and lends the event that answers it to `read`.
+fn request<C: ClientContext, T>(
+    client: &Client<C>,
+    timeout: Duration,
+    send: impl FnOnce(*mut sys::rd_kafka_t, *mut sys::rd_kafka_queue_t),
+    read: impl FnOnce(*mut sys::rd_kafka_event_t) -> Result<T, Code>,
+) -> Result<T, Code> {
+    // SAFETY: the client outlives this call. The queue and the event are made here, and destroyed
+    // once, after their last use; librdkafka keeps its own reference for a late answer.
+    unsafe {
+        let queue = sys::rd_kafka_queue_new(client.native_ptr());
+        send(client.native_ptr(), queue);
+        let event =
+            sys::rd_kafka_queue_poll(queue, timeout.as_millis().try_into().unwrap_or(i32::MAX));
+        let result = match (!event.is_null()).then(|| sys::rd_kafka_event_error(event)) {
+            None => Err(Code::OperationTimedOut),
+            Some(NO_ERROR) => read(event),
+            Some(code) => Err(code.into()),
+        };
+        sys::rd_kafka_event_destroy(event);
+        sys::rd_kafka_queue_destroy(queue);
+        result
+    }
+}
+
+/// A group's members. rdkafka's own call does not see groups on `group.protocol=consumer`.
+pub(crate) fn members<C: ClientContext>(
+    client: &Client<C>,
+    group: &str,
+    timeout: Duration,
+) -> Result<Vec<MemberInfo>, Code> {
+    let group = CString::new(group).map_err(|_| Code::InvalidGroupId)?;
+    // SAFETY: the list has the one name that it is said to have, and null asks for default options.
+    let send = |client, queue| unsafe {
+        sys::rd_kafka_DescribeConsumerGroups(
+            client,
+            [group.as_ptr()].as_mut_ptr(),
+            1,
+            ptr::null(),
+            queue,
+        );
+    };
+    // SAFETY: the event answers that request, and owns all that is read here. Every index is below
+    // the count that librdkafka gives for it.
+    let read = |event| unsafe {
+        let (result, mut count) = (sys::rd_kafka_event_DescribeConsumerGroups_result(event), 0);
+        let groups = sys::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
+        let group = if count == 0 { return Err(Code::GroupIdNotFound) } else { *groups };
+        let error = sys::rd_kafka_ConsumerGroupDescription_error(group);
+        if !error.is_null() {
+            return Err(sys::rd_kafka_error_code(error).into());
+        }
+        let member = |index| {
+            let member = sys::rd_kafka_ConsumerGroupDescription_member(group, index);
+            let assignment = sys::rd_kafka_MemberDescription_assignment(member);
+            let list = sys::rd_kafka_MemberAssignment_partitions(assignment).as_ref();
+            let entries = list
+                .into_iter()
+                .flat_map(|list| (0..list.cnt as usize).map(|i| &*list.elems.add(i)));
+            let shards = entries
+                .map(|entry| ShardId::new(lossy(entry.topic), entry.partition.unsigned_abs()));
+            MemberInfo::new(
+                lossy(sys::rd_kafka_MemberDescription_consumer_id(member)),
+                shards.collect(),
+            )
+        };
+        Ok((0..sys::rd_kafka_ConsumerGroupDescription_member_count(group)).map(member).collect())
+    };
+    request(client, timeout, send, read)
+}
+
+/// The names of all groups. rdkafka's own call makes a slice from a null pointer when there are none.
+pub(crate) fn group_names<C: ClientContext>(
+    client: &Client<C>,
+    timeout: Duration,
+) -> Result<Vec<String>, Code> {
+    // SAFETY: null asks for default options.
+    let send =
+        |client, queue| unsafe { sys::rd_kafka_ListConsumerGroups(client, ptr::null(), queue) };
+    // SAFETY: as for `members`.
+    let read = |event| unsafe {
+        let (result, mut count) = (sys::rd_kafka_event_ListConsumerGroups_result(event), 0);
+        let errors = sys::rd_kafka_ListConsumerGroups_result_errors(result, &mut count);
+        if count > 0 {
+            return Err(sys::rd_kafka_error_code(*errors).into());
+        }
+        let groups = sys::rd_kafka_ListConsumerGroups_result_valid(result, &mut count);
+        Ok((0..count)
+            .map(|i| lossy(sys::rd_kafka_ConsumerGroupListing_group_id(*groups.add(i))))
+            .collect())
+    };
+    request(client, timeout, send, read)
+}

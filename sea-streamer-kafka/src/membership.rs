@@ -1,0 +1,241 @@
+//! Membership of a Kafka consumer group, held by a client that fetches nothing.
+//!
+//! Its own thread polls it, so a slow handler never costs the membership, and a revocation can wait
+//! for acknowledgements without blocking inside the rebalance callback.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use rdkafka::{
+    Offset, TopicPartitionList,
+    consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, RebalanceProtocol},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
+    types::RDKafkaRespErr,
+};
+use sea_streamer_types::{
+    Error, ErrorKind, Result, ShardId, StreamName,
+    backend::{Change, Cursor, Membership, Subscription, async_trait},
+};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    client::{Journal, OffThread, blocking, keeps_a_journal, spawn},
+    config::Config,
+    error::{is_unknown_topic, kind},
+    offsets::{list, list_at, list_of, partitions, shards_in},
+};
+
+type Client = BaseConsumer<Rebalancer>;
+
+pub(crate) struct Member {
+    config: Arc<Config>,
+    client: Arc<OffThread<Client>>,
+    /// Closing this is what tells the polling thread to leave the group.
+    changes: mpsc::Receiver<Result<Change>>,
+    left: oneshot::Receiver<()>,
+    topics: BTreeSet<StreamName>,
+}
+
+struct Rebalancer {
+    journal: Journal,
+    changes: mpsc::Sender<Result<Change>>,
+    shards: Mutex<Shards>,
+}
+
+#[derive(Default)]
+struct Shards {
+    owned: HashSet<ShardId>,
+    /// The revocation that the group is waiting for us to complete.
+    revoking: Vec<ShardId>,
+}
+
+keeps_a_journal!(Rebalancer);
+
+impl ConsumerContext for Rebalancer {
+    fn rebalance(&self, client: &Client, event: RDKafkaRespErr, list: &mut TopicPartitionList) {
+        let shards = shards_in(list);
+        let is_empty = shards.is_empty();
+        let change = if event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
+            self.shards.lock().owned.extend(shards.iter().cloned());
+            report(assign(client, &shards));
+            Change::Assigned(shards)
+        } else if client.assignment_lost() || self.changes.is_closed() || is_empty {
+            self.shards.lock().owned.retain(|shard| !shards.contains(shard));
+            report(unassign(client, &shards));
+            Change::Lost(shards)
+        } else {
+            self.shards.lock().revoking.extend(shards.iter().cloned());
+            Change::Revoking(shards)
+        };
+        if !is_empty {
+            _ = self.changes.blocking_send(Ok(change));
+        }
+    }
+}
+
+fn report(result: KafkaResult<()>) {
+    if let Err(error) = result {
+        tracing::warn!("a step of a Kafka rebalance failed: {error}");
+    }
+}
+
+fn assign(client: &Client, shards: &[ShardId]) -> KafkaResult<()> {
+    let at_end = list(shards.iter().map(|shard| (shard, Offset::End)));
+    match client.rebalance_protocol() {
+        RebalanceProtocol::Cooperative => client.incremental_assign(&at_end)?,
+        _ => client.assign(&at_end)?,
+    }
+    client.pause(&at_end)
+}
+
+fn unassign(client: &Client, shards: &[ShardId]) -> KafkaResult<()> {
+    match client.rebalance_protocol() {
+        RebalanceProtocol::Cooperative => client.incremental_unassign(&list_of(shards)),
+        _ => client.unassign(),
+    }
+}
+
+/// Completes the pending revocation, if all of its shards have been given up.
+fn finish_revocation(client: &Client, released: impl Fn(&ShardId) -> bool) {
+    let mut shards = client.context().shards.lock();
+    shards.owned.retain(|shard| !released(shard));
+    if !shards.revoking.is_empty()
+        && !shards.revoking.iter().any(|shard| shards.owned.contains(shard))
+    {
+        let revoked = std::mem::take(&mut shards.revoking);
+        drop(shards);
+        report(unassign(client, &revoked));
+    }
+}
+
+fn keep_polling(client: &Client, config: &Config) {
+    let changes = &client.context().changes;
+    while !changes.is_closed() {
+        let Some(Err(error)) = client.poll(Duration::from_millis(100)) else { continue };
+        let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
+        let is_final = matches!(error, KafkaError::MessageConsumptionFatal(_))
+            || matches!(kind(code), ErrorKind::Config | ErrorKind::Fenced | ErrorKind::Unsupported)
+            || matches!(
+                code,
+                Code::GroupAuthorizationFailed
+                    | Code::TopicAuthorizationFailed
+                    | Code::GroupMaxSizeReached
+            );
+        if is_final {
+            let doing = match code {
+                Code::InvalidSessionTimeout => {
+                    "join with this lease=, which must be within the broker's \
+                     group.min.session.timeout.ms and group.max.session.timeout.ms"
+                }
+                _ => "join the group",
+            };
+            _ = changes.blocking_send(Err(config.failure(doing, error)));
+        }
+    }
+    finish_revocation(client, |_| true);
+    report(client.close_queue());
+    while !client.closed() {
+        client.poll(Duration::from_millis(5));
+    }
+}
+
+impl Member {
+    pub(crate) async fn join(config: Arc<Config>, subscription: &Subscription) -> Result<Self> {
+        let settings = config.for_membership(subscription)?;
+        blocking(move || {
+            let (sender, changes) = mpsc::channel(64);
+            let context = Rebalancer {
+                journal: Journal::default(),
+                changes: sender,
+                shards: Mutex::default(),
+            };
+            let client: Client = settings
+                .create_with_context(context)
+                .map_err(|e| config.failure("make a group member", e))?;
+            let client = Arc::new(OffThread::new(client));
+            let (has_left, left) = oneshot::channel();
+            let polled = (client.clone(), config.clone());
+            spawn(move || {
+                keep_polling(&polled.0, &polled.1);
+                _ = has_left.send(());
+            })?;
+            Ok(Self { config, client, changes, left, topics: BTreeSet::new() })
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Membership for Member {
+    async fn offer(&mut self, shards: &[ShardId]) -> Result<()> {
+        let topics: BTreeSet<_> = shards.iter().map(|shard| shard.stream().clone()).collect();
+        let (client, config, wanted) = (self.client.clone(), self.config.clone(), topics.clone());
+        let is_new = topics != self.topics;
+        blocking(move || {
+            if is_new {
+                let names: Vec<_> = wanted.iter().map(StreamName::as_str).collect();
+                return client
+                    .subscribe(&names)
+                    .map_err(|error| config.failure("subscribe", error));
+            }
+            // Fresh metadata is what makes the group's leader notice new partitions.
+            wanted
+                .iter()
+                .try_for_each(|topic| partitions(client.client(), &config, topic).map(drop))
+        })
+        .await?;
+        self.topics = topics;
+        Ok(())
+    }
+
+    async fn changed(&mut self) -> Result<Change> {
+        let stopped = || Error::new(ErrorKind::Closed, "the group member has stopped");
+        self.changes.recv().await.ok_or_else(stopped)?
+    }
+
+    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<()> {
+        let (client, config, mut positions) =
+            (self.client.clone(), self.config.clone(), positions.to_vec());
+        blocking(move || {
+            // The broker checks that we are a member, but not that the partition is ours.
+            let shards = client.context().shards.lock();
+            positions.retain(|(shard, _)| shards.owned.contains(shard));
+            drop(shards);
+            if positions.is_empty() {
+                return Ok(());
+            }
+            let Err(error) = client.commit(&list_at(&positions), CommitMode::Sync) else {
+                return Ok(());
+            };
+            match error.rdkafka_error_code() {
+                Some(Code::UnknownMemberId | Code::AssignmentLost) => Ok(()),
+                Some(code) if is_unknown_topic(code) => Ok(()),
+                Some(Code::IllegalGeneration | Code::StaleMemberEpoch) => {
+                    Err(config.failure("commit", error).with_retryable(true))
+                }
+                _ => Err(config.failure("commit", error)),
+            }
+        })
+        .await
+    }
+
+    async fn release(&mut self, shards: &[ShardId]) -> Result<()> {
+        let (client, shards) = (self.client.clone(), shards.to_vec());
+        blocking(move || {
+            let revoking = client.context().shards.lock().revoking.clone();
+            finish_revocation(&client, |shard| shards.contains(shard) && revoking.contains(shard));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn leave(&mut self) -> Result<()> {
+        self.changes.close();
+        _ = (&mut self.left).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,231 @@
+//! Messages as stream entries.
+//!
+//! The reserved field is the version `1`, then any of `;t` MILLIS, `;k` BYTES, `;h` BYTES with
+//! `=` BYTES unless the value is null, and `;n` for a null payload. BYTES is a length, `:` and data.
+
+use std::io::Write;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use redis::Cmd;
+use sea_streamer_types::{
+    Error, ErrorKind, Header, Message, Record, Result, Sequence, ShardId, Timestamp,
+};
+
+use crate::reply::{Reply, lossy};
+
+pub(crate) const RESERVED_FIELD: &str = "sea-streamer";
+const VERSION: u64 = 1;
+
+/// Makes the `XADD` commands for records.
+pub(crate) struct Encoder {
+    field: String,
+    extras: Vec<u8>,
+}
+
+impl Encoder {
+    pub(crate) fn new(field: &str) -> Self {
+        Self { field: field.to_owned(), extras: Vec::new() }
+    }
+
+    pub(crate) fn xadd(&mut self, key: &str, record: &Record) -> Cmd {
+        let mut command = Cmd::with_capacity(7, key.len() + record.size() + 64);
+        command.arg("XADD").arg(key).arg("*");
+        self.fields(record, |bytes| _ = command.arg(bytes));
+        command
+    }
+
+    /// Gives `each` the entry's names and values in turn.
+    pub(crate) fn fields(&mut self, record: &Record, mut each: impl FnMut(&[u8])) {
+        each(self.field.as_bytes());
+        each(record.payload().unwrap_or_default());
+        self.extras.clear();
+        write_extras(record, &mut self.extras);
+        if !self.extras.is_empty() {
+            each(RESERVED_FIELD.as_bytes());
+            each(&self.extras);
+        }
+    }
+}
+
+fn write_extras(record: &Record, out: &mut Vec<u8>) {
+    let is_plain =
+        record.timestamp().is_none() && record.key().is_none() && record.headers().is_empty();
+    if is_plain && record.payload().is_some() {
+        return;
+    }
+    let sized = |out: &mut Vec<u8>, tag: &str, bytes: &[u8]| {
+        _ = write!(out, "{tag}{}:", bytes.len());
+        out.extend_from_slice(bytes);
+    };
+    // Writing to a vector cannot fail.
+    _ = write!(out, "{VERSION}");
+    if let Some(timestamp) = record.timestamp() {
+        _ = write!(out, ";t{}", timestamp.as_millis());
+    }
+    if let Some(key) = record.key() {
+        sized(out, ";k", key);
+    }
+    for header in record.headers() {
+        sized(out, ";h", header.name().as_bytes());
+        header.value().into_iter().for_each(|value| sized(out, "=", value));
+    }
+    if record.payload().is_none() {
+        out.extend_from_slice(b";n");
+    }
+}
+
+/// Takes bytes off the front of the reserved field.
+struct Scanner(Bytes);
+
+impl Scanner {
+    fn tag(&mut self, tag: &[u8]) -> bool {
+        self.0.starts_with(tag) && !self.0.split_to(tag.len()).is_empty()
+    }
+
+    fn number<T: std::str::FromStr>(&mut self) -> Option<T> {
+        let length = self.0.iter().take_while(|b| b.is_ascii_digit() || **b == b'-').count();
+        str::from_utf8(&self.0.split_to(length)).ok()?.parse().ok()
+    }
+
+    fn sized(&mut self) -> Option<Bytes> {
+        let length: usize = self.number()?;
+        (self.tag(b":") && length <= self.0.len()).then(|| self.0.split_to(length))
+    }
+
+    /// The record without its payload, and whether that is null.
+    fn extras(&mut self) -> Option<(Record, bool)> {
+        let (mut record, mut is_null) = (Record::tombstone(), false);
+        while !self.0.is_empty() {
+            if self.tag(b";t") {
+                record = record.with_timestamp(Timestamp::from_millis(self.number()?));
+            } else if self.tag(b";k") {
+                record = record.with_key(self.sized()?);
+            } else if self.tag(b";h") {
+                let name = String::from_utf8(self.sized()?.into()).ok()?;
+                let value = if self.tag(b"=") { Some(self.sized()?) } else { None };
+                record = record.with_headers([Header::new(name, value)]);
+            } else {
+                is_null = self.tag(b";n").then_some(true)?;
+            }
+        }
+        Some((record, is_null))
+    }
+}
+
+/// Reads an `[id, [name, value, …]]` reply.
+pub(crate) fn decode(shard: &ShardId, field: &str, entry: Reply) -> Result<Message> {
+    let [id, fields] = entry.tuple()?;
+    let id = id.id()?;
+    let fields = fields.pairs()?.map(|(name, value)| Ok((name.bytes()?, value.bytes()?.into())));
+    let record = record(field, fields).map_err(|error| {
+        error
+            .context(format_args!("entry {id} of shard {}", shard.index()))
+            .with_stream(shard.stream())
+    })?;
+    Ok(Message::new(shard.clone(), id, arrival(id), record))
+}
+
+fn arrival(id: Sequence) -> Timestamp {
+    Timestamp::from_millis(id.parts().0.try_into().unwrap_or(i64::MAX))
+}
+
+fn record(field: &str, fields: impl Iterator<Item = Result<(Vec<u8>, Bytes)>>) -> Result<Record> {
+    let (mut payload, mut extras, mut others) = (None, None, Vec::new());
+    for pair in fields {
+        let (name, value) = pair?;
+        if payload.is_none() && name == field.as_bytes() {
+            payload = Some(value);
+            continue;
+        }
+        if extras.is_none() && name == RESERVED_FIELD.as_bytes() {
+            extras = read_extras(value.clone())?;
+            if extras.is_some() {
+                continue;
+            }
+        }
+        others.push((lossy(name), value));
+    }
+    let (record, is_null) = extras.unwrap_or((Record::tombstone(), false));
+    let Some(payload) = payload else {
+        return Ok(record.with_payload(json_object(&others)));
+    };
+    let record =
+        record.with_headers(others.into_iter().map(|(name, value)| Header::new(name, Some(value))));
+    Ok(if is_null { record } else { record.with_payload(payload) })
+}
+
+/// `None` if somebody else wrote the field, which then is kept like any other.
+fn read_extras(value: Bytes) -> Result<Option<(Record, bool)>> {
+    let mut scanner = Scanner(value);
+    match scanner.number::<u64>() {
+        Some(VERSION) => Ok(scanner.extras()),
+        Some(version) if version > VERSION && scanner.tag(b";") => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("it has format version {version}; upgrade this program to read it"),
+        )),
+        _ => Ok(None),
+    }
+}
+
+/// Written by hand, because a map would lose order and repeats.
+fn json_object(fields: &[(String, Bytes)]) -> String {
+    let member = |(name, value): &(String, Bytes)| {
+        let value = match str::from_utf8(value) {
+            Ok(text) => serde_json::json!(text),
+            Err(_) => serde_json::json!({ "base64": BASE64_STANDARD.encode(value) }),
+        };
+        format!("{}:{value}", serde_json::json!(name))
+    };
+    format!("{{{}}}", fields.iter().map(member).collect::<Vec<_>>().join(","))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, option, prelude::*};
+
+    use super::*;
+
+    fn read(fields: &[&[u8]]) -> Result<Record> {
+        let pair = |pair: &[&[u8]]| Ok((pair[0].to_vec(), Bytes::copy_from_slice(pair[1])));
+        record("msg", fields.chunks(2).map(pair))
+    }
+
+    fn any_bytes() -> impl Strategy<Value = Option<Vec<u8>>> {
+        option::of("[;:=khtn0-9é]{0,6}".prop_map(String::into_bytes))
+    }
+
+    #[test]
+    fn a_newer_version_is_refused() {
+        let error = read(&[b"msg", b"hi", b"sea-streamer", b"2;x"]).unwrap_err();
+        assert!(error.to_string().contains("version 2"), "{error}");
+    }
+
+    proptest! {
+        #[test]
+        fn every_record_survives(
+            key in any_bytes(),
+            payload in any_bytes(),
+            millis in option::of(any::<i64>()),
+            headers in vec(("[;:=h0-9]{0,4}", any_bytes()), 0..3),
+        ) {
+            let mut record = payload.map_or_else(Record::tombstone, Record::new)
+                .with_headers(headers.into_iter().map(|(n, v)| Header::new(n, v.map(Bytes::from))));
+            record = key.into_iter().fold(record, Record::with_key);
+            record = millis.map(Timestamp::from_millis).into_iter().fold(record, Record::with_timestamp);
+            let mut fields = Vec::new();
+            Encoder::new("msg").fields(&record, |bytes| fields.push(bytes.to_vec()));
+            let fields: Vec<_> = fields.iter().map(Vec::as_slice).collect();
+            prop_assert_eq!(read(&fields).unwrap(), record);
+        }
+
+        #[test]
+        fn a_damaged_reserved_field_is_kept_as_a_header(tail in "[;:=khtn0-9-]{0,12}") {
+            let value = format!("1;?{tail}");
+            let record = read(&[b"msg", b"hi", b"sea-streamer", value.as_bytes()]).unwrap();
+            prop_assert_eq!(record, Record::new("hi").with_header("sea-streamer", value));
+            let mangled = format!("1;{tail}");
+            prop_assert!(read(&[b"msg", b"hi", b"sea-streamer", mangled.as_bytes()]).is_ok());
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Leases, and positions kept in Redis's own consumer groups.
+
+use std::time::Duration;
+
+use sea_streamer_types::{
+    Result, ShardId,
+    backend::{Cursor, LeaseStore, Presence, async_trait},
+};
+
+use crate::{
+    Redis,
+    extent::id_before,
+    keys,
+    reply::{Fields, Reply},
+};
+
+/// ARGV: the member, its presence, the lease.
+const ANNOUNCE: &str = "
+local now = redis.call('TIME')
+local expiry = now[1] * 1000 + math.floor(now[2] / 1000) + ARGV[3]
+redis.call('HSET', KEYS[1], ARGV[1], string.format('%.0f ', expiry) .. ARGV[2])
+if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[3]) then redis.call('PEXPIRE', KEYS[1], ARGV[3]) end";
+
+const MEMBERS: &str = "
+local now, all, live = redis.call('TIME'), redis.call('HGETALL', KEYS[1]), {}
+for i = 1, #all, 2 do
+  local expiry, presence = string.match(all[i + 1], '^(%d+) (.*)$')
+  if tonumber(expiry or 0) > now[1] * 1000 + now[2] / 1000 then
+    live[#live + 1] = all[i]
+    live[#live + 1] = presence
+  else
+    redis.call('HDEL', KEYS[1], all[i])
+  end
+end
+return live";
+
+/// ARGV: the member, the lease, whether to take a free one.
+const HOLD: &str = "
+local owner = redis.call('GET', KEYS[1])
+if owner ~= ARGV[1] and (owner or ARGV[3] ~= '1') then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1";
+
+const RELEASE: &str =
+    "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
+
+/// KEYS: the stream, the lease. ARGV: the group, the owner or '' for none, the last ID, the count.
+///
+/// A position accounts for entries that `XREADGROUP` left pending, so those are cleared. A stream
+/// that has been deleted is not brought back.
+const COMMIT: &str = "
+if (redis.call('GET', KEYS[2]) or '') ~= ARGV[2] then return 0 end
+if ARGV[3] ~= '0-0' and redis.call('EXISTS', KEYS[1]) == 0 then return 1 end
+local pending = redis.pcall('XPENDING', KEYS[1], ARGV[1])
+if pending[1] == 0 then
+  redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], ARGV[3], 'ENTRIESREAD', ARGV[4])
+  return 1
+end
+if not pending.err then redis.call('XGROUP', 'DESTROY', KEYS[1], ARGV[1]) end
+redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], ARGV[3], 'MKSTREAM', 'ENTRIESREAD', ARGV[4])
+return 1";
+
+/// The value for `ENTRIESREAD`, without which `XINFO GROUPS` shows no lag.
+pub(crate) fn entries_read(cursor: Cursor) -> String {
+    cursor.ordinal.map_or("-1".to_owned(), |ordinal| ordinal.to_string())
+}
+
+/// The groups in a reply to `XINFO GROUPS`, by name.
+pub(crate) fn groups(reply: Reply) -> Result<Vec<(String, Fields)>> {
+    if reply.says("no such key") {
+        return Ok(Vec::new());
+    }
+    let named =
+        |group: Reply| group.fields().and_then(|mut info| Ok((info.take("name").text()?, info)));
+    reply.list()?.map(named).collect()
+}
+
+impl Redis {
+    pub(crate) async fn group_positions(
+        &self,
+        group: &str,
+        shards: &[ShardId],
+    ) -> Result<Vec<Option<Cursor>>> {
+        let mut pipeline = redis::pipe();
+        for key in shards.iter().map(|shard| self.key(shard)) {
+            // In this order, an entry that is claimed in between is still accounted for.
+            pipeline.cmd("XINFO").arg("GROUPS").arg(&key).cmd("XPENDING").arg(&key).arg(group);
+        }
+        let mut replies = self.control.run(&pipeline).await?.into_iter();
+        let mut position = || {
+            let (info, pending) =
+                (replies.next().unwrap_or_default(), replies.next().unwrap_or_default());
+            let found = groups(info)?.into_iter().find(|(name, _)| name == group);
+            let Some((_, mut info)) = found.filter(|_| !pending.says("NOGROUP")) else {
+                return Ok(None);
+            };
+            let next = info.take("last-delivered-id").id()?.successor();
+            let [_, oldest] = pending.tuple()?;
+            let oldest = if oldest.is_nil() { next } else { oldest.id()? };
+            let ordinal = info.optional_number("entries-read")?.filter(|_| oldest >= next);
+            Ok(Some(Cursor::new(oldest.min(next), ordinal)))
+        };
+        shards.iter().map(|_| position()).collect()
+    }
+
+    pub(crate) async fn store_from_outside(
+        &self,
+        group: &str,
+        positions: &[(ShardId, Cursor)],
+    ) -> Result<()> {
+        let members = self.members(group).await?;
+        let is_read = |(shard, _): &(ShardId, _)| members.iter().any(|m| m.reads(shard.stream()));
+        if positions.iter().any(is_read) || self.store(group, "", positions).await?.contains(&false)
+        {
+            return Err(self.server.address.group_in_use(group));
+        }
+        Ok(())
+    }
+
+    async fn store(
+        &self,
+        group: &str,
+        owner: &str,
+        positions: &[(ShardId, Cursor)],
+    ) -> Result<Vec<bool>> {
+        let mut pipeline = redis::pipe();
+        for (shard, cursor) in positions {
+            let key = self.key(shard);
+            pipeline.cmd("EVAL").arg(COMMIT).arg(2).arg(&key).arg(keys::lease(&key, group));
+            pipeline.arg((group, owner, id_before(*cursor), entries_read(*cursor)));
+        }
+        self.flags(&pipeline).await
+    }
+
+    async fn flags(&self, pipeline: &redis::Pipeline) -> Result<Vec<bool>> {
+        let replies = self.control.run(pipeline).await?;
+        replies.into_iter().map(|reply| Ok(reply.number()? == 1)).collect()
+    }
+
+    fn lease_keys<'a>(
+        &'a self,
+        group: &'a str,
+        shards: &'a [ShardId],
+    ) -> impl Iterator<Item = String> + 'a {
+        shards.iter().map(move |shard| keys::lease(&self.key(shard), group))
+    }
+}
+
+#[async_trait]
+impl LeaseStore for Redis {
+    async fn announce(&self, group: &str, presence: &Presence, lease: Duration) -> Result<()> {
+        let mut pipeline = redis::pipe();
+        pipeline.cmd("EVAL").arg(ANNOUNCE).arg(1).arg(keys::members(group));
+        pipeline.arg((&presence.member, presence.encode(), lease.as_millis() as u64));
+        self.control.all_ok(&pipeline).await
+    }
+
+    async fn withdraw(&self, group: &str, member: &str) -> Result<()> {
+        self.control.all_ok(redis::pipe().cmd("HDEL").arg(keys::members(group)).arg(member)).await
+    }
+
+    async fn members(&self, group: &str) -> Result<Vec<Presence>> {
+        let live = self
+            .control
+            .one(redis::pipe().cmd("EVAL").arg(MEMBERS).arg(1).arg(keys::members(group)))
+            .await?;
+        live.pairs()?
+            .map(|(member, text)| Presence::decode(&member.text()?, &text.text()?))
+            .collect()
+    }
+
+    async fn owners(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<String>>> {
+        let mut pipeline = redis::pipe();
+        self.lease_keys(group, shards).for_each(|lease| _ = pipeline.cmd("GET").arg(lease));
+        let owner = |reply: Reply| (!reply.is_nil()).then(|| reply.text()).transpose();
+        self.control.run(&pipeline).await?.into_iter().map(owner).collect()
+    }
+
+    async fn hold(
+        &self,
+        group: &str,
+        member: &str,
+        shards: &[ShardId],
+        lease: Duration,
+        acquire: bool,
+    ) -> Result<Vec<bool>> {
+        let mut pipeline = redis::pipe();
+        for key in self.lease_keys(group, shards) {
+            pipeline.cmd("EVAL").arg(HOLD).arg(1).arg(key);
+            pipeline.arg((member, lease.as_millis() as u64, u8::from(acquire)));
+        }
+        self.flags(&pipeline).await
+    }
+
+    async fn release(&self, group: &str, member: &str, shards: &[ShardId]) -> Result<()> {
+        let mut pipeline = redis::pipe();
+        for key in self.lease_keys(group, shards) {
+            pipeline.cmd("EVAL").arg(RELEASE).arg(1).arg(key).arg(member);
+        }
+        self.control.all_ok(&pipeline).await
+    }
+
+    async fn commit(
+        &self,
+        group: &str,
+        member: &str,
+        positions: &[(ShardId, Cursor)],
+    ) -> Result<()> {
+        self.store(group, member, positions).await.map(drop)
+    }
+}

@@ -1,0 +1,168 @@
+//! Turns the input's lines into one consumer's messages.
+
+use std::{collections::HashSet, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use sea_streamer_types::{
+    Error, ErrorKind, Message, Mode, Position, Result, Sequence, ShardId, StreamName, Timestamp,
+    Until,
+    backend::{Cursor, Queue, Subscription, async_trait},
+    shard_for_key,
+};
+
+use crate::{
+    Format, StdioOptions,
+    format::{Decoder, Line},
+    input::{Input, Share, Tap},
+    lines::{Piece, each_line},
+};
+
+const WARNED_STREAMS: usize = 20;
+
+pub(crate) struct LineQueue {
+    tap: Tap,
+    /// An `until=` that was in the future at the start.
+    finish_at: Option<Timestamp>,
+    sieve: Mutex<Sieve>,
+}
+
+struct Sieve {
+    options: StdioOptions,
+    subscription: Subscription,
+    decoder: Decoder,
+    /// The sequence for a line that has none.
+    lines_seen: u64,
+    skipped: HashSet<StreamName>,
+}
+
+impl LineQueue {
+    pub(crate) fn new(
+        input: &Arc<Input>,
+        options: &StdioOptions,
+        subscription: &Subscription,
+    ) -> Self {
+        let team = (subscription.mode == Mode::Balanced).then(|| {
+            let mut streams = subscription.streams.clone();
+            streams.sort();
+            (subscription.group.clone(), streams)
+        });
+        Self {
+            tap: input.tap(team, options.max_line),
+            finish_at: match subscription.until {
+                Some(Until::Time(time)) if !time.remaining().is_zero() => Some(time),
+                _ => None,
+            },
+            sieve: Mutex::new(Sieve {
+                options: options.clone(),
+                subscription: subscription.clone(),
+                decoder: Decoder::new(options.format),
+                lines_seen: 0,
+                skipped: HashSet::new(),
+            }),
+        }
+    }
+}
+
+#[async_trait]
+impl Queue for LineQueue {
+    async fn receive(
+        &self,
+        _: &[(ShardId, Option<Cursor>)],
+        _: usize,
+    ) -> Result<Option<Vec<Result<Message>>>> {
+        let next = match self.finish_at.map(Timestamp::remaining) {
+            Some(left) if left.is_zero() => None,
+            Some(left) => tokio::time::timeout(left, self.tap.next()).await.unwrap_or(Ok(None))?,
+            None => self.tap.next().await?,
+        };
+        Ok(next.map(|(piece, share)| self.sieve.lock().sift(piece, share)))
+    }
+
+    fn stop(&self) {
+        self.tap.stop();
+    }
+}
+
+impl Sieve {
+    fn sift(&mut self, piece: Piece, share: Share) -> Vec<Result<Message>> {
+        let now = Timestamp::now();
+        let failed = |number: u64, error: Error| error.context(format_args!("input line {number}"));
+        match piece {
+            Piece::TooLong(number) => vec![Err(failed(number, self.too_long()))],
+            Piece::Lines(first, lines) => (first..)
+                .zip(each_line(lines))
+                .filter_map(|(number, line)| {
+                    self.message(line, share, now)
+                        .map_err(|error| failed(number, error))
+                        .transpose()
+                })
+                .collect(),
+        }
+    }
+
+    fn too_long(&self) -> Error {
+        let limit = self.options.max_line;
+        let message = format!("longer than the limit of {limit} bytes; raise it with max_line");
+        Error::new(ErrorKind::TooLarge, message)
+    }
+
+    fn message(&mut self, line: Bytes, share: Share, now: Timestamp) -> Result<Option<Message>> {
+        if line.len() > self.options.max_line {
+            return Err(self.too_long());
+        }
+        let is_blank =
+            line.is_empty() || self.options.format == Format::Json && line.trim_ascii().is_empty();
+        let Line { record, sequence } = match is_blank {
+            true if self.options.keep_blank => Line::bare(line),
+            true => return Ok(None),
+            false => {
+                self.decoder.read(line).map_err(|why| Error::new(ErrorKind::InvalidData, why))?
+            }
+        };
+        let place = self.lines_seen;
+        self.lines_seen += 1;
+
+        let streams = &self.subscription.streams;
+        let Some(stream) = record.stream().or(streams.first()) else { return Ok(None) };
+        if !self.options.any_stream && !streams.contains(stream) {
+            self.warn_of_skipping(&stream.clone());
+            return Ok(None);
+        }
+        let rank = match record.key() {
+            _ if share.of == 1 => 0,
+            Some(key) => shard_for_key(key, share.of),
+            None => (place % u64::from(share.of)) as u32,
+        };
+        let shard = ShardId::new(stream, record.shard().unwrap_or(0));
+        let message =
+            Message::unstamped(shard, sequence.unwrap_or(Sequence::new(place)), now, record);
+        Ok((rank == share.rank && self.is_in_range(&message)).then_some(message))
+    }
+
+    fn is_in_range(&self, message: &Message) -> bool {
+        let Subscription { from, until, assign, .. } = &self.subscription;
+        let has_begun = match from {
+            Position::Sequence(sequence) => message.sequence() >= *sequence,
+            Position::Time(time) => message.timestamp() >= *time,
+            _ => true,
+        };
+        let is_over = matches!(until, Some(Until::Time(time)) if message.timestamp() >= *time);
+        has_begun
+            && !is_over
+            && assign.as_ref().is_none_or(|shards| shards.contains(&message.shard()))
+    }
+
+    fn warn_of_skipping(&mut self, stream: &StreamName) {
+        if self.skipped.len() < WARNED_STREAMS && self.skipped.insert(stream.clone()) {
+            let advice = match self.options.format {
+                Format::Log => "if the bracket is part of the text, use format=raw",
+                _ => "to take them too, use any_stream=true",
+            };
+            tracing::warn!(
+                "skipping lines for stream {stream:?}, because this consumer reads {:?}; {advice}",
+                self.subscription.streams
+            );
+        }
+    }
+}

@@ -1,0 +1,41 @@
+use super::prelude::*;
+
+pub async fn are(fixture: &Fixture, listed: &[Capability]) {
+    let can = fixture.capabilities();
+    assert_eq!(can, Capabilities::of(listed));
+    let (stream, group) = (unique_name("stream"), unique_name("group"));
+    let create = |options| fixture.create_stream(&stream, options);
+
+    if !can.has(Capability::Replay) {
+        let consumer = fixture.reader(&stream, options()).await;
+        assert_fails(consumer.seek(Position::Earliest).await, ErrorKind::Unsupported, "seek");
+    }
+    if !can.has(Capability::Positions) {
+        fixture.reader(&stream, options().group(&group)).await;
+        fixture.logs("stores no positions").await;
+    }
+    if can.has(Capability::Replay) && !can.has(Capability::WorkQueue) {
+        let options = options().group(&group).balance(Balance::Messages);
+        assert_fails(
+            fixture.consumer(&[&stream], options).await,
+            ErrorKind::Unsupported,
+            "balance=messages",
+        );
+    }
+    if !can.has(Capability::Admin) {
+        return assert_fails(fixture.list_streams().await, ErrorKind::Unsupported, "administer");
+    }
+    for (capability, options, words) in [
+        (Capability::Compaction, StreamOptions::new().with_compaction(), "compact"),
+        (Capability::Replication, StreamOptions::new().with_replication(3), "replication"),
+        (
+            Capability::RetentionByCount,
+            StreamOptions::new().with_max_messages(9),
+            "number of messages",
+        ),
+    ] {
+        if !can.has(capability) {
+            assert_fails(create(options).await, ErrorKind::Unsupported, words);
+        }
+    }
+}

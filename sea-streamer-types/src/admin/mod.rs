@@ -1,0 +1,184 @@
+//! The part of administration that is the same on every backend.
+
+mod info;
+
+pub use info::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, StreamOptions};
+
+use crate::{
+    Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
+    backend::{Admin, Backend, Cursor},
+    stream::{check_name, check_shard_count},
+    streamer::check_stream,
+};
+
+pub(crate) fn of(backend: &dyn Backend) -> Result<&dyn Admin> {
+    backend.admin().ok_or_else(|| backend.address().cannot("administer streams or groups"))
+}
+
+pub(crate) async fn locate(
+    backend: &dyn Backend,
+    shards: Vec<ShardId>,
+    position: Position,
+) -> Result<Vec<(ShardId, Cursor)>> {
+    if shards.is_empty() {
+        return Ok(Vec::new());
+    }
+    let cursors = backend.locate(&shards, position).await?;
+    Ok(shards.into_iter().zip(cursors).collect())
+}
+
+/// The shards of streams that must all exist.
+async fn shards_of(backend: &dyn Backend, streams: &[StreamName]) -> Result<Vec<ShardId>> {
+    of(backend)?;
+    streams.iter().try_for_each(|stream| check_stream(backend, stream))?;
+    let assumed = backend.address().url().option("shards")?;
+    assumed.map_or(Ok(()), check_shard_count)?;
+    let mut shards = Vec::new();
+    for (stream, count) in streams.iter().zip(backend.shard_counts(streams, assumed).await?) {
+        let count = count.ok_or_else(|| backend.address().no_such_stream(stream))?;
+        shards.extend(ShardId::all(stream, count));
+    }
+    Ok(shards)
+}
+
+pub(crate) async fn create_stream(
+    backend: &dyn Backend,
+    stream: &StreamName,
+    mut options: StreamOptions,
+) -> Result<()> {
+    let admin = of(backend)?;
+    check_stream(backend, stream)?;
+    options.shards = backend.address().url().option("shards")?.or(options.shards);
+    options.shards.map_or(Ok(()), check_shard_count)?;
+    let max_age = options.max_age.map(|age| age.as_millis());
+    let limits = [options.replication.map(u64::from), options.max_bytes, options.max_messages];
+    let mut limits = limits.into_iter().map(|limit| limit.map(u128::from)).chain([max_age]);
+    if limits.any(|limit| limit.is_some_and(|limit| limit == 0 || limit > 1 << 52)) {
+        return Err(Error::config("replication and retention limits must be from 1 to 2^52"));
+    }
+    for (is_asked_for, capability, what) in [
+        (options.compact, Capability::Compaction, "compact a stream"),
+        (options.replication > Some(1), Capability::Replication, "set replication for a stream"),
+        (
+            options.max_messages.is_some(),
+            Capability::RetentionByCount,
+            "limit a stream by its number of messages; limit its bytes or age",
+        ),
+    ] {
+        if is_asked_for && !backend.capabilities().has(capability) {
+            return Err(backend.address().cannot(what));
+        }
+    }
+    admin.create_stream(stream, &options).await
+}
+
+pub(crate) async fn describe_stream(
+    backend: &dyn Backend,
+    stream: StreamName,
+) -> Result<StreamInfo> {
+    let shards = shards_of(backend, std::slice::from_ref(&stream)).await?;
+    let firsts = backend.locate(&shards, Position::Earliest).await?;
+    let ends = backend.locate(&shards, Position::Latest).await?;
+    let options = of(backend)?.stream_options(&stream).await?.with_shards(shards.len() as u32);
+    let shards = (shards.iter().zip(firsts).zip(ends))
+        .map(|((shard, first), end)| ShardInfo {
+            index: shard.index(),
+            first: first.next,
+            end: end.next,
+            messages: first.distance_to(end).unwrap_or(0),
+        })
+        .collect();
+    Ok(StreamInfo { name: stream, options, shards })
+}
+
+pub(crate) async fn trim_stream(
+    backend: &dyn Backend,
+    stream: StreamName,
+    before: Position,
+) -> Result<()> {
+    let shards = shards_of(backend, &[stream]).await?;
+    of(backend)?.trim(&locate(backend, shards, before).await?).await
+}
+
+pub(crate) async fn delete_stream(backend: &dyn Backend, stream: StreamName) -> Result<()> {
+    let shards = shards_of(backend, std::slice::from_ref(&stream)).await?;
+    of(backend)?.delete_stream(&stream, shards.len() as u32).await
+}
+
+/// The group's positions in `streams`, or in all streams if none are given.
+async fn stored_positions(
+    backend: &dyn Backend,
+    group: &str,
+    streams: &[StreamName],
+) -> Result<Vec<(ShardId, Cursor)>> {
+    check_name("group", group)?;
+    let shards = if streams.is_empty() {
+        let mut streams = of(backend)?.list_streams().await?;
+        streams.sort();
+        // Streams may be deleted meanwhile, which is no fault of this group.
+        let counts = backend.shard_counts(&streams, None).await?;
+        let counted = streams.iter().zip(counts);
+        counted.flat_map(|(stream, count)| ShardId::all(stream, count.unwrap_or(0))).collect()
+    } else {
+        shards_of(backend, streams).await?
+    };
+    let stored = backend.positions(group, &shards).await?;
+    Ok(shards.into_iter().zip(stored).filter_map(|(shard, at)| Some((shard, at?))).collect())
+}
+
+fn no_such_group(backend: &dyn Backend, group: &str) -> Error {
+    backend.address().error(ErrorKind::NotFound, format!("group {group:?} does not exist"))
+}
+
+pub(crate) async fn describe_group(backend: &dyn Backend, group: &str) -> Result<GroupInfo> {
+    let stored = stored_positions(backend, group, backend.address().streams()).await?;
+    let shards: Vec<_> = stored.iter().map(|(shard, _)| shard.clone()).collect();
+    let mut members = of(backend)?.members(group, &shards).await?;
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    members.iter_mut().for_each(|member| member.shards.sort());
+    if members.is_empty() && stored.is_empty() {
+        return Err(no_such_group(backend, group));
+    }
+    let firsts = locate(backend, shards.clone(), Position::Earliest).await?;
+    let ends = locate(backend, shards, Position::Latest).await?;
+    let mut positions = Vec::new();
+    for (((shard, at), (_, first)), (_, end)) in stored.into_iter().zip(firsts).zip(ends) {
+        let mut lag = if at.next < first.next { first } else { at }.distance_to(end);
+        if lag.is_none() {
+            let counted = backend.locate(std::slice::from_ref(&shard), Position::Sequence(at.next));
+            lag = counted.await?.first().and_then(|at| at.distance_to(end));
+        }
+        let next = at.next;
+        positions.push(GroupPosition { shard, next, lag });
+    }
+    Ok(GroupInfo { name: group.to_owned(), members, positions })
+}
+
+pub(crate) async fn reset_group(
+    backend: &dyn Backend,
+    group: &str,
+    streams: &[StreamName],
+    to: Position,
+) -> Result<()> {
+    check_name("group", group)?;
+    let shards = match streams {
+        [] => (stored_positions(backend, group, &[]).await?.into_iter()).map(|(s, _)| s).collect(),
+        streams => shards_of(backend, streams).await?,
+    };
+    if shards.is_empty() {
+        return Err(no_such_group(backend, group));
+    }
+    backend.store_positions(group, &locate(backend, shards, to).await?).await
+}
+
+pub(crate) async fn delete_group(backend: &dyn Backend, group: &str) -> Result<()> {
+    let stored = stored_positions(backend, group, &[]).await?;
+    let shards: Vec<_> = stored.into_iter().map(|(shard, _)| shard).collect();
+    if !of(backend)?.members(group, &shards).await?.is_empty() {
+        return Err(backend.address().group_in_use(group));
+    }
+    if shards.is_empty() {
+        return Err(no_such_group(backend, group));
+    }
+    of(backend)?.delete_group(group, &shards).await
+}

@@ -1,0 +1,87 @@
+use crate::{
+    ConsumerOptions, Error, ErrorKind, ProducerOptions, Result, StreamName, StreamUrl,
+    stream::check_name,
+};
+
+/// A URL as its backend understands it: a server, some streams and options that are all known.
+#[derive(Clone, Debug)]
+pub struct Address {
+    url: StreamUrl,
+    server: String,
+    streams: Vec<StreamName>,
+}
+
+impl Address {
+    /// Divides `url` after the first `server_segments` of its path; the rest names the streams.
+    ///
+    /// `options` are the backend's own option names. `passed_on` accepts further names, which the
+    /// backend hands to its client library.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`] for an unknown option, a bad value or a bad stream name.
+    pub fn new(
+        url: StreamUrl,
+        server_segments: usize,
+        options: &[&str],
+        passed_on: fn(&str) -> bool,
+    ) -> Result<Self> {
+        url.check_options(options, passed_on)?;
+        // A bad value is reported at once, not after the server has been waited for.
+        ConsumerOptions::new().overridden_by(&url)?;
+        ProducerOptions::new().overridden_by(&url)?;
+        let names = url.names_after(server_segments);
+        names.iter().try_for_each(|name| check_name("stream", name))?;
+        Ok(Self {
+            server: url.server(server_segments),
+            streams: names.into_iter().map(StreamName::from).collect(),
+            url,
+        })
+    }
+
+    /// The whole URL.
+    pub fn url(&self) -> &StreamUrl {
+        &self.url
+    }
+
+    /// The server as a URL without credentials or options.
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    /// The streams that the URL names; there may be none.
+    pub fn streams(&self) -> &[StreamName] {
+        &self.streams
+    }
+
+    /// An error that names this server.
+    pub fn error(&self, kind: ErrorKind, message: impl Into<String>) -> Error {
+        Error::new(kind, message).with_server(&self.server)
+    }
+
+    /// The error for a change that only a group without live members allows.
+    pub fn group_in_use(&self, group: &str) -> Error {
+        let message = format!(
+            "group {group:?} has live members; stop them first, or wait for a dead one's lease"
+        );
+        self.error(ErrorKind::GroupInUse, message)
+    }
+
+    pub(crate) fn required_streams(&self) -> Result<&[StreamName]> {
+        match self.streams() {
+            [] => Err(Error::config(format!(
+                "the URL {0} names no stream; add one, as in {0}/orders",
+                self.server
+            ))),
+            streams => Ok(streams),
+        }
+    }
+
+    pub(crate) fn no_such_stream(&self, stream: &StreamName) -> Error {
+        self.error(ErrorKind::NotFound, "the stream does not exist").with_stream(stream)
+    }
+
+    pub(crate) fn cannot(&self, what: &str) -> Error {
+        let message = format!("{}:// cannot {what}", self.url.scheme());
+        Error::new(ErrorKind::Unsupported, message)
+    }
+}

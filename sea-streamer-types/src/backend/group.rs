@@ -1,0 +1,108 @@
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::Cursor;
+use crate::{Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until};
+
+pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
+
+/// What a consumer asked for, with defaults filled in and contradictions refused.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Subscription {
+    /// The streams, without repeats.
+    pub streams: Vec<StreamName>,
+    /// The mode.
+    pub mode: Mode,
+    /// The group; empty in real-time mode.
+    pub group: String,
+    /// A name that no other consumer has.
+    pub member: String,
+    /// Where to start when no position is stored.
+    pub from: Position,
+    /// Where to finish.
+    pub until: Option<Until>,
+    /// The shards to read, if not all.
+    pub assign: Option<Vec<u32>>,
+    /// The user's `lease=`, if given.
+    pub lease: Option<Duration>,
+}
+
+impl Subscription {
+    /// How soon a dead member's work moves on.
+    pub fn lease_or_default(&self) -> Duration {
+        self.lease.unwrap_or(DEFAULT_LEASE)
+    }
+}
+
+/// A change in the shards that a member owns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Change {
+    /// The member owns these now.
+    Assigned(Vec<ShardId>),
+    /// The member still owns these, and should commit and then [release](Membership::release) them.
+    Revoking(Vec<ShardId>),
+    /// The member no longer owns these.
+    Lost(Vec<ShardId>),
+}
+
+/// One member's part in a group that gives each shard one owner. It stays alive by itself,
+/// however seldom it is called.
+#[async_trait]
+pub trait Membership: Send {
+    /// Names all the shards that exist to be shared, at first and whenever there are more.
+    async fn offer(&mut self, shards: &[ShardId]) -> Result<()>;
+
+    /// Waits for the next change. Must be cancel-safe.
+    async fn changed(&mut self) -> Result<Change>;
+
+    /// Stores positions, but none in a shard that the member has lost, whether it knows or not.
+    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<()>;
+
+    /// Gives up shards that were being revoked.
+    async fn release(&mut self, shards: &[ShardId]) -> Result<()>;
+
+    /// Gives up everything and leaves the group.
+    async fn leave(&mut self) -> Result<()>;
+}
+
+/// A source that decides for itself which messages a consumer gets. Only
+/// [`receive`](Self::receive) is needed where nothing is stored.
+#[async_trait]
+pub trait Queue: Send + Sync {
+    /// Waits for messages, and returns `None` at the end of input. It may return nothing.
+    ///
+    /// A work queue claims up to `limit` messages of `shards`: first those that a member has held
+    /// for a lease without keeping them, then new ones. It takes none from a shard's cursor on, and
+    /// its input ends when only this member holds any before every cursor.
+    async fn receive(
+        &self,
+        shards: &[(ShardId, Option<Cursor>)],
+        limit: usize,
+    ) -> Result<Option<Vec<Result<Message>>>>;
+
+    /// Ends the input after what has already been taken from a source that cannot take it back.
+    fn stop(&self) {}
+
+    /// Stores each position unless the group has one there.
+    async fn start_at(&self, _positions: &[(ShardId, Cursor)]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Records that messages are done with.
+    async fn ack(&self, _messages: &[(ShardId, Sequence)]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Renews this member and its claim on messages, a few times in each lease.
+    async fn keep(&self, _messages: &[(ShardId, Sequence)]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Leaves the group, and offers all that this member has claimed to the others at once.
+    async fn leave(&self, _shards: &[ShardId]) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! The task that keeps one member's leases alive and its share fair.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout},
+};
+
+use super::{LeaseStore, Presence, Request, quota::quotas};
+use crate::{
+    Result, ShardId,
+    backend::{Change, Subscription},
+    retry::Backoff,
+};
+
+/// Bounds how long a newcomer waits to be noticed, however long the lease.
+const LONGEST_ROUND: Duration = Duration::from_secs(1);
+const ROUND_WHILE_SHORT: Duration = Duration::from_millis(200);
+
+pub(super) struct Keeper {
+    store: Arc<dyn LeaseStore>,
+    group: String,
+    lease: Duration,
+    presence: Presence,
+    shards: Vec<ShardId>,
+    owned: BTreeSet<ShardId>,
+    revoking: BTreeSet<ShardId>,
+    renewed: Instant,
+    changes: mpsc::Sender<Result<Change>>,
+}
+
+impl Keeper {
+    pub(super) fn new(
+        store: Arc<dyn LeaseStore>,
+        subscription: &Subscription,
+        presence: Presence,
+        changes: mpsc::Sender<Result<Change>>,
+    ) -> Self {
+        Self {
+            store,
+            group: subscription.group.clone(),
+            lease: subscription.lease_or_default(),
+            presence,
+            shards: Vec::new(),
+            owned: BTreeSet::new(),
+            revoking: BTreeSet::new(),
+            renewed: Instant::now(),
+            changes,
+        }
+    }
+
+    pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
+        let usual = LONGEST_ROUND.min(self.lease / 4);
+        let mut pause = usual;
+        let mut backoff = Backoff::new("renewing group membership");
+        loop {
+            match timeout(pause, requests.recv()).await {
+                Ok(Some(request)) => self.serve(request).await,
+                Ok(None) => return,
+                Err(_) => {}
+            }
+            // A round that outlasts the lease is worthless, and must not hide that it has ended.
+            let short_of_quota = match timeout(self.lease, self.round()).await {
+                Ok(Ok(short)) => {
+                    backoff.succeeded();
+                    short
+                }
+                Ok(Err(error)) if !error.is_retryable() => {
+                    _ = self.changes.send(Err(error)).await;
+                    return;
+                }
+                Ok(Err(error)) => {
+                    backoff.failed(&error);
+                    true
+                }
+                Err(_) => true,
+            };
+            if self.renewed.elapsed() >= self.lease {
+                self.lose(self.owned.iter().cloned().collect()).await;
+            }
+            pause = if short_of_quota { usual.min(ROUND_WHILE_SHORT) } else { usual };
+        }
+    }
+
+    async fn serve(&mut self, request: Request) {
+        match request {
+            Request::Offer(shards) => {
+                let streams = self.presence.streams.drain(..);
+                let mut counts: BTreeMap<_, _> = streams.map(|(stream, _)| (stream, 0)).collect();
+                for shard in &shards {
+                    *counts.entry(shard.stream().clone()).or_default() += 1;
+                }
+                self.presence.streams = counts.into_iter().collect();
+                self.shards = shards;
+            }
+            Request::Release(mut shards) => {
+                shards.retain(|shard| self.revoking.remove(shard) && self.owned.remove(shard));
+                let release = self.store.release(&self.group, &self.presence.member, &shards);
+                if let Ok(Err(error)) = timeout(self.lease / 2, release).await {
+                    tracing::debug!("a lease was not released and is left to expire: {error}");
+                }
+            }
+        }
+    }
+
+    /// Returns whether the member is left short of its share.
+    async fn round(&mut self) -> Result<bool> {
+        let started = Instant::now();
+        let owned: Vec<_> = self.owned.iter().cloned().collect();
+        let (_, lost) = self.hold(owned, false).await?;
+        self.renewed = started;
+        self.lose(lost).await;
+
+        self.store.announce(&self.group, &self.presence, self.lease).await?;
+        let members = self.store.members(&self.group).await?;
+        let mut room = quotas(&members, &self.presence.member);
+        let mut take_room = |shard: &ShardId| {
+            let room = room.get_mut(shard.stream()).filter(|room| **room > 0);
+            room.map(|room| *room -= 1).is_some()
+        };
+
+        let kept = self.owned.difference(&self.revoking);
+        let surplus: Vec<_> = kept.filter(|shard| !take_room(shard)).cloned().collect();
+        self.revoking.extend(surplus.iter().cloned());
+        self.tell(Change::Revoking, surplus).await;
+
+        let missing: usize = room.values().sum();
+        if missing == 0 {
+            return Ok(false);
+        }
+        let mut wanted = self.shards.clone();
+        wanted.retain(|shard| !self.owned.contains(shard) && room.get(shard.stream()) > Some(&0));
+        let mut owners = self.store.owners(&self.group, &wanted).await?.into_iter();
+        wanted.retain(|shard| {
+            // A lease in our own name is one whose reply was lost.
+            let free = owners.next().flatten().is_none_or(|owner| owner == self.presence.member);
+            let room = room.get_mut(shard.stream()).filter(|room| free && **room > 0);
+            room.map(|room| *room -= 1).is_some()
+        });
+        let (gained, _) = self.hold(wanted, true).await?;
+        let still_short = gained.len() < missing;
+        self.owned.extend(gained.iter().cloned());
+        self.tell(Change::Assigned, gained).await;
+        Ok(still_short)
+    }
+
+    /// Divides `shards` into those that are held afterwards and those that are not.
+    async fn hold(
+        &self,
+        shards: Vec<ShardId>,
+        acquire: bool,
+    ) -> Result<(Vec<ShardId>, Vec<ShardId>)> {
+        if shards.is_empty() {
+            return Ok(Default::default());
+        }
+        let member = &self.presence.member;
+        let held = self.store.hold(&self.group, member, &shards, self.lease, acquire);
+        let mut held = held.await?.into_iter();
+        Ok(shards.into_iter().partition(|_| held.next() == Some(true)))
+    }
+
+    async fn lose(&mut self, shards: Vec<ShardId>) {
+        for shard in &shards {
+            self.owned.remove(shard);
+            self.revoking.remove(shard);
+        }
+        self.tell(Change::Lost, shards).await;
+    }
+
+    async fn tell(&self, change: fn(Vec<ShardId>) -> Change, shards: Vec<ShardId>) {
+        if !shards.is_empty() {
+            _ = self.changes.send(Ok(change(shards))).await;
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The traits that a backend implements. Programs that only use streams need nothing from here.
+//!
+//! A backend moves batches and stores positions. Buffers, routing to shards, retries,
+//! acknowledgements, seeks and handovers are written once, above it.
+//!
+//! | To offer | Implement |
+//! |---|---|
+//! | sending | [`Backend::writer`] |
+//! | [`Replay`](crate::Capability::Replay) | [`Backend::locate`], [`Backend::reader`] |
+//! | receiving without replay, or a [`WorkQueue`](crate::Capability::WorkQueue) | [`Backend::queue`] |
+//! | [`Positions`](crate::Capability::Positions) | [`Backend::positions`], [`Backend::store_positions`], [`Backend::join`] |
+//! | [`Admin`](crate::Capability::Admin) | [`Backend::admin`] |
+
+mod address;
+mod group;
+mod lease;
+mod read;
+mod write;
+
+use std::fmt::Debug;
+
+pub use address::Address;
+pub use async_trait::async_trait;
+pub use group::{Change, Membership, Queue, Subscription};
+pub use lease::{LeaseStore, Presence, join_by_lease};
+pub use read::{Cursor, Fetched, Reader, Want};
+pub use write::{Batch, Pending, Writer, WriterSettings, Written};
+
+pub use crate::url::{OptionValue, nearest};
+use crate::{
+    Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
+};
+
+/// A connection to one server. Wherever a method takes a list, its result has one entry for each,
+/// in the same order.
+#[async_trait]
+pub trait Backend: Debug + Send + Sync + 'static {
+    /// The URL that this was connected with.
+    fn address(&self) -> &Address;
+
+    /// What this backend can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Refuses a stream name that the backend cannot use.
+    fn check_stream(&self, _stream: &StreamName) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses a record that the backend cannot carry. Called for each send, so keep it cheap.
+    fn check_record(&self, _record: &Record) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many shards each stream has, or `None` if it does not exist. `assumed` is the user's
+    /// `shards=`, for streams whose count is not recorded.
+    ///
+    /// This is called for a stream before any of its shards is passed to another method.
+    async fn shard_counts(
+        &self,
+        streams: &[StreamName],
+        assumed: Option<u32>,
+    ) -> Result<Vec<Option<u32>>>;
+
+    /// Opens the write path of one producer.
+    async fn writer(&self, settings: &WriterSettings) -> Result<Box<dyn Writer>>;
+
+    /// Finds `position` in each shard. The result lies between the shard's beginning and its end.
+    async fn locate(&self, _shards: &[ShardId], _position: Position) -> Result<Vec<Cursor>> {
+        Err(self.address().cannot("seek"))
+    }
+
+    /// Opens the read path of one consumer.
+    async fn reader(&self, _subscription: &Subscription) -> Result<Box<dyn Reader>> {
+        Err(self.address().cannot("replay"))
+    }
+
+    /// Opens a source that hands out messages by itself. It serves `balance=messages`, and every
+    /// consumer of a backend without replay.
+    async fn queue(&self, _subscription: &Subscription) -> Result<Box<dyn Queue>> {
+        Err(self.address().cannot("share single messages"))
+    }
+
+    /// Where `group` resumes in each shard, if that is stored.
+    async fn positions(&self, _group: &str, _shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {
+        Err(self.address().cannot("store positions"))
+    }
+
+    /// Stores positions from outside the group. Fails with
+    /// [`GroupInUse`](crate::ErrorKind::GroupInUse) if the group has live members.
+    async fn store_positions(&self, _group: &str, _positions: &[(ShardId, Cursor)]) -> Result<()> {
+        Err(self.address().cannot("store positions"))
+    }
+
+    /// Becomes a member of the subscription's group. [`join_by_lease`] does this for a server that
+    /// has no group protocol.
+    async fn join(&self, _subscription: &Subscription) -> Result<Box<dyn Membership>> {
+        Err(self.address().cannot("share shards"))
+    }
+
+    /// The administrative calls, if the backend has them.
+    fn admin(&self) -> Option<&dyn Admin> {
+        None
+    }
+}
+
+/// Administration. Names and capabilities have been checked, and streams exist unless they are
+/// being created.
+#[async_trait]
+pub trait Admin: Send + Sync {
+    /// Creates a stream, or fails with [`AlreadyExists`](crate::ErrorKind::AlreadyExists).
+    async fn create_stream(&self, stream: &StreamName, options: &StreamOptions) -> Result<()>;
+
+    /// The names of all streams, in any order.
+    async fn list_streams(&self) -> Result<Vec<StreamName>>;
+
+    /// The stream's retention, replication and compaction.
+    async fn stream_options(&self, stream: &StreamName) -> Result<StreamOptions>;
+
+    /// Removes the messages before each cursor.
+    async fn trim(&self, before: &[(ShardId, Cursor)]) -> Result<()>;
+
+    /// Deletes a stream that has `shards` shards, and every group's positions in it.
+    async fn delete_stream(&self, stream: &StreamName, shards: u32) -> Result<()>;
+
+    /// The names of all groups, in any order.
+    async fn list_groups(&self) -> Result<Vec<String>>;
+
+    /// The group's live members. `shards` are those in which it has positions.
+    async fn members(&self, group: &str, shards: &[ShardId]) -> Result<Vec<MemberInfo>>;
+
+    /// Forgets a group that has no members and has positions in `shards`.
+    async fn delete_group(&self, group: &str, shards: &[ShardId]) -> Result<()>;
+}

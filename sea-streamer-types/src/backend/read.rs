@@ -1,0 +1,72 @@
+use async_trait::async_trait;
+
+use crate::{Error, Message, Result, Sequence, ShardId};
+
+/// A place between two messages of a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cursor {
+    /// Messages from this sequence on lie ahead.
+    pub next: Sequence,
+    /// How many messages the shard has ever held before this place. It lets a backend whose
+    /// sequences do not count messages tell lag and loss; others leave it out.
+    pub ordinal: Option<u64>,
+}
+
+impl Cursor {
+    /// The place just before `next`.
+    pub fn new(next: Sequence, ordinal: Option<u64>) -> Self {
+        Self { next, ordinal }
+    }
+
+    /// The place after the first message ahead, which has this `sequence`.
+    #[must_use]
+    pub fn past(self, sequence: Sequence) -> Self {
+        Self::new(sequence.successor(), self.ordinal.map(|n| n.saturating_add(1)))
+    }
+
+    /// The number of messages from here to `end`, where that can be told.
+    pub(crate) fn distance_to(self, end: Self) -> Option<u64> {
+        if self.next >= end.next {
+            return Some(0);
+        }
+        let count = |cursor: Self| cursor.ordinal.or(cursor.next.as_u64());
+        Some(count(end)?.saturating_sub(count(self)?))
+    }
+}
+
+/// A shard to read, and from where.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Want {
+    /// The shard.
+    pub shard: ShardId,
+    /// Where to go on.
+    pub from: Cursor,
+    /// Where the consumer finishes. Reading further is harmless, but a reader must get this far:
+    /// if no message is left before it, report [`Fetched::Skipped`].
+    pub until: Option<Cursor>,
+}
+
+/// Progress in one shard. Each variant starts with the index of its [`Want`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Fetched {
+    /// The next messages, in order.
+    Messages(usize, Vec<Message>),
+    /// There is nothing to deliver before this cursor.
+    Skipped(usize, Cursor),
+    /// Unread messages are gone, and reading goes on from this cursor.
+    Lost(usize, Cursor, Error),
+}
+
+/// Reads shards on behalf of one consumer.
+#[async_trait]
+pub trait Reader: Send {
+    /// Waits for progress in any of `wants`, which is never empty, and returns about a mebibyte
+    /// of it at most. It may return nothing.
+    ///
+    /// Each call states everything that is wanted, so a seek is just another cursor. The future
+    /// may be dropped at any moment, and the result may be thrown away.
+    async fn read(&mut self, wants: &[Want]) -> Result<Vec<Fetched>>;
+}

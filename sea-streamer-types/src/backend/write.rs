@@ -1,0 +1,53 @@
+use std::{pin::Pin, time::Duration};
+
+use async_trait::async_trait;
+
+use crate::{Record, Result, Sequence, ShardId, StreamName};
+
+/// What a producer asks of its writer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WriterSettings {
+    /// How long a batch may be retried, by the producer or by the client library.
+    pub delivery_timeout: Duration,
+    /// A name that no other producer has.
+    pub producer: String,
+}
+
+/// Records to write in order, each with its shard.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Batch {
+    /// Counts a producer's batches from 1. A retry has the same number.
+    pub number: u64,
+    /// No batch up to this number will be retried.
+    pub settled: u64,
+    /// Never empty.
+    pub records: Vec<(ShardId, Record)>,
+}
+
+/// What became of each record of a batch. The sequence is `None` if the server does not tell.
+pub type Written = Vec<Result<Option<Sequence>>>;
+
+/// The server's answer to a batch.
+///
+/// An error stands for the whole batch, and a retryable one has the batch written again: return
+/// that only if doing so can neither duplicate nor reorder. A retryable
+/// [`NotFound`](crate::ErrorKind::NotFound) also has its streams prepared again.
+pub type Pending = Pin<Box<dyn Future<Output = Result<Written>> + Send>>;
+
+/// Writes on behalf of one producer.
+#[async_trait]
+pub trait Writer: Send {
+    /// How many batches may await their answer at once.
+    fn depth(&self) -> usize {
+        2
+    }
+
+    /// Makes `stream` ready to write to and returns its number of shards. A stream that does not
+    /// exist is created, with `shards` if that is given. Called again every few seconds of use.
+    async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32>;
+
+    /// Puts `batch` on its way, behind all earlier ones, without waiting for the answer.
+    async fn write(&mut self, batch: &Batch) -> Result<Pending>;
+}

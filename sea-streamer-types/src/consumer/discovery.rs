@@ -1,0 +1,119 @@
+//! Finds a subscription's shards, at first and as more appear.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{
+    Error, ErrorKind, Position, Result, ShardId, StreamName, Until,
+    backend::{Backend, Cursor, Subscription},
+    stream::check_expected_shards,
+};
+
+const WHILE_MISSING: Duration = Duration::from_millis(200);
+const WHILE_COMPLETE: Duration = Duration::from_secs(2);
+
+pub(super) struct Discovery {
+    backend: Arc<dyn Backend>,
+    subscription: Subscription,
+    assumed: Option<u32>,
+    pub(super) shards: Vec<ShardId>,
+    seen: HashSet<ShardId>,
+    missing: Vec<StreamName>,
+    looked: Instant,
+}
+
+impl Discovery {
+    pub(super) async fn start(
+        backend: &Arc<dyn Backend>,
+        subscription: &Subscription,
+        assumed: Option<u32>,
+    ) -> Result<Self> {
+        let mut discovery = Self {
+            backend: backend.clone(),
+            subscription: subscription.clone(),
+            assumed,
+            shards: Vec::new(),
+            seen: HashSet::new(),
+            missing: Vec::new(),
+            looked: Instant::now(),
+        };
+        discovery.look().await?;
+        if let Some(stream) = discovery.missing.first() {
+            if discovery.end_if_known().is_some() {
+                return Err(backend.address().no_such_stream(stream));
+            }
+            let others = match discovery.missing.len() - 1 {
+                0 => String::new(),
+                others => format!(" and {others} more"),
+            };
+            tracing::warn!(
+                "stream {stream:?}{others} does not exist on {}; waiting for it",
+                backend.address().server()
+            );
+        }
+        Ok(discovery)
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        let interval = if self.missing.is_empty() { WHILE_COMPLETE } else { WHILE_MISSING };
+        self.looked.elapsed() >= interval
+    }
+
+    /// Returns the shards that are new.
+    pub(super) async fn look(&mut self) -> Result<Vec<ShardId>> {
+        self.looked = Instant::now();
+        let streams = &self.subscription.streams;
+        let counts = self.backend.shard_counts(streams, self.assumed).await?;
+        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        for (stream, count) in streams.iter().zip(counts) {
+            let Some(count) = count else {
+                missing.push(stream.clone());
+                continue;
+            };
+            check_expected_shards(stream, count, self.assumed)?;
+            let Some(chosen) = &self.subscription.assign else {
+                found.extend(ShardId::all(stream, count));
+                continue;
+            };
+            if let Some(index) = chosen.iter().find(|&&index| index >= count) {
+                let message = format!("assign= names shard {index}, but the stream has {count}");
+                return Err(Error::new(ErrorKind::NotFound, message).with_stream(stream));
+            }
+            found.extend(chosen.iter().map(|&index| ShardId::new(stream, index)));
+        }
+        self.missing = missing;
+        found.retain(|shard| self.seen.insert(shard.clone()));
+        self.shards.extend(found.iter().cloned());
+        Ok(found)
+    }
+
+    /// Where the consumer finishes, unless it never does or that time is yet to come.
+    pub(super) fn end_if_known(&self) -> Option<Position> {
+        match self.subscription.until? {
+            Until::End => Some(Position::Latest),
+            Until::Time(time) => time.remaining().is_zero().then_some(Position::Time(time)),
+        }
+    }
+
+    pub(super) async fn locate_all(&self, position: Position) -> Result<Vec<(ShardId, Cursor)>> {
+        crate::admin::locate(&*self.backend, self.shards.clone(), position).await
+    }
+
+    /// Where each shard starts, unless the group has a position in it.
+    ///
+    /// If the group has positions elsewhere in the stream, the shard was added while nobody was
+    /// reading, and `from=` must not skip what it holds.
+    pub(super) async fn starts(&self, stored: &[Option<Cursor>]) -> Result<Vec<(ShardId, Cursor)>> {
+        let shards = || self.shards.iter().zip(stored);
+        let begun: HashSet<_> =
+            shards().filter(|(_, at)| at.is_some()).map(|(shard, _)| shard.stream()).collect();
+        let (added, fresh) = (shards().filter(|(_, at)| at.is_none()))
+            .map(|(shard, _)| shard.clone())
+            .partition(|shard| begun.contains(shard.stream()));
+        let mut starts =
+            crate::admin::locate(&*self.backend, fresh, self.subscription.from).await?;
+        starts.extend(crate::admin::locate(&*self.backend, added, Position::Earliest).await?);
+        Ok(starts)
+    }
+}

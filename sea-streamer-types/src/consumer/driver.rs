@@ -1,0 +1,157 @@
+//! The task behind each consumer. It serves the handle's requests and does the periodic work.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, MissedTickBehavior},
+};
+
+use super::{ConsumerOptions, state::Shared};
+use crate::{Error, ErrorKind, Position, Result, ShardId, backend::Change, retry::Backoff};
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub(super) type Reply = oneshot::Sender<Result<()>>;
+
+pub(super) enum Request {
+    Commit(Reply),
+    Seek(Option<ShardId>, Position, Reply),
+}
+
+/// What differs between reading shards and reading a queue.
+#[async_trait]
+pub(super) trait Driver: Send + 'static {
+    /// Waits for the group to change this member's shards. Cancel-safe.
+    async fn changed(&mut self) -> Result<Change> {
+        std::future::pending().await
+    }
+
+    async fn apply(&mut self, _change: Change) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whatever is due. After a retryable failure it is simply called again.
+    async fn tick(&mut self) -> Result<()>;
+
+    async fn commit(&mut self) -> Result<()>;
+
+    async fn seek(&mut self, shard: Option<ShardId>, position: Position) -> Result<()>;
+
+    /// For a source where reading takes messages away from others.
+    async fn stop_reading(&mut self) {}
+
+    async fn leave(&mut self) -> Result<()>;
+}
+
+pub(super) async fn run(
+    mut driver: Box<dyn Driver>,
+    shared: Arc<Shared>,
+    options: ConsumerOptions,
+    requests: mpsc::Receiver<Request>,
+) -> Result<()> {
+    // If the runtime ends or a backend panics, a receive on another thread must not wait for ever.
+    let _guard = FailOnDrop(shared.clone());
+    let serving = serve(&mut *driver, &shared, &options, requests);
+    if let Some(Err(error)) = shared.closing.run_until_cancelled(serving).await {
+        shared.fail(error);
+        shared.closing.cancelled().await;
+    }
+    let closed = tokio::time::timeout(options.close_timeout, close(&mut *driver)).await;
+    closed.unwrap_or_else(|_| {
+        let message = format!(
+            "the server did not confirm the last commit within {:?}; messages may be delivered again",
+            options.close_timeout
+        );
+        Err(Error::new(ErrorKind::OutcomeUnknown, message))
+    })
+}
+
+async fn serve(
+    driver: &mut dyn Driver,
+    shared: &Shared,
+    options: &ConsumerOptions,
+    mut requests: mpsc::Receiver<Request>,
+) -> Result<()> {
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut upkeep, mut commits) = (Backoff::new("consuming"), Backoff::new("committing"));
+    let mut committed = Instant::now();
+    // A commit is retried from here, because it may need a rebalance to be served first.
+    let mut waiting: Option<(Reply, Instant)> = None;
+    loop {
+        let result = tokio::select! {
+            change = driver.changed() => driver.apply(change?).await,
+            Some(request) = requests.recv(), if waiting.is_none() => {
+                match request {
+                    Request::Commit(reply) => waiting = Some((reply, Instant::now())),
+                    Request::Seek(shard, to, reply) => _ = reply.send(driver.seek(shard, to).await),
+                }
+                Ok(())
+            }
+            _ = ticks.tick() => {
+                shared.lock().check_for_stall();
+                driver.tick().await
+            }
+        };
+        tolerate(result, &mut upkeep)?;
+
+        if waiting.is_some() || committed.elapsed() >= options.commit_interval {
+            let result = driver.commit().await;
+            committed = Instant::now();
+            let may_pass = result.as_ref().is_err_and(Error::is_retryable);
+            if let Some((reply, _)) =
+                waiting.take_if(|(_, since)| !may_pass || since.elapsed() >= options.close_timeout)
+            {
+                _ = reply.send(result.clone());
+            }
+            tolerate(result, &mut commits)?;
+        }
+    }
+}
+
+fn tolerate(result: Result<()>, backoff: &mut Backoff) -> Result<()> {
+    match result {
+        Err(error) if error.is_retryable() => backoff.failed(&error),
+        result => result?,
+    }
+    Ok(())
+}
+
+async fn close(driver: &mut dyn Driver) -> Result<()> {
+    driver.stop_reading().await;
+    let mut backoff = Backoff::new("the last commit");
+    let committed = loop {
+        match driver.commit().await {
+            Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
+            result => break result,
+        }
+    };
+    if let Err(error) = driver.leave().await {
+        tracing::warn!(
+            "could not leave the group, so its other members wait for the lease: {error}"
+        );
+    }
+    committed
+}
+
+struct FailOnDrop(Arc<Shared>);
+
+impl Drop for FailOnDrop {
+    fn drop(&mut self) {
+        self.0.fail(super::stopped());
+    }
+}
+
+/// Runs a consumer's reading task, and fails the consumer if that panics.
+pub(super) fn spawn_reading(
+    shared: &Arc<Shared>,
+    reading: impl Future<Output = ()> + Send + 'static,
+) -> tokio_util::task::AbortOnDropHandle<()> {
+    let guard = FailOnDrop(shared.clone());
+    tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+        reading.await;
+        guard.0.closing.cancelled().await;
+    }))
+}

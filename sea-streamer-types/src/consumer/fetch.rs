@@ -1,0 +1,49 @@
+//! The task that reads ahead from a replayable backend.
+
+use std::sync::Arc;
+
+use super::state::Shared;
+use crate::{Timestamp, backend::Reader, retry::Backoff};
+
+/// `finish_at` is an `until=` that was still in the future at the start.
+pub(super) async fn run(
+    shared: Arc<Shared>,
+    mut reader: Box<dyn Reader>,
+    finish_at: Option<Timestamp>,
+) {
+    let mut backoff = Backoff::new("reading");
+    // Between that time and the ends being found, nobody can tell which messages are wanted.
+    let awaits_ends = || {
+        finish_at.is_some_and(|time| time.remaining().is_zero())
+            && shared.lock().lanes.ends.is_none()
+    };
+    loop {
+        let redirected = shared.redirect.notified();
+        let (epochs, wants) = match &*shared.lock() {
+            state if state.has_room() => state.lanes.wants(),
+            _ => Default::default(),
+        };
+        if wants.is_empty() || awaits_ends() {
+            shared.demand.notified().await;
+            continue;
+        }
+        let result = tokio::select! {
+            biased;
+            () = redirected => continue,
+            result = reader.read(&wants) => result,
+        };
+        match result {
+            Ok(fetched) => {
+                backoff.succeeded();
+                if !fetched.is_empty() && !awaits_ends() {
+                    shared.update(|state| {
+                        state.lanes.accept(&epochs, &wants, fetched, &mut state.inbox)
+                    });
+                }
+                tokio::task::consume_budget().await;
+            }
+            Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
+            Err(error) => return shared.fail(error),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+use std::collections::VecDeque;
+
+use super::{Event, acks::Epoch};
+use crate::{Error, Message, backend::Cursor};
+
+/// What an item without messages counts for, so that a flood of them fills the inbox too.
+const NOTICE_BYTES: usize = 256;
+
+pub(super) enum Item {
+    Messages(Epoch, std::vec::IntoIter<Message>),
+    /// The shard's position moves here once everything before has been received.
+    Jump(Epoch, Cursor, Option<Error>),
+    Error(Error),
+    Event(Event),
+}
+
+impl Item {
+    fn epoch(&self) -> Option<Epoch> {
+        match self {
+            Self::Messages(epoch, _) | Self::Jump(epoch, ..) => Some(*epoch),
+            Self::Error(_) | Self::Event(_) => None,
+        }
+    }
+
+    fn messages(&self) -> &[Message] {
+        match self {
+            Self::Messages(_, messages) => messages.as_slice(),
+            _ => &[],
+        }
+    }
+
+    /// Whether a batch ends here.
+    pub(super) fn interrupts(&self) -> bool {
+        !matches!(self, Self::Messages(..) | Self::Jump(_, _, None))
+    }
+}
+
+/// What has been read and not yet received, in order.
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// Each with the bytes that it had on arrival, which a run holds until it is used up.
+    items: VecDeque<(Item, usize)>,
+    bytes: usize,
+    messages: usize,
+    interruptions: usize,
+}
+
+impl Inbox {
+    pub(super) fn push(&mut self, item: Item) {
+        let footprints = item.messages().iter().map(|message| message.content.footprint());
+        let bytes = NOTICE_BYTES + footprints.sum::<usize>();
+        self.bytes += bytes;
+        self.messages += item.messages().len();
+        self.interruptions += usize::from(item.interrupts());
+        self.items.push_back((item, bytes));
+    }
+
+    pub(super) fn front(&self) -> Option<&Item> {
+        self.items.front().map(|(item, _)| item)
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Item> {
+        let (item, bytes) = self.items.pop_front()?;
+        self.forget(&item, bytes);
+        Some(item)
+    }
+
+    /// Hands over up to `limit` messages of the run at the front, and returns how many.
+    pub(super) fn take_messages(&mut self, limit: usize, each: impl FnMut(Message)) -> usize {
+        let Some((Item::Messages(_, run), _)) = self.items.front_mut() else {
+            return 0;
+        };
+        let count = limit.min(run.len());
+        run.by_ref().take(count).for_each(each);
+        self.messages -= count;
+        if run.len() == 0 {
+            self.pop();
+        }
+        count
+    }
+
+    pub(super) fn purge(&mut self, epoch: Epoch) {
+        self.remove_where(|item| item.epoch() == Some(epoch));
+    }
+
+    /// Takes back an event that has not been seen yet, and says whether there was one.
+    pub(super) fn retract(&mut self, event: &Event) -> bool {
+        self.remove_where(|item| matches!(item, Item::Event(queued) if queued == event))
+    }
+
+    fn remove_where(&mut self, unwanted: impl Fn(&Item) -> bool) -> bool {
+        let before = self.items.len();
+        for (item, bytes) in std::mem::take(&mut self.items) {
+            match unwanted(&item) {
+                true => self.forget(&item, bytes),
+                false => self.items.push_back((item, bytes)),
+            }
+        }
+        self.items.len() < before
+    }
+
+    fn forget(&mut self, item: &Item, bytes: usize) {
+        self.bytes -= bytes;
+        self.messages -= item.messages().len();
+        self.interruptions -= usize::from(item.interrupts());
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn messages(&self) -> usize {
+        self.messages
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.interruptions > 0
+    }
+}

@@ -1,0 +1,253 @@
+//! Where a consumer stands in each shard that it reads from a replayable backend.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use tokio::time::Instant;
+
+use super::{
+    Event,
+    acks::{AckWindow, Epoch},
+    inbox::{Inbox, Item},
+};
+use crate::{
+    Error, Message, ShardId,
+    backend::{Cursor, Fetched, Want},
+};
+
+pub(super) struct Lane {
+    pub(super) shard: ShardId,
+    /// After the last message read from the server.
+    fetched: Cursor,
+    /// After the last message that the program received.
+    pub(super) received: Cursor,
+    pub(super) window: AckWindow,
+    pub(super) stored: Option<Cursor>,
+    pub(super) revoking_since: Option<Instant>,
+}
+
+impl Lane {
+    /// After the last message that is acknowledged along with all before it.
+    pub(super) fn position(&self) -> Cursor {
+        self.window.oldest().unwrap_or(self.received)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    by_epoch: BTreeMap<Epoch, Lane>,
+    epochs: HashMap<ShardId, Epoch>,
+    paused: HashSet<ShardId>,
+    /// Where each shard finishes, once that is known.
+    pub(super) ends: Option<HashMap<ShardId, Cursor>>,
+    /// Seeks in shards that the group has not assigned yet.
+    pub(super) early_seeks: HashMap<ShardId, Cursor>,
+}
+
+impl Lanes {
+    pub(super) fn get_mut(&mut self, epoch: Epoch) -> Option<&mut Lane> {
+        self.by_epoch.get_mut(&epoch)
+    }
+
+    pub(super) fn of(&mut self, shard: &ShardId) -> Option<&mut Lane> {
+        self.by_epoch.get_mut(self.epochs.get(shard)?)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Lane> {
+        self.by_epoch.values()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Lane> {
+        self.by_epoch.values_mut()
+    }
+
+    pub(super) fn assign(
+        &mut self,
+        shard: ShardId,
+        start: Cursor,
+        stored: Option<Cursor>,
+        inbox: &mut Inbox,
+    ) {
+        let start = self.early_seeks.remove(&shard).unwrap_or(start);
+        self.remove(&shard, inbox);
+        inbox.push(Item::Event(Event::Assigned(shard.clone())));
+        self.insert(Lane {
+            shard,
+            fetched: start,
+            received: start,
+            window: AckWindow::default(),
+            stored,
+            revoking_since: None,
+        });
+    }
+
+    fn insert(&mut self, lane: Lane) {
+        let epoch = Epoch::fresh();
+        self.epochs.insert(lane.shard.clone(), epoch);
+        self.by_epoch.insert(epoch, lane);
+    }
+
+    fn take_out(&mut self, shard: &ShardId, inbox: &mut Inbox) -> Option<Lane> {
+        let epoch = self.epochs.remove(shard)?;
+        inbox.purge(epoch);
+        self.by_epoch.remove(&epoch)
+    }
+
+    pub(super) fn remove(&mut self, shard: &ShardId, inbox: &mut Inbox) {
+        if self.take_out(shard, inbox).is_none() {
+            return;
+        }
+        // Cancelling out unseen events keeps them bounded while the program is not looking.
+        inbox.retract(&Event::Revoking(shard.clone()));
+        if !inbox.retract(&Event::Assigned(shard.clone())) {
+            inbox.push(Item::Event(Event::Revoked(shard.clone())));
+        }
+    }
+
+    /// Returns whether the shard is being read.
+    pub(super) fn begin_revoking(&mut self, shard: &ShardId, inbox: &mut Inbox) -> bool {
+        self.unread(shard, inbox);
+        let Some(lane) = self.of(shard) else {
+            return false;
+        };
+        if lane.revoking_since.is_none() {
+            lane.revoking_since = Some(Instant::now());
+            inbox.push(Item::Event(Event::Revoking(shard.clone())));
+        }
+        true
+    }
+
+    /// Returns whether the shard is being read.
+    pub(super) fn seek(&mut self, shard: &ShardId, to: Cursor, inbox: &mut Inbox) -> bool {
+        let Some(lane) = self.take_out(shard, inbox) else {
+            return false;
+        };
+        self.insert(Lane { fetched: to, received: to, window: AckWindow::default(), ..lane });
+        true
+    }
+
+    pub(super) fn pause(&mut self, shard: &ShardId, inbox: &mut Inbox) {
+        self.unread(shard, inbox);
+        self.paused.insert(shard.clone());
+    }
+
+    pub(super) fn resume(&mut self, shard: Option<&ShardId>) {
+        self.paused.retain(|paused| shard.is_some_and(|shard| shard != paused));
+    }
+
+    /// Drops what was read ahead, to be read again if it is wanted.
+    fn unread(&mut self, shard: &ShardId, inbox: &mut Inbox) {
+        if let Some(&epoch) = self.epochs.get(shard) {
+            inbox.purge(epoch);
+        }
+        if let Some(lane) = self.of(shard) {
+            lane.fetched = lane.received;
+        }
+    }
+
+    fn end_of(&self, shard: &ShardId) -> Option<Cursor> {
+        self.ends.as_ref()?.get(shard).copied()
+    }
+
+    fn is_read_to_end(&self, lane: &Lane) -> bool {
+        self.ends.is_some()
+            && self.end_of(&lane.shard).is_none_or(|end| lane.fetched.next >= end.next)
+    }
+
+    fn is_wanted(&self, lane: &Lane) -> bool {
+        lane.revoking_since.is_none()
+            && !self.paused.contains(&lane.shard)
+            && !self.is_read_to_end(lane)
+    }
+
+    pub(super) fn are_read_to_end(&self) -> bool {
+        self.ends.is_some() && self.iter().all(|lane| self.is_read_to_end(lane))
+    }
+
+    pub(super) fn wants(&self) -> (Vec<Epoch>, Vec<Want>) {
+        let wanted = self.by_epoch.iter().filter(|(_, lane)| self.is_wanted(lane));
+        wanted
+            .map(|(epoch, lane)| {
+                let want = Want {
+                    shard: lane.shard.clone(),
+                    from: lane.fetched,
+                    until: self.end_of(&lane.shard),
+                };
+                (*epoch, want)
+            })
+            .unzip()
+    }
+
+    /// Takes in the answer to `wants`, except for shards that have moved on since it was asked.
+    pub(super) fn accept(
+        &mut self,
+        epochs: &[Epoch],
+        wants: &[Want],
+        fetched: Vec<Fetched>,
+        inbox: &mut Inbox,
+    ) {
+        let current: Vec<bool> = (epochs.iter().zip(wants))
+            .map(|(epoch, want)| {
+                let lane = self.by_epoch.get(epoch);
+                lane.is_some_and(|lane| lane.fetched == want.from && self.is_wanted(lane))
+            })
+            .collect();
+        for progress in fetched {
+            let (Fetched::Messages(index, _)
+            | Fetched::Skipped(index, _)
+            | Fetched::Lost(index, ..)) = progress;
+            if current.get(index) != Some(&true) {
+                continue;
+            }
+            let (epoch, end) = (epochs[index], wants[index].until);
+            let Some(lane) = self.by_epoch.get_mut(&epoch) else {
+                continue;
+            };
+            if end.is_some_and(|end| lane.fetched.next >= end.next) {
+                continue;
+            }
+            match progress {
+                Fetched::Messages(_, messages) => lane.accept(epoch, messages, end, inbox),
+                Fetched::Skipped(_, to) => lane.jump(epoch, to, end, None, inbox),
+                Fetched::Lost(_, to, error) => lane.jump(epoch, to, end, Some(error), inbox),
+            }
+        }
+    }
+}
+
+impl Lane {
+    fn accept(
+        &mut self,
+        epoch: Epoch,
+        mut messages: Vec<Message>,
+        end: Option<Cursor>,
+        inbox: &mut Inbox,
+    ) {
+        let read = messages.len();
+        if let Some(end) = end {
+            messages.truncate(messages.partition_point(|message| message.sequence() < end.next));
+        }
+        let overshot = end.filter(|_| messages.len() < read);
+        if !messages.is_empty() {
+            self.fetched = messages.iter().fold(self.fetched, |at, m| at.past(m.sequence()));
+            inbox.push(Item::Messages(epoch, messages.into_iter()));
+        }
+        if let Some(end) = overshot {
+            self.jump(epoch, end, None, None, inbox);
+        }
+    }
+
+    fn jump(
+        &mut self,
+        epoch: Epoch,
+        to: Cursor,
+        end: Option<Cursor>,
+        loss: Option<Error>,
+        inbox: &mut Inbox,
+    ) {
+        let to = end.filter(|end| end.next < to.next && loss.is_none()).unwrap_or(to);
+        if to != self.fetched || loss.is_some() {
+            self.fetched = to;
+            inbox.push(Item::Jump(epoch, to, loss));
+        }
+    }
+}

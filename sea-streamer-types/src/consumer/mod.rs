@@ -1,0 +1,251 @@
+mod acks;
+mod claims;
+mod discovery;
+mod driver;
+mod fetch;
+mod inbox;
+mod lanes;
+mod options;
+mod queue_driver;
+mod receive;
+mod shard_driver;
+mod state;
+mod subscribe;
+
+use std::{fmt, sync::Arc};
+
+pub(crate) use acks::Ticket;
+pub use options::{AckMode, Balance, ConsumerOptions, Mode};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+};
+
+use crate::{
+    Capabilities, Error, ErrorKind, Message, Position, Result, ShardId, StreamName,
+    backend::{Backend, Queue, Subscription},
+};
+use driver::{Reply, Request};
+use state::{ACK_ADVICE, Shared, Tracking};
+
+/// Receives messages from one or more streams, in order for each shard.
+///
+/// With a group, [`ack`](Self::ack) each message when it is done with, and [`close`](Self::close)
+/// the consumer at the end. It is also a [`Stream`](futures::Stream) of messages.
+pub struct Consumer {
+    shared: Arc<Shared>,
+    requests: mpsc::Sender<Request>,
+    driver: Option<JoinHandle<Result<()>>>,
+    backend: Arc<dyn Backend>,
+    subscription: Subscription,
+    /// A source that cannot give again what was read ahead.
+    one_way_source: Option<Arc<dyn Queue>>,
+}
+
+/// What [`Consumer::next_event`] returns.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// At least one message.
+    Messages(Vec<Message>),
+    /// The consumer reads this shard from now on. It comes before the shard's messages.
+    Assigned(ShardId),
+    /// The shard is about to move. No more of its messages come, and acknowledgements still count.
+    Revoking(ShardId),
+    /// The shard has moved. Acknowledging its messages has no effect any more.
+    Revoked(ShardId),
+}
+
+/// Acknowledges a consumer's messages from other tasks. Cheap to clone.
+#[derive(Clone)]
+pub struct Acker(Arc<Shared>);
+
+impl Consumer {
+    /// The streams that it reads.
+    pub fn streams(&self) -> &[StreamName] {
+        &self.subscription.streams
+    }
+
+    /// Its mode.
+    pub fn mode(&self) -> Mode {
+        self.subscription.mode
+    }
+
+    /// Its group, unless it is a real-time consumer.
+    pub fn group(&self) -> Option<&str> {
+        (self.mode() != Mode::RealTime).then_some(&self.subscription.group)
+    }
+
+    /// What its backend can do; for one, whether positions are stored.
+    pub fn capabilities(&self) -> Capabilities {
+        self.backend.capabilities()
+    }
+
+    /// The shards that it reads now, in order. Empty under `balance=messages` and on stdio.
+    pub fn assignment(&self) -> Vec<ShardId> {
+        let state = self.shared.lock();
+        let mut shards: Vec<_> = state.lanes.iter().map(|lane| lane.shard.clone()).collect();
+        shards.sort();
+        shards
+    }
+
+    /// Marks a message as done with. Any order will do: the stored position moves up to the first
+    /// message that is not.
+    ///
+    /// It has no effect without a group, or if the shard has moved or seeked since.
+    pub fn ack(&self, message: &Message) {
+        self.shared.ack([message]);
+    }
+
+    /// [`ack`](Self::ack) for each message.
+    pub fn ack_all<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
+        self.shared.ack(messages);
+    }
+
+    /// A handle that acknowledges while this consumer is busy receiving.
+    pub fn acker(&self) -> Acker {
+        Acker(self.shared.clone())
+    }
+
+    /// Stores what has been acknowledged now, rather than within `commit_interval`.
+    ///
+    /// # Errors
+    /// The server refused, or could not be reached within `close_timeout`.
+    ///
+    /// # Cancel safety
+    /// Safe: the commit may still happen.
+    pub async fn commit(&self) -> Result<()> {
+        self.request(Request::Commit).await
+    }
+
+    /// Moves every shard that this consumer reads. Nothing read ahead is delivered afterwards, and
+    /// a group's stored position follows, forwards too.
+    ///
+    /// Until its first message, a load-balanced member also moves the shards that it is given later.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`] on stdio and under `balance=messages`; the server's errors.
+    ///
+    /// # Cancel safety
+    /// If cancelled, the seek may still happen.
+    pub async fn seek(&self, position: Position) -> Result<()> {
+        self.request(|reply| Request::Seek(None, position, reply)).await
+    }
+
+    /// [`seek`](Self::seek) for one shard.
+    ///
+    /// # Errors
+    /// As for `seek`, and [`ErrorKind::NotFound`] if this consumer does not read the shard.
+    pub async fn seek_shard(&self, shard: &ShardId, position: Position) -> Result<()> {
+        self.request(|reply| Request::Seek(Some(shard.clone()), position, reply)).await
+    }
+
+    /// Holds back all messages until [`resume`](Self::resume). Membership goes on.
+    pub fn pause(&self) {
+        self.shared.lock().paused = true;
+    }
+
+    /// Ends every pause, of single shards too.
+    pub fn resume(&self) {
+        self.shared.lock().paused = false;
+        self.shared.steer(|lanes, _| lanes.resume(None));
+    }
+
+    /// Holds back one shard's messages while the others flow.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`] on stdio and under `balance=messages`.
+    pub fn pause_shard(&self, shard: &ShardId) -> Result<()> {
+        if !self.shared.lock().reads_lanes {
+            return Err(self.backend.address().cannot("pause one shard here; use pause()"));
+        }
+        self.shared.steer(|lanes, inbox| lanes.pause(shard, inbox));
+        Ok(())
+    }
+
+    /// Ends the pause of one shard.
+    pub fn resume_shard(&self, shard: &ShardId) {
+        self.shared.steer(|lanes, _| lanes.resume(Some(shard)));
+    }
+
+    /// Ends the input early, as at a shutdown: receiving gives `None`, and acknowledging goes on.
+    ///
+    /// Lines already taken from stdin are delivered first, because nobody could read them again.
+    pub fn stop(&self) {
+        match &self.one_way_source {
+            Some(source) => source.stop(),
+            None => self.shared.update(|state| state.is_stopped = true),
+        }
+    }
+
+    /// Commits what has been acknowledged and leaves the group, within `close_timeout`.
+    ///
+    /// Dropping a consumer does the same in the background, for as long as the runtime lasts.
+    ///
+    /// # Errors
+    /// The commit failed, so acknowledged messages may be delivered again.
+    ///
+    /// # Cancel safety
+    /// Cancelling is the same as dropping the consumer.
+    pub async fn close(mut self) -> Result<()> {
+        self.shared.closing.cancel();
+        match self.driver.take() {
+            Some(driver) => driver.await.unwrap_or_else(|_| Err(stopped())),
+            None => Ok(()),
+        }
+    }
+
+    async fn request(&self, request: impl FnOnce(Reply) -> Request) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        _ = self.requests.send(request(reply)).await;
+        let failure = |_| Err(self.shared.lock().failure.clone().unwrap_or_else(stopped));
+        answer.await.unwrap_or_else(failure)
+    }
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the consumer has stopped")
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.shared.closing.cancel();
+        let state = self.shared.lock();
+        if state.has_received && !state.has_acked && !matches!(state.tracking, Tracking::Nothing) {
+            tracing::warn!(
+                "a consumer of group {:?} closed without acknowledging anything, so its messages \
+                 will be delivered again; {ACK_ADVICE}",
+                self.subscription.group
+            );
+        }
+    }
+}
+
+impl Acker {
+    /// See [`Consumer::ack`].
+    pub fn ack(&self, message: &Message) {
+        self.0.ack([message]);
+    }
+
+    /// See [`Consumer::ack_all`].
+    pub fn ack_all<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
+        self.0.ack(messages);
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("server", &self.backend.address().server())
+            .field("streams", &self.streams())
+            .field("mode", &self.mode())
+            .field("group", &self.group())
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Acker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acker").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,205 @@
+//! Drives a consumer whose backend hands out the messages: a work queue, or stdin.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    ConsumerOptions,
+    acks::Epoch,
+    discovery::Discovery,
+    driver::{Driver, spawn_reading},
+    inbox::Item,
+    state::{Shared, State, Tracking},
+};
+use crate::{
+    Capability, Message, Position, Result, ShardId,
+    admin::locate,
+    backend::{Backend, Cursor, Queue, Subscription},
+    retry::Backoff,
+};
+
+const LARGEST_CLAIM: usize = 1000;
+/// A member claims ahead only what it gets through in about this time, which keeps sharing fair.
+const CLAIM_AHEAD: Duration = Duration::from_millis(50);
+
+/// The shards to take from, each with the place to finish.
+type Sources = Arc<Mutex<Vec<(ShardId, Option<Cursor>)>>>;
+
+pub(super) struct QueueDriver {
+    backend: Arc<dyn Backend>,
+    shared: Arc<Shared>,
+    pub(super) queue: Arc<dyn Queue>,
+    /// Absent where there are no shards to discover.
+    discovery: Option<Discovery>,
+    sources: Sources,
+    has_ends: bool,
+    lease: Duration,
+    kept: Instant,
+    reading: AbortOnDropHandle<()>,
+}
+
+impl QueueDriver {
+    pub(super) async fn start(
+        backend: &Arc<dyn Backend>,
+        shared: &Arc<Shared>,
+        subscription: &Subscription,
+        options: &ConsumerOptions,
+    ) -> Result<Self> {
+        let discovery = match backend.capabilities().has(Capability::Replay) {
+            true => Some(Discovery::start(backend, subscription, options.shards).await?),
+            false => None,
+        };
+        let queue: Arc<dyn Queue> = backend.queue(subscription).await?.into();
+        let sources = Sources::default();
+        if let Some(discovery) = &discovery {
+            let stored = backend.positions(&subscription.group, &discovery.shards).await?;
+            queue.start_at(&discovery.starts(&stored).await?).await?;
+            *sources.lock() = discovery.shards.iter().map(|shard| (shard.clone(), None)).collect();
+        }
+        let mut driver = Self {
+            backend: backend.clone(),
+            shared: shared.clone(),
+            reading: spawn_reading(shared, read(shared.clone(), queue.clone(), sources.clone())),
+            queue,
+            discovery,
+            sources,
+            has_ends: false,
+            lease: subscription.lease_or_default(),
+            kept: Instant::now(),
+        };
+        driver.tick().await?;
+        Ok(driver)
+    }
+
+    async fn update_sources(&mut self) -> Result<()> {
+        let Some(discovery) = self.discovery.as_mut().filter(|_| !self.has_ends) else {
+            return Ok(());
+        };
+        if discovery.is_due() {
+            discovery.look().await?;
+        }
+        let appeared = discovery.shards[self.sources.lock().len()..].to_vec();
+        if !appeared.is_empty() {
+            let starts = locate(&*self.backend, appeared, Position::Earliest).await?;
+            self.queue.start_at(&starts).await?;
+            self.sources.lock().extend(starts.into_iter().map(|(shard, _)| (shard, None)));
+        }
+        if let Some(end) = discovery.end_if_known() {
+            let ends = discovery.locate_all(end).await?.into_iter();
+            *self.sources.lock() = ends.map(|(shard, end)| (shard, Some(end))).collect();
+            self.has_ends = true;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Driver for QueueDriver {
+    async fn tick(&mut self) -> Result<()> {
+        if self.kept.elapsed() >= self.lease / 4 {
+            // What is acknowledged is no longer kept, so the server must hear of it first.
+            self.commit().await?;
+            let held = match &self.shared.lock().tracking {
+                Tracking::Claims(claims) => claims.held(),
+                _ => Vec::new(),
+            };
+            self.queue.keep(&held).await?;
+            self.kept = Instant::now();
+        }
+        if self.has_ends || self.shared.lock().room_for_unacked() < LARGEST_CLAIM {
+            self.commit().await?;
+        }
+        self.update_sources().await
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let acked = match &self.shared.lock().tracking {
+            Tracking::Claims(claims) if !claims.acked.is_empty() => claims.acked.clone(),
+            _ => return Ok(()),
+        };
+        self.queue.ack(&acked).await?;
+        if let Tracking::Claims(claims) = &mut self.shared.lock().tracking {
+            claims.acked.drain(..acked.len());
+        }
+        self.shared.demand.notify_one();
+        Ok(())
+    }
+
+    async fn seek(&mut self, _: Option<ShardId>, _: Position) -> Result<()> {
+        Err(self.backend.address().cannot(match self.discovery {
+            Some(_) => "seek under balance=messages; stop the group's members and reset the group",
+            None => "seek, because it keeps no messages",
+        }))
+    }
+
+    async fn stop_reading(&mut self) {
+        self.reading.abort();
+        _ = (&mut self.reading).await;
+    }
+
+    async fn leave(&mut self) -> Result<()> {
+        let shards = self.discovery.as_ref().map_or(&[][..], |discovery| &discovery.shards);
+        self.queue.leave(shards).await
+    }
+}
+
+async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources) {
+    let mut backoff = Backoff::new("reading");
+    let mut has_begun = false;
+    let (mut claim, mut claimed_at) = (1, Instant::now());
+    loop {
+        let limit = {
+            let state = shared.lock();
+            has_begun |= state.asked_for > 0;
+            match state.tracking {
+                Tracking::Claims(_) if state.paused || state.inbox.messages() > 0 => 0,
+                Tracking::Claims(_) if state.asked_for > 0 => {
+                    let is_fast = claimed_at.elapsed() < CLAIM_AHEAD;
+                    claim = if is_fast { LARGEST_CLAIM.min(claim * 2) } else { 1 };
+                    claim.max(state.asked_for.min(LARGEST_CLAIM)).min(state.room_for_unacked())
+                }
+                Tracking::Nothing if has_begun && state.has_room() => usize::MAX,
+                _ => 0,
+            }
+        };
+        if limit == 0 {
+            shared.demand.notified().await;
+            continue;
+        }
+        let shards = sources.lock().clone();
+        match queue.receive(&shards, limit).await {
+            Ok(Some(items)) => {
+                backoff.succeeded();
+                if items.len() < limit {
+                    claim = items.len().max(1);
+                }
+                claimed_at = Instant::now();
+                shared.update(|state| enqueue(state, items));
+                tokio::task::consume_budget().await;
+            }
+            Ok(None) => return shared.update(|state| state.rest_is_done = true),
+            Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
+            Err(error) => return shared.fail(error),
+        }
+    }
+}
+
+fn enqueue(state: &mut State, items: Vec<Result<Message>>) {
+    let mut items = items.into_iter();
+    while items.len() > 0 {
+        let mut run = Vec::with_capacity(items.len());
+        let error = items.try_for_each(|item| item.map(|message| run.push(message))).err();
+        if let Tracking::Claims(claims) = &mut state.tracking {
+            run.iter_mut().for_each(|message| claims.hold(message));
+        }
+        if !run.is_empty() {
+            run.shrink_to_fit();
+            state.inbox.push(Item::Messages(Epoch::default(), run.into_iter()));
+        }
+        error.into_iter().for_each(|error| state.inbox.push(Item::Error(error)));
+    }
+}

@@ -1,0 +1,330 @@
+//! Drives a consumer that reads whole shards: in real time, resumably, or as their owner.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    ConsumerOptions,
+    discovery::Discovery,
+    driver::{Driver, spawn_reading},
+    fetch,
+    state::Shared,
+};
+use crate::{
+    Error, ErrorKind, Mode, Position, Result, ShardId, Until,
+    admin::locate,
+    backend::{Backend, Change, Cursor, Membership, Subscription},
+};
+
+const WARN_IF_IDLE_FOR: Duration = Duration::from_secs(3);
+
+pub(super) struct ShardDriver {
+    backend: Arc<dyn Backend>,
+    shared: Arc<Shared>,
+    mode: Mode,
+    group: String,
+    handover: Duration,
+    discovery: Discovery,
+    membership: Option<Box<dyn Membership>>,
+    /// How many of the discovered shards the membership has been told of.
+    offered: usize,
+    /// Where shards start if the group has no position in them.
+    starts: HashMap<ShardId, Cursor>,
+    /// Ours, but not being read yet.
+    unopened: Vec<ShardId>,
+    idle_since: Option<Instant>,
+    _reading: AbortOnDropHandle<()>,
+}
+
+impl ShardDriver {
+    /// Also returns the shards whose start this or another member has yet to store.
+    pub(super) async fn start(
+        backend: &Arc<dyn Backend>,
+        shared: &Arc<Shared>,
+        subscription: &Subscription,
+        options: &ConsumerOptions,
+    ) -> Result<(Self, Vec<ShardId>)> {
+        let discovery = Discovery::start(backend, subscription, options.shards).await?;
+        let reader = backend.reader(subscription).await?;
+        let stored = match subscription.mode {
+            Mode::RealTime => vec![None; discovery.shards.len()],
+            _ => backend.positions(&subscription.group, &discovery.shards).await?,
+        };
+        let starts: HashMap<_, _> = discovery.starts(&stored).await?.into_iter().collect();
+        let membership = match subscription.mode {
+            Mode::Balanced => Some(backend.join(subscription).await?),
+            _ => None,
+        };
+        let finish_at = match subscription.until {
+            Some(Until::Time(time)) => Some(time),
+            _ => None,
+        };
+        let unstored = starts.keys().filter(|_| membership.is_some()).cloned().collect();
+        let mut driver = Self {
+            backend: backend.clone(),
+            shared: shared.clone(),
+            mode: subscription.mode,
+            group: subscription.group.clone(),
+            handover: options.handover,
+            unopened: if membership.is_some() { Vec::new() } else { discovery.shards.clone() },
+            discovery,
+            membership,
+            offered: 0,
+            starts,
+            idle_since: Some(Instant::now()),
+            _reading: spawn_reading(shared, fetch::run(shared.clone(), reader, finish_at)),
+        };
+        driver.tick().await?;
+        Ok((driver, unstored))
+    }
+
+    async fn discover(&mut self) -> Result<()> {
+        if self.shared.lock().lanes.ends.is_none() {
+            let found = self.discovery.look().await?;
+            if self.membership.is_none() {
+                self.unopened.extend(found);
+            }
+        }
+        Ok(())
+    }
+
+    async fn find_ends(&mut self) -> Result<()> {
+        let unknown = self.shared.lock().lanes.ends.is_none();
+        if let Some(end) = self.discovery.end_if_known().filter(|_| unknown) {
+            let ends = self.discovery.locate_all(end).await?;
+            self.shared.steer(|lanes, _| lanes.ends = Some(ends.into_iter().collect()));
+        }
+        Ok(())
+    }
+
+    async fn open(&mut self) -> Result<()> {
+        if self.unopened.is_empty() {
+            return Ok(());
+        }
+        let stored = match self.mode {
+            Mode::RealTime => vec![None; self.unopened.len()],
+            _ => self.backend.positions(&self.group, &self.unopened).await?,
+        };
+        let appeared = (self.unopened.iter().zip(&stored))
+            .filter(|(shard, at)| at.is_none() && !self.starts.contains_key(shard))
+            .map(|(shard, _)| shard.clone())
+            .collect();
+        self.starts.extend(locate(&*self.backend, appeared, Position::Earliest).await?);
+        self.shared.steer(|lanes, inbox| {
+            for (shard, stored) in self.unopened.drain(..).zip(stored) {
+                if let Some(start) = stored.or(self.starts.remove(&shard)) {
+                    lanes.assign(shard, start, stored, inbox);
+                }
+            }
+        });
+        self.commit().await
+    }
+
+    /// Gives up each shard that is being revoked, once its messages are acknowledged or too late.
+    async fn hand_over(&mut self) -> Result<()> {
+        let (mut ready, mut overdue) = (Vec::new(), false);
+        for lane in self.shared.lock().lanes.iter() {
+            let Some(since) = lane.revoking_since else {
+                continue;
+            };
+            let is_late = since.elapsed() >= self.handover;
+            if is_late && lane.window.len() > 0 {
+                tracing::warn!(
+                    "{} moves to another member with unacknowledged messages, which will be \
+                     delivered again; raise handover= to wait longer",
+                    lane.shard
+                );
+            }
+            if is_late || lane.window.len() == 0 {
+                ready.push(lane.shard.clone());
+                overdue |= is_late;
+            }
+        }
+        if ready.is_empty() {
+            return Ok(());
+        }
+        let committed = self.commit().await;
+        if committed.is_ok() || overdue {
+            self.drop_lanes(&ready);
+            self.release(&ready).await?;
+        }
+        committed
+    }
+
+    async fn release(&mut self, shards: &[ShardId]) -> Result<()> {
+        match &mut self.membership {
+            Some(membership) if !shards.is_empty() => membership.release(shards).await,
+            _ => Ok(()),
+        }
+    }
+
+    fn drop_lanes(&mut self, shards: &[ShardId]) {
+        self.unopened.retain(|shard| !shards.contains(shard));
+        self.shared.lock().rest_is_done = false;
+        self.shared
+            .steer(|lanes, inbox| shards.iter().for_each(|shard| lanes.remove(shard, inbox)));
+    }
+
+    /// A member finishes only when its group has. Otherwise a restart would report success while a
+    /// dead member's shards were still unread.
+    async fn check_the_rest(&mut self) -> Result<()> {
+        let (others, ends): (Vec<_>, Vec<_>) = {
+            let mut state = self.shared.lock();
+            if state.rest_is_done || !state.lanes.are_read_to_end() || !self.unopened.is_empty() {
+                return Ok(());
+            }
+            let ends = state.lanes.ends.clone().unwrap_or_default();
+            ends.into_iter().filter(|(shard, _)| state.lanes.of(shard).is_none()).unzip()
+        };
+        if !others.is_empty() {
+            // The others are waiting for our positions as we are for theirs.
+            self.commit().await?;
+            let stored = self.backend.positions(&self.group, &others).await?;
+            let state = self.shared.lock();
+            let has_reached_end = others.iter().zip(stored).zip(ends).all(|((shard, at), end)| {
+                let at = state.lanes.early_seeks.get(shard).copied().or(at);
+                at.is_some_and(|at| at.next >= end.next)
+            });
+            if !has_reached_end {
+                return Ok(());
+            }
+        }
+        self.shared.update(|state| state.rest_is_done = true);
+        Ok(())
+    }
+
+    fn warn_if_idle(&mut self) {
+        if self.shared.lock().lanes.iter().next().is_some() || self.discovery.shards.is_empty() {
+            self.idle_since = Some(Instant::now());
+        } else if self.idle_since.take_if(|since| since.elapsed() >= WARN_IF_IDLE_FOR).is_some() {
+            tracing::warn!(
+                "this member of group {:?} has no shard to read: the group has more members than \
+                 its {} shard(s), or a dead member's lease has not run out yet. To share the work, \
+                 create the stream with more shards, or use balance=messages where the backend has it",
+                self.group,
+                self.discovery.shards.len(),
+            );
+        }
+    }
+}
+
+#[async_trait]
+impl Driver for ShardDriver {
+    async fn changed(&mut self) -> Result<Change> {
+        match &mut self.membership {
+            Some(membership) => membership.changed().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn apply(&mut self, change: Change) -> Result<()> {
+        match change {
+            Change::Assigned(shards) => {
+                // The group may have noticed a shard before we did.
+                let is_new = shards.iter().any(|shard| !self.discovery.shards.contains(shard));
+                self.unopened.extend(shards);
+                if is_new {
+                    self.discover().await?;
+                }
+                self.open().await
+            }
+            Change::Revoking(mut shards) => {
+                self.shared
+                    .steer(|lanes, inbox| shards.retain(|s| !lanes.begin_revoking(s, inbox)));
+                self.drop_lanes(&shards);
+                self.release(&shards).await?;
+                self.hand_over().await
+            }
+            Change::Lost(shards) => {
+                tracing::warn!(
+                    "this member of group {:?} lost {} shard(s), because its lease ran out or they \
+                     were deleted; what it had not committed will be delivered again",
+                    self.group,
+                    shards.len(),
+                );
+                self.drop_lanes(&shards);
+                Ok(())
+            }
+        }
+    }
+
+    async fn tick(&mut self) -> Result<()> {
+        self.hand_over().await?;
+        if self.discovery.is_due() {
+            self.discover().await?;
+        }
+        self.find_ends().await?;
+        if let Some(membership) = &mut self.membership
+            && self.offered < self.discovery.shards.len()
+        {
+            membership.offer(&self.discovery.shards).await?;
+            self.offered = self.discovery.shards.len();
+        }
+        self.open().await?;
+        if self.membership.is_some() {
+            self.warn_if_idle();
+        } else if self.shared.lock().lanes.ends.is_some() {
+            self.shared.update(|state| state.rest_is_done = true);
+        }
+        self.check_the_rest().await
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let moved: Vec<_> = (self.shared.lock().lanes.iter())
+            .filter(|lane| self.mode != Mode::RealTime && lane.stored != Some(lane.position()))
+            .map(|lane| (lane.shard.clone(), lane.position()))
+            .collect();
+        match &mut self.membership {
+            _ if moved.is_empty() => return Ok(()),
+            Some(membership) => membership.commit(&moved).await?,
+            None => self.backend.store_positions(&self.group, &moved).await?,
+        }
+        let mut state = self.shared.lock();
+        for (shard, position) in moved {
+            if let Some(lane) = state.lanes.of(&shard) {
+                lane.stored = Some(position);
+            }
+        }
+        Ok(())
+    }
+
+    async fn seek(&mut self, shard: Option<ShardId>, position: Position) -> Result<()> {
+        self.discover().await?;
+        self.open().await?;
+        let not_ours = |shard: &ShardId| {
+            let message = format!("cannot seek in {shard}, which this consumer does not read");
+            Error::new(ErrorKind::NotFound, message)
+        };
+        let targets = match &shard {
+            None => self.discovery.shards.clone(),
+            Some(shard) if self.discovery.shards.contains(shard) => vec![shard.clone()],
+            Some(shard) => return Err(not_ours(shard)),
+        };
+        let targets = locate(&*self.backend, targets, position).await?;
+        let is_early = !self.shared.lock().has_received;
+        if self.membership.is_some() {
+            self.shared.lock().rest_is_done = false;
+        }
+        self.shared.steer(|lanes, inbox| {
+            for (target, cursor) in targets {
+                match lanes.seek(&target, cursor, inbox) {
+                    true => {}
+                    false if is_early => _ = lanes.early_seeks.insert(target, cursor),
+                    false if shard.is_some() => return Err(not_ours(&target)),
+                    false => {}
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn leave(&mut self) -> Result<()> {
+        match &mut self.membership {
+            Some(membership) => membership.leave().await,
+            None => Ok(()),
+        }
+    }
+}

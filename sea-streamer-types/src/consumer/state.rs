@@ -1,0 +1,290 @@
+//! Everything that a consumer's handle and its tasks share, under one lock. One lock is what makes
+//! a seek or a revocation atomic with respect to receiving.
+
+use std::{task::Waker, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    AckMode, ConsumerOptions, Event,
+    acks::Ticket,
+    claims::Claims,
+    inbox::{Inbox, Item},
+    lanes::Lanes,
+};
+use crate::{Error, Message, Result};
+
+pub(super) const ACK_ADVICE: &str =
+    "call ack() on each message when it is done with, or set ack=auto";
+
+pub(super) struct Shared {
+    state: Mutex<State>,
+    /// The reading task may have something to do.
+    pub(super) demand: Notify,
+    /// A read that is under way asks for the wrong things.
+    pub(super) redirect: Notify,
+    pub(super) closing: CancellationToken,
+}
+
+/// What is done with acknowledgements.
+pub(super) enum Tracking {
+    Nothing,
+    Positions,
+    Claims(Claims),
+}
+
+pub(super) struct State {
+    pub(super) inbox: Inbox,
+    pub(super) lanes: Lanes,
+    pub(super) tracking: Tracking,
+    /// The slots in all the lanes' windows.
+    unacked: usize,
+    max_unacked: usize,
+    prefetch: usize,
+    auto_ack: bool,
+    pub(super) paused: bool,
+    pub(super) is_stopped: bool,
+    /// The program is waiting for up to this many messages.
+    pub(super) asked_for: usize,
+    pub(super) has_received: bool,
+    pub(super) has_acked: bool,
+    /// The queue has ended; or, with lanes, nothing is left in shards other than these.
+    pub(super) rest_is_done: bool,
+    pub(super) reads_lanes: bool,
+    pub(super) failure: Option<Error>,
+    stall: Option<(Instant, bool)>,
+    pub(super) waker: Option<Waker>,
+}
+
+pub(super) enum Taken {
+    Messages,
+    Event(Event),
+    End,
+}
+
+impl Shared {
+    pub(super) fn new(options: &ConsumerOptions, tracking: Tracking, reads_lanes: bool) -> Self {
+        let state = State {
+            inbox: Inbox::default(),
+            lanes: Lanes::default(),
+            tracking,
+            unacked: 0,
+            max_unacked: options.max_unacked as usize,
+            prefetch: options.prefetch,
+            auto_ack: options.ack == AckMode::Auto,
+            paused: false,
+            is_stopped: false,
+            asked_for: 0,
+            has_received: false,
+            has_acked: false,
+            rest_is_done: false,
+            reads_lanes,
+            failure: None,
+            stall: None,
+            waker: None,
+        };
+        Self {
+            state: Mutex::new(state),
+            demand: Notify::new(),
+            redirect: Notify::new(),
+            closing: CancellationToken::new(),
+        }
+    }
+
+    /// For a look, or a change that nobody needs waking for.
+    pub(super) fn lock(&self) -> parking_lot::MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Makes a change and lets the program see it.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let result = change(&mut state);
+        let waker = state.waker.take();
+        drop(state);
+        waker.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Changes which shards are read, or from where.
+    pub(super) fn steer<T>(&self, change: impl FnOnce(&mut Lanes, &mut Inbox) -> T) -> T {
+        let result = self.update(|state| {
+            let result = change(&mut state.lanes, &mut state.inbox);
+            state.unacked = state.lanes.iter().map(|lane| lane.window.len()).sum();
+            result
+        });
+        self.redirect.notify_waiters();
+        self.demand.notify_one();
+        result
+    }
+
+    pub(super) fn fail(&self, error: Error) {
+        self.update(|state| _ = state.failure.get_or_insert(error));
+    }
+
+    pub(super) fn ack<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
+        let mut state = self.lock();
+        let was_blocked = state.room_for_unacked() == 0;
+        messages.into_iter().for_each(|message| state.ack(message.ticket));
+        if was_blocked {
+            drop(state);
+            self.update(|_| ());
+        }
+    }
+}
+
+impl State {
+    fn ack(&mut self, ticket: Ticket) {
+        self.has_acked = true;
+        match &mut self.tracking {
+            Tracking::Claims(claims) if claims.epoch == ticket.epoch => claims.ack(ticket.number),
+            Tracking::Positions => {
+                if let Some(lane) = self.lanes.get_mut(ticket.epoch) {
+                    self.unacked -= lane.window.ack(ticket.number);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The program asks for more.
+    pub(super) fn ask(&mut self) {
+        if !self.auto_ack || !self.has_received {
+            return;
+        }
+        self.has_acked = true;
+        if let Tracking::Claims(claims) = &mut self.tracking {
+            claims.ack_received();
+        }
+        if self.unacked > 0 {
+            self.unacked -= self.lanes.iter_mut().map(|lane| lane.window.ack_all()).sum::<usize>();
+        }
+    }
+
+    pub(super) fn room_for_unacked(&self) -> usize {
+        match &self.tracking {
+            Tracking::Nothing => usize::MAX,
+            Tracking::Positions => self.max_unacked.saturating_sub(self.unacked),
+            Tracking::Claims(claims) => self.max_unacked.saturating_sub(claims.len()),
+        }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.inbox.bytes() < self.prefetch
+    }
+
+    fn input_has_ended(&self) -> bool {
+        self.rest_is_done && (!self.reads_lanes || self.lanes.are_read_to_end())
+    }
+
+    /// How many messages could be received now. Claims were counted when they were made.
+    fn allowance(&self) -> usize {
+        match self.tracking {
+            _ if self.paused || self.is_stopped => 0,
+            Tracking::Claims(_) => usize::MAX,
+            _ => self.room_for_unacked(),
+        }
+    }
+
+    /// Whether [`take`](Self::take) has something to return. Passes over what is not of interest.
+    pub(super) fn is_ready(&mut self, wants_events: bool) -> bool {
+        loop {
+            match self.inbox.front() {
+                _ if self.is_stopped => return true,
+                None => return self.failure.is_some() || self.input_has_ended(),
+                Some(Item::Messages(..)) => return self.allowance() > 0 || self.failure.is_some(),
+                Some(Item::Event(_)) if wants_events => return true,
+                Some(Item::Error(_) | Item::Jump(_, _, Some(_))) => return true,
+                Some(_) => _ = self.pop_notice(),
+            }
+        }
+    }
+
+    /// Whether waiting longer could not make a batch of `max` any bigger.
+    pub(super) fn is_batch_complete(&self, max: usize) -> bool {
+        self.inbox.messages() >= max.min(self.allowance())
+            || !self.has_room()
+            || self.inbox.is_interrupted()
+            || self.failure.is_some()
+            || self.input_has_ended()
+            || matches!(self.tracking, Tracking::Claims(_))
+    }
+
+    fn pop_notice(&mut self) -> Option<Result<Taken>> {
+        match self.inbox.pop()? {
+            Item::Jump(epoch, to, loss) => {
+                if let Some(lane) = self.lanes.get_mut(epoch) {
+                    lane.received = to;
+                }
+                loss.map(Err)
+            }
+            Item::Error(error) => Some(Err(error)),
+            Item::Event(event) => Some(Ok(Taken::Event(event))),
+            Item::Messages(..) => None,
+        }
+    }
+
+    /// Gives `each` up to `max` messages, or returns what stands before the next. Call it only when
+    /// [`is_ready`](Self::is_ready).
+    pub(super) fn take(&mut self, max: usize, mut each: impl FnMut(Message)) -> Result<Taken> {
+        let limit = max.min(self.allowance());
+        let mut taken = 0;
+        while taken < limit {
+            match self.inbox.front() {
+                Some(&Item::Messages(epoch, _)) => {
+                    let (mut lane, tracking) = (self.lanes.get_mut(epoch), &mut self.tracking);
+                    taken += self.inbox.take_messages(limit - taken, |mut message| {
+                        if let Some(lane) = &mut lane {
+                            if let Tracking::Positions = tracking {
+                                let number = lane.window.open(lane.received);
+                                message.ticket = Ticket { epoch, number };
+                                self.unacked += 1;
+                            }
+                            lane.received = lane.received.past(message.sequence());
+                        } else if let Tracking::Claims(claims) = tracking {
+                            claims.received(&message);
+                        }
+                        each(message);
+                    });
+                }
+                Some(item) if !item.interrupts() => _ = self.pop_notice(),
+                _ => break,
+            }
+        }
+        if taken > 0 {
+            // A gap right behind these belongs to them: their acknowledgement should pass it.
+            while matches!(self.inbox.front(), Some(Item::Jump(_, _, None))) {
+                self.pop_notice();
+            }
+            self.lanes.early_seeks.clear();
+            self.has_received = true;
+            return Ok(Taken::Messages);
+        }
+        if !self.is_stopped
+            && self.inbox.front().is_some_and(Item::interrupts)
+            && let Some(notice) = self.pop_notice()
+        {
+            return notice;
+        }
+        self.failure.clone().map_or(Ok(Taken::End), Err)
+    }
+
+    /// Warns, once for each stall, if the program waits for messages that only its own
+    /// acknowledgements can let through.
+    pub(super) fn check_for_stall(&mut self) {
+        if self.asked_for == 0 || self.room_for_unacked() > 0 {
+            self.stall = None;
+            return;
+        }
+        let patience = Duration::from_secs(if self.has_acked { 30 } else { 1 });
+        let (since, warned) = self.stall.get_or_insert((Instant::now(), false));
+        if since.elapsed() >= patience && !std::mem::replace(warned, true) {
+            tracing::warn!(
+                "the consumer is stalled at max_unacked={} unacknowledged messages; {ACK_ADVICE}",
+                self.max_unacked
+            );
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Starts a consumer, and returns only when no later message can be missed.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::mpsc, time::Instant};
+
+use super::{
+    Consumer, ConsumerOptions,
+    claims::Claims,
+    driver::{self, Driver},
+    queue_driver::QueueDriver,
+    shard_driver::ShardDriver,
+    state::{Shared, Tracking},
+};
+use crate::{
+    Balance, Capability, Mode, Result, ShardId, StreamName, backend::Backend, retry::persist,
+    url::PRODUCER_OPTIONS,
+};
+
+/// Longer than a Kafka group takes to form, or to drop a dead member at our default lease.
+const PATIENCE_FOR_START: Duration = Duration::from_secs(30);
+
+impl Consumer {
+    pub(crate) async fn open(
+        backend: Arc<dyn Backend>,
+        streams: Vec<StreamName>,
+        options: ConsumerOptions,
+    ) -> Result<Self> {
+        let url = backend.address().url();
+        let options = options.overridden_by(url)?;
+        url.warn_of_ignored(PRODUCER_OPTIONS, "producers");
+        let subscription = options.subscription(&*backend, streams)?;
+
+        let can = backend.capabilities();
+        let shares_messages = options.balance == Some(Balance::Messages);
+        let reads_shards = can.has(Capability::Replay) && !shares_messages;
+        let tracking = match subscription.mode {
+            Mode::RealTime => Tracking::Nothing,
+            _ if reads_shards => Tracking::Positions,
+            _ if can.has(Capability::WorkQueue) => Tracking::Claims(Claims::new()),
+            _ => Tracking::Nothing,
+        };
+        let shared = Arc::new(Shared::new(&options, tracking, reads_shards));
+        let mut one_way_source = None;
+        let (driver, unstored): (Box<dyn Driver>, _) = if reads_shards {
+            let (driver, unstored) =
+                ShardDriver::start(&backend, &shared, &subscription, &options).await?;
+            (Box::new(driver), unstored)
+        } else {
+            let driver = QueueDriver::start(&backend, &shared, &subscription, &options).await?;
+            one_way_source = (!can.has(Capability::Replay)).then(|| driver.queue.clone());
+            (Box::new(driver), Vec::new())
+        };
+
+        let (requests, inbox) = mpsc::channel(1);
+        let consumer = Self {
+            driver: Some(tokio::spawn(driver::run(driver, shared.clone(), options, inbox))),
+            shared,
+            requests,
+            backend,
+            subscription,
+            one_way_source,
+        };
+        consumer.await_stored_start(&unstored).await?;
+        Ok(consumer)
+    }
+
+    /// Only a shard's owner stores its start, so two new members cannot overwrite each other's.
+    async fn await_stored_start(&self, shards: &[ShardId]) -> Result<()> {
+        let group = &self.subscription.group;
+        let began = Instant::now();
+        let mut pause = Duration::from_millis(2);
+        while !shards.is_empty() {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(50));
+            if let Some(error) = self.shared.lock().failure.clone() {
+                return Err(error);
+            }
+            let stored = || self.backend.positions(group, shards);
+            if persist("joining", PATIENCE_FOR_START, stored).await?.iter().all(Option::is_some) {
+                break;
+            }
+            if began.elapsed() >= PATIENCE_FOR_START {
+                tracing::warn!(
+                    "group {group:?} has not stored a start for every shard, because other members \
+                     own them; if all members stop before it has, from= applies again"
+                );
+                break;
+            }
+        }
+        Ok(())
+    }
+}

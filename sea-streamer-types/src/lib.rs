@@ -1,0 +1,36 @@
+//! What every sea-streamer backend shares: messages, URLs, errors, and the [`Producer`] and
+//! [`Consumer`] that hold the send buffer, retries and acknowledgements.
+//!
+//! Programs depend on the `sea-streamer` crate, which re-exports this one. A new backend
+//! implements the traits in [`backend`]. This crate does no I/O of its own.
+
+mod admin;
+pub mod backend;
+mod capability;
+mod consumer;
+mod error;
+mod message;
+mod position;
+mod producer;
+mod record;
+mod retry;
+mod sequence;
+mod stream;
+mod streamer;
+mod timestamp;
+mod url;
+
+pub use admin::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, StreamOptions};
+pub use bytes::Bytes;
+pub use capability::{Capabilities, Capability};
+pub use consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event, Mode};
+pub use error::{Error, ErrorKind, Result};
+pub use message::Message;
+pub use position::{Position, Until};
+pub use producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};
+pub use record::{Header, IntoBytes, Record};
+pub use sequence::Sequence;
+pub use stream::{ShardId, StreamName, shard_for_key};
+pub use streamer::Streamer;
+pub use timestamp::Timestamp;
+pub use url::{Host, StreamUrl};

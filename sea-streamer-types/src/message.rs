@@ -1,0 +1,134 @@
+use std::fmt;
+
+use crate::{
+    Error, ErrorKind, Header, Record, Result, Sequence, ShardId, StreamName, Timestamp,
+    consumer::Ticket, record::Content,
+};
+
+/// A received message. Cheap to clone.
+///
+/// Its stream, shard and sequence together identify it.
+#[derive(Clone)]
+pub struct Message {
+    shard: ShardId,
+    sequence: Sequence,
+    timestamp: Timestamp,
+    /// False if the timestamp is only the time of reading, and so not worth passing on.
+    pub(crate) is_stamped: bool,
+    pub(crate) content: Content,
+    pub(crate) ticket: Ticket,
+}
+
+impl Message {
+    /// The message that `record` becomes when it is stored, for backends and tests. It keeps the
+    /// record's timestamp if there is one, and otherwise takes `stored_at`.
+    pub fn new(shard: ShardId, sequence: Sequence, stored_at: Timestamp, record: Record) -> Self {
+        Self {
+            shard,
+            sequence,
+            timestamp: record.timestamp().unwrap_or(stored_at),
+            is_stamped: true,
+            content: record.content,
+            ticket: Ticket::default(),
+        }
+    }
+
+    /// Like [`new`](Self::new), for a source that keeps no time. Without a timestamp in `record`, the
+    /// message shows `read_at`, and a record made from it has none.
+    pub fn unstamped(
+        shard: ShardId,
+        sequence: Sequence,
+        read_at: Timestamp,
+        record: Record,
+    ) -> Self {
+        Self {
+            is_stamped: record.timestamp().is_some(),
+            ..Self::new(shard, sequence, read_at, record)
+        }
+    }
+
+    /// The stream it came from.
+    pub fn stream(&self) -> &StreamName {
+        self.shard.stream()
+    }
+
+    /// The number of its shard.
+    pub fn shard(&self) -> u32 {
+        self.shard.index()
+    }
+
+    /// Its stream and shard together.
+    pub fn shard_id(&self) -> &ShardId {
+        &self.shard
+    }
+
+    /// Its place in the shard.
+    pub fn sequence(&self) -> Sequence {
+        self.sequence
+    }
+
+    /// The time that the sender set, or else the time it was written.
+    pub fn timestamp(&self) -> Timestamp {
+        self.timestamp
+    }
+
+    /// The key, if there is one.
+    pub fn key(&self) -> Option<&[u8]> {
+        self.content.key.as_deref()
+    }
+
+    /// The payload; `None` for a tombstone.
+    pub fn payload(&self) -> Option<&[u8]> {
+        self.content.payload.as_deref()
+    }
+
+    /// The payload as text.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidData`], naming the message, if the payload is null or not UTF-8.
+    pub fn text(&self) -> Result<&str> {
+        let invalid = |problem| {
+            let message = format!("{} {problem}", self.describe());
+            Error::new(ErrorKind::InvalidData, message).with_stream(self.stream())
+        };
+        let payload = self.payload().ok_or_else(|| invalid("has a null payload"))?;
+        str::from_utf8(payload).map_err(|cause| invalid("is not text").with_source(cause))
+    }
+
+    /// The headers, in order.
+    pub fn headers(&self) -> &[Header] {
+        self.content.headers()
+    }
+
+    /// The value of the last header called `name`, unless there is none or it is null.
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        self.headers().iter().rfind(|h| h.name() == name)?.value()
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        format!("message {} of shard {}", self.sequence, self.shard())
+    }
+}
+
+impl PartialEq for Message {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.shard, self.sequence, self.timestamp, &self.content)
+            == (&other.shard, other.sequence, other.timestamp, &other.content)
+    }
+}
+
+impl Eq for Message {}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("stream", self.stream())
+            .field("shard", &self.shard())
+            .field("sequence", &self.sequence)
+            .field("timestamp", &self.timestamp)
+            .field("key", &self.content.key)
+            .field("headers", &self.headers())
+            .field("payload", &self.content.payload)
+            .finish()
+    }
+}

@@ -1,0 +1,170 @@
+//! The send buffer: records go in one at a time and come out in batches.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Delivery, Receipt, delivery::Outcome, failures::Failures};
+use crate::{Error, Record, Result};
+
+const BATCH_RECORDS: usize = 1000;
+const BATCH_BYTES: usize = 1 << 20;
+
+pub(super) struct Buffer {
+    capacity: usize,
+    state: Mutex<State>,
+    pub(super) failures: Arc<Mutex<Failures>>,
+    filled: Notify,
+    drained: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// Every batch without an outcome, oldest first. The first `taken` are with the pump.
+    batches: VecDeque<Slot>,
+    taken: usize,
+    bytes: usize,
+    newest: u64,
+    abandoned: bool,
+    stopped: Option<Error>,
+}
+
+struct Slot {
+    records: Vec<Record>,
+    count: usize,
+    bytes: usize,
+    opened: Instant,
+    outcome: Arc<Outcome>,
+}
+
+pub(super) enum Refusal {
+    Full(Record),
+    Stopped(Error),
+}
+
+impl Buffer {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            state: Mutex::default(),
+            failures: Arc::default(),
+            filled: Notify::new(),
+            drained: Notify::new(),
+        }
+    }
+
+    /// Any room admits a record of any size, so a large one is neither starved nor stuck.
+    /// `reserved` is for a sink that has already promised room.
+    pub(super) fn push(&self, record: Record, reserved: bool) -> Result<Delivery, Refusal> {
+        let bytes = record.content.footprint();
+        let mut state = self.state.lock();
+        if let Some(error) = &state.stopped {
+            return Err(Refusal::Stopped(error.clone()));
+        }
+        if state.bytes >= self.capacity && !reserved {
+            return Err(Refusal::Full(record));
+        }
+        state.bytes += bytes;
+        let pump_is_idle = state.batches.len() == state.taken;
+        let has_room = |slot: &Slot| slot.count < BATCH_RECORDS && slot.bytes < BATCH_BYTES;
+        if pump_is_idle || !state.batches.back().is_some_and(has_room) {
+            state.newest += 1;
+            let outcome = Outcome::new(state.newest, self.failures.clone());
+            state.batches.push_back(Slot {
+                records: Vec::new(),
+                count: 0,
+                bytes: 0,
+                opened: Instant::now(),
+                outcome,
+            });
+        }
+        let last = state.batches.len() - 1;
+        let slot = &mut state.batches[last];
+        let delivery = Delivery::new(slot.outcome.clone(), slot.count);
+        slot.records.push(record);
+        slot.count += 1;
+        slot.bytes += bytes;
+        drop(state);
+        if pump_is_idle {
+            self.filled.notify_one();
+        }
+        Ok(delivery)
+    }
+
+    /// The next batch and when it was begun; `None` once no more can come. Cancel-safe.
+    pub(super) async fn take(&self) -> Option<(Vec<Record>, Instant)> {
+        loop {
+            {
+                let state = &mut *self.state.lock();
+                if let Some(slot) = state.batches.get_mut(state.taken) {
+                    state.taken += 1;
+                    return Some((std::mem::take(&mut slot.records), slot.opened));
+                }
+                if state.abandoned {
+                    return None;
+                }
+            }
+            self.filled.notified().await;
+        }
+    }
+
+    /// Gives the oldest batch its outcome and frees its room.
+    pub(super) fn settle(&self, results: Vec<Result<Receipt>>) {
+        let mut state = self.state.lock();
+        let slot = state.batches.pop_front();
+        if let Some(slot) = &slot {
+            state.taken -= 1;
+            state.bytes -= slot.bytes;
+            slot.outcome.publish(results);
+        }
+        drop(state);
+        self.drained.notify_waiters();
+    }
+
+    /// Fails everything that is unconfirmed, and all later sends.
+    pub(super) fn stop(&self, in_flight: &Error, unsent: &Error) {
+        let mut state = self.state.lock();
+        let taken = std::mem::take(&mut state.taken);
+        for (place, slot) in state.batches.drain(..).enumerate() {
+            let error = if place < taken { in_flight } else { unsent };
+            slot.outcome.publish(vec![Err(error.clone()); slot.count]);
+        }
+        state.bytes = 0;
+        state.stopped = Some(unsent.clone());
+        drop(state);
+        self.drained.notify_waiters();
+    }
+
+    /// Lets the pump end once it has sent what is here.
+    pub(super) fn abandon(&self) {
+        self.state.lock().abandoned = true;
+        self.filled.notify_one();
+    }
+
+    pub(super) fn unconfirmed(&self) -> u64 {
+        self.state.lock().batches.iter().map(|slot| slot.count as u64).sum()
+    }
+
+    pub(super) async fn room(&self) {
+        self.wait(|state| state.bytes < self.capacity).await;
+    }
+
+    /// Waits for the outcome of everything sent before the call.
+    pub(super) async fn flush(&self) -> Result<()> {
+        let newest = self.state.lock().newest;
+        self.wait(|state| state.batches.front().is_none_or(|slot| slot.outcome.batch > newest))
+            .await;
+        self.failures.lock().check()
+    }
+
+    async fn wait(&self, done: impl Fn(&State) -> bool) {
+        loop {
+            let drained = self.drained.notified();
+            if done(&self.state.lock()) {
+                return;
+            }
+            drained.await;
+        }
+    }
+}

@@ -1,0 +1,113 @@
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use parking_lot::Mutex;
+
+use super::failures::Failures;
+use crate::{Result, Sequence, ShardId, StreamName};
+
+/// The server's confirmation of one message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub(super) shard: ShardId,
+    pub(super) sequence: Option<Sequence>,
+}
+
+impl Receipt {
+    /// The stream that the message went to.
+    pub fn stream(&self) -> &StreamName {
+        self.shard.stream()
+    }
+
+    /// The number of the shard that it went to.
+    pub fn shard(&self) -> u32 {
+        self.shard.index()
+    }
+
+    /// Its sequence. `None` only where the server does not tell: on Kafka with `acks=0`, and at
+    /// times when a retry finds that the message had arrived after all.
+    pub fn sequence(&self) -> Option<Sequence> {
+        self.sequence
+    }
+}
+
+/// What becomes of one batch, shared by its deliveries.
+pub(super) struct Outcome {
+    pub(super) batch: u64,
+    failures: Arc<Mutex<Failures>>,
+    state: Mutex<State>,
+}
+
+enum State {
+    Waiting(Vec<Waker>),
+    Known(Vec<Result<Receipt>>),
+}
+
+impl Outcome {
+    pub(super) fn new(batch: u64, failures: Arc<Mutex<Failures>>) -> Arc<Self> {
+        Arc::new(Self { batch, failures, state: Mutex::new(State::Waiting(Vec::new())) })
+    }
+
+    /// Only the first call has any effect.
+    pub(super) fn publish(&self, results: Vec<Result<Receipt>>) {
+        let mut state = self.state.lock();
+        let State::Waiting(wakers) = &mut *state else {
+            return;
+        };
+        let wakers = std::mem::take(wakers);
+        self.failures.lock().record(self.batch, &results);
+        *state = State::Known(results);
+        drop(state);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// A message on its way. Await it for the [`Receipt`], or drop it; it is sent either way.
+///
+/// A failure that is returned here counts as handled, and does not fail
+/// [`flush`](crate::Producer::flush).
+pub struct Delivery {
+    outcome: Arc<Outcome>,
+    index: usize,
+    waker_slot: Option<usize>,
+    reported: bool,
+}
+
+impl Delivery {
+    pub(super) fn new(outcome: Arc<Outcome>, index: usize) -> Self {
+        Self { outcome, index, waker_slot: None, reported: false }
+    }
+}
+
+impl Future for Delivery {
+    type Output = Result<Receipt>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        match (&mut *this.outcome.state.lock(), this.waker_slot) {
+            (State::Known(results), _) => {
+                let result = results[this.index].clone();
+                if result.is_err() && !std::mem::replace(&mut this.reported, true) {
+                    this.outcome.failures.lock().awaited(this.outcome.batch);
+                }
+                return Poll::Ready(result);
+            }
+            (State::Waiting(wakers), Some(slot)) => wakers[slot].clone_from(cx.waker()),
+            (State::Waiting(wakers), None) => {
+                this.waker_slot = Some(wakers.len());
+                wakers.push(cx.waker().clone());
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Delivery").finish_non_exhaustive()
+    }
+}

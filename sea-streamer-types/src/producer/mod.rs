@@ -1,0 +1,310 @@
+mod buffer;
+mod delivery;
+mod failures;
+mod options;
+mod pump;
+mod router;
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+pub use delivery::{Delivery, Receipt};
+use futures::{Sink, future::BoxFuture};
+pub use options::ProducerOptions;
+use parking_lot::Mutex;
+pub(crate) use router::Router;
+use tokio::task::AbortHandle;
+
+use crate::{
+    Capability, Error, ErrorKind, Record, Result, StreamName,
+    backend::{Backend, WriterSettings},
+    stream::check_expected_shards,
+    streamer::check_stream,
+    url::CONSUMER_OPTIONS,
+};
+use buffer::{Buffer, Refusal};
+use pump::Pump;
+
+/// Sends messages, in order for each shard.
+///
+/// Clones share one buffer and one connection. [`close`](Self::close) a producer, or
+/// [`flush`](Self::flush) it, before the program ends: dropping it does not wait.
+///
+/// It is also a [`Sink`] of anything that converts into a [`Record`].
+pub struct Producer {
+    shared: Arc<Shared>,
+    anchor: Option<StreamName>,
+    /// What the sink is waiting for. The lock is never contended; it makes the producer `Sync`.
+    sink: Mutex<Option<(SinkWait, BoxFuture<'static, Result<()>>)>>,
+}
+
+struct Shared {
+    backend: Arc<dyn Backend>,
+    buffer: Arc<Buffer>,
+    close_timeout: Duration,
+    pump: AbortHandle,
+}
+
+/// Why [`Producer::try_send`] did not take a record.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum TrySendError {
+    /// The buffer is full. Here is the record again.
+    Full(Box<Record>),
+    /// The record cannot be sent.
+    Refused(Error),
+}
+
+impl Producer {
+    pub(crate) async fn open(
+        backend: Arc<dyn Backend>,
+        anchor: Option<StreamName>,
+        options: ProducerOptions,
+    ) -> Result<Self> {
+        let url = backend.address().url();
+        let options = options.overridden_by(url)?;
+        url.warn_of_ignored(CONSUMER_OPTIONS, "consumers");
+        if let Some(stream) = &anchor {
+            check_stream(&*backend, stream)?;
+            let counts = backend.shard_counts(std::slice::from_ref(stream), options.shards);
+            if let Some(&Some(count)) = counts.await?.first() {
+                check_expected_shards(stream, count, options.shards)?;
+            }
+        }
+        let settings = WriterSettings {
+            delivery_timeout: options.delivery_timeout,
+            producer: uuid::Uuid::new_v4().simple().to_string(),
+        };
+        let writer = backend.writer(&settings).await?;
+        let router = Router::new(options.shards, backend.capabilities().has(Capability::Shards));
+        let buffer = Arc::new(Buffer::new(options.buffer));
+        let pump = Pump::new(buffer.clone(), writer, router, options.delivery_timeout);
+        let shared = Arc::new(Shared {
+            backend,
+            buffer,
+            close_timeout: options.close_timeout,
+            pump: tokio::spawn(pump.run()).abort_handle(),
+        });
+        Ok(Self { shared, anchor, sink: Mutex::new(None) })
+    }
+
+    /// The stream that records go to when they name none.
+    pub fn stream(&self) -> Option<&StreamName> {
+        self.anchor.as_ref()
+    }
+
+    /// Queues a record, waiting only for room in the buffer. Await the [`Delivery`] for a receipt,
+    /// or drop it and [`flush`](Self::flush) later.
+    ///
+    /// # Errors
+    /// The record has no stream, its stream's name is illegal, or the backend cannot carry it.
+    /// Failures at the server come through the delivery.
+    ///
+    /// # Cancel safety
+    /// If cancelled, the record has not been queued.
+    pub async fn send(&self, record: impl Into<Record>) -> Result<Delivery> {
+        let mut record = self.addressed(record.into())?;
+        // A loop of sends must let the pump, and the rest of the runtime, have a turn.
+        tokio::task::consume_budget().await;
+        loop {
+            match self.shared.buffer.push(record, false) {
+                Ok(delivery) => return Ok(delivery),
+                Err(Refusal::Stopped(error)) => return Err(error),
+                Err(Refusal::Full(returned)) => record = returned,
+            }
+            self.shared.buffer.room().await;
+        }
+    }
+
+    /// Queues a record if there is room now. It needs no async context.
+    ///
+    /// # Errors
+    /// [`TrySendError::Full`], or what [`send`](Self::send) would return.
+    pub fn try_send(&self, record: impl Into<Record>) -> Result<Delivery, TrySendError> {
+        let record = self.addressed(record.into()).map_err(TrySendError::Refused)?;
+        self.shared.buffer.push(record, false).map_err(|refusal| match refusal {
+            Refusal::Full(record) => TrySendError::Full(Box::new(record)),
+            Refusal::Stopped(error) => TrySendError::Refused(error),
+        })
+    }
+
+    /// Waits until the server has answered for everything sent so far, by any clone.
+    ///
+    /// # Errors
+    /// Any message has failed whose delivery nobody awaited. That fails every later `flush` and
+    /// `close` too, on every clone, until [`clear_failure`](Self::clear_failure).
+    ///
+    /// # Cancel safety
+    /// Safe: the messages are still sent.
+    pub async fn flush(&self) -> Result<()> {
+        self.shared.buffer.flush().await
+    }
+
+    /// Takes the failure that [`flush`](Self::flush) reports, so that it no longer does.
+    pub fn clear_failure(&self) -> Option<Error> {
+        self.shared.buffer.failures.lock().clear()
+    }
+
+    /// Flushes, for up to `close_timeout`. The connection ends with the last clone.
+    ///
+    /// # Errors
+    /// Those of [`flush`](Self::flush), or [`ErrorKind::OutcomeUnknown`] with the number of
+    /// messages that were unconfirmed at the deadline.
+    ///
+    /// # Cancel safety
+    /// Cancelling is the same as dropping the producer.
+    pub async fn close(self) -> Result<()> {
+        let result = self.shared.flush_by_deadline().await;
+        if let Some(shared) = Arc::into_inner(self.shared) {
+            // The caller has the whole story, so dropping has nothing to send or to warn of.
+            let closed = Error::new(ErrorKind::Closed, "the producer was closed");
+            shared.pump.abort();
+            shared.buffer.stop(&closed.clone().with_kind(ErrorKind::OutcomeUnknown), &closed);
+            shared.buffer.failures.lock().clear();
+        }
+        result
+    }
+
+    fn addressed(&self, record: Record) -> Result<Record> {
+        address(&*self.shared.backend, record, self.anchor.as_ref())
+    }
+
+    fn poll_sink(&mut self, wait: SinkWait, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let slot = self.sink.get_mut();
+        slot.take_if(|(current, _)| *current != wait);
+        let (_, future) = slot.get_or_insert_with(|| {
+            let shared = self.shared.clone();
+            let future = async move {
+                match wait {
+                    SinkWait::Room => shared.buffer.room().await,
+                    SinkWait::Flush => shared.buffer.flush().await?,
+                    SinkWait::Close => shared.flush_by_deadline().await?,
+                }
+                Ok(())
+            };
+            (wait, Box::pin(future))
+        });
+        let result = ready!(future.as_mut().poll(cx));
+        *slot = None;
+        Poll::Ready(result)
+    }
+}
+
+/// Gives a record its stream, and refuses it if the backend would.
+pub(crate) fn address(
+    backend: &dyn Backend,
+    mut record: Record,
+    anchor: Option<&StreamName>,
+) -> Result<Record> {
+    match &record.stream {
+        Some(stream) => check_stream(backend, stream)?,
+        None => record.stream = Some(anchor.ok_or_else(no_stream)?.clone()),
+    }
+    match (backend.check_record(&record), &record.stream) {
+        (Err(error), Some(stream)) => Err(error.with_stream(stream)),
+        (checked, _) => checked.map(|()| record),
+    }
+}
+
+fn no_stream() -> Error {
+    Error::config("the record names no stream and the producer has none; use Record::with_stream")
+}
+
+fn messages(count: u64) -> String {
+    format!("{count} message{}", if count == 1 { "" } else { "s" })
+}
+
+impl Shared {
+    async fn flush_by_deadline(&self) -> Result<()> {
+        if let Ok(result) = tokio::time::timeout(self.close_timeout, self.buffer.flush()).await {
+            return result;
+        }
+        let message = format!(
+            "closed with {} unconfirmed after {:?}, which may not have been delivered",
+            messages(self.buffer.unconfirmed()),
+            self.close_timeout,
+        );
+        let error = self.backend.address().error(ErrorKind::OutcomeUnknown, message);
+        Err(match self.buffer.failures.lock().check() {
+            Ok(()) => error,
+            Err(earlier) => error.with_source(earlier),
+        })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let unconfirmed = self.buffer.unconfirmed();
+        if unconfirmed > 0 {
+            tracing::warn!(
+                "a producer was dropped with {} unsent, which may be lost; await close() first",
+                messages(unconfirmed)
+            );
+        }
+        if let Some(error) = self.buffer.failures.lock().clear() {
+            tracing::warn!("a producer was dropped after {error}");
+        }
+        self.buffer.abandon();
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum SinkWait {
+    Room,
+    Flush,
+    Close,
+}
+
+impl<R: Into<Record>> Sink<R> for Producer {
+    type Error = Error;
+
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.get_mut().poll_sink(SinkWait::Room, cx)
+    }
+
+    fn start_send(self: Pin<&mut Self>, record: R) -> Result<()> {
+        match self.shared.buffer.push(self.addressed(record.into())?, true) {
+            Err(Refusal::Stopped(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.get_mut().poll_sink(SinkWait::Flush, cx)
+    }
+
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.get_mut().poll_sink(SinkWait::Close, cx)
+    }
+}
+
+impl Clone for Producer {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), anchor: self.anchor.clone(), sink: Mutex::new(None) }
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer")
+            .field("server", &self.shared.backend.address().server())
+            .field("stream", &self.anchor)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Display for TrySendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Full(_) => f.write_str("the send buffer is full"),
+            Self::Refused(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for TrySendError {}

@@ -1,0 +1,64 @@
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+use crate::{Error, Result};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const WARN_EVERY: u32 = 20;
+
+/// Paces the retries of one activity, and logs an outage without flooding the log.
+pub(crate) struct Backoff {
+    activity: &'static str,
+    pauses: ExponentialBackoff,
+    failures: u32,
+}
+
+impl Backoff {
+    pub(crate) fn new(activity: &'static str) -> Self {
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(20))
+            .with_max_delay(LONGEST_PAUSE)
+            .with_jitter()
+            .without_max_times()
+            .build();
+        Self { activity, pauses, failures: 0 }
+    }
+
+    pub(crate) fn failed(&mut self, error: &Error) {
+        if self.failures.is_multiple_of(WARN_EVERY) {
+            tracing::warn!("{} failed and will be retried: {error}", self.activity);
+        }
+        self.failures = self.failures.wrapping_add(1);
+    }
+
+    pub(crate) async fn pause_after(&mut self, error: &Error) {
+        self.failed(error);
+        tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+    }
+
+    pub(crate) fn succeeded(&mut self) {
+        if self.failures > 0 {
+            tracing::info!("{} works again", self.activity);
+            *self = Self::new(self.activity);
+        }
+    }
+}
+
+/// Repeats `attempt` while it fails in a way that a retry can help, for up to `patience`.
+pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
+    activity: &'static str,
+    patience: Duration,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T> {
+    let started = tokio::time::Instant::now();
+    let mut backoff = Backoff::new(activity);
+    loop {
+        match attempt().await {
+            Err(error) if error.is_retryable() && started.elapsed() < patience => {
+                backoff.pause_after(&error).await;
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,150 @@
+use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
+
+use crate::{Error, Result};
+
+const MAX_NAME_BYTES: usize = 1024;
+pub(crate) const MAX_SHARDS: u32 = 10_000;
+
+/// The name of a stream: a Kafka topic, a Redis key. Cheap to clone.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamName(Arc<str>);
+
+impl StreamName {
+    /// The name as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// The rules for stream and group names that hold on every backend.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
+    let problem = if name.is_empty() {
+        "is empty".to_owned()
+    } else if name.len() > MAX_NAME_BYTES {
+        format!("is longer than {MAX_NAME_BYTES} bytes")
+    } else if name.chars().any(char::is_control) {
+        format!("{name:?} contains a control character")
+    } else {
+        return Ok(());
+    };
+    Err(Error::config(format!("the {what} name {problem}")))
+}
+
+pub(crate) fn check_shard_count(shards: u32) -> Result<()> {
+    if (1..=MAX_SHARDS).contains(&shards) {
+        return Ok(());
+    }
+    Err(Error::config(format!("a stream has from 1 to {MAX_SHARDS} shards, not {shards}")))
+}
+
+impl Deref for StreamName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for StreamName {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&str> for StreamName {
+    fn from(name: &str) -> Self {
+        Self(name.into())
+    }
+}
+
+impl From<String> for StreamName {
+    fn from(name: String) -> Self {
+        Self(name.into())
+    }
+}
+
+impl From<&String> for StreamName {
+    fn from(name: &String) -> Self {
+        name.as_str().into()
+    }
+}
+
+impl From<&StreamName> for StreamName {
+    fn from(name: &StreamName) -> Self {
+        name.clone()
+    }
+}
+
+impl PartialEq<str> for StreamName {
+    fn eq(&self, other: &str) -> bool {
+        self.as_str() == other
+    }
+}
+
+impl fmt::Display for StreamName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for StreamName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// One shard of one stream: a Kafka partition, a Redis key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShardId {
+    stream: StreamName,
+    index: u32,
+}
+
+impl ShardId {
+    /// Shard number `index` of `stream`, counted from zero.
+    pub fn new(stream: impl Into<StreamName>, index: u32) -> Self {
+        let stream = stream.into();
+        Self { stream, index }
+    }
+
+    /// Every shard of a stream that has `count` of them.
+    pub fn all(stream: &StreamName, count: u32) -> impl Iterator<Item = Self> + '_ {
+        (0..count).map(move |index| Self::new(stream, index))
+    }
+
+    /// The stream.
+    pub fn stream(&self) -> &StreamName {
+        &self.stream
+    }
+
+    /// The shard's number.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+}
+
+impl fmt::Display for ShardId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "shard {} of {:?}", self.index, self.stream)
+    }
+}
+
+/// The shard that `key` goes to among `shards`, on every backend and in Kafka's Java client.
+pub fn shard_for_key(key: &[u8], shards: u32) -> u32 {
+    (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) % shards.max(1)
+}
+
+/// Refuses a stream that contradicts the user's `shards=`.
+pub(crate) fn check_expected_shards(
+    stream: &StreamName,
+    actual: u32,
+    expected: Option<u32>,
+) -> Result<()> {
+    match expected {
+        Some(expected) if expected != actual => Err(Error::config(format!(
+            "shards={expected} was given, but the stream has {actual}; leave the option out"
+        ))
+        .with_stream(stream)),
+        _ => Ok(()),
+    }
+}

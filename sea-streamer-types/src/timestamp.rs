@@ -1,0 +1,133 @@
+use std::{
+    fmt,
+    str::FromStr,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
+
+use crate::Error;
+
+/// A moment in UTC, to the millisecond, which is what every backend can store.
+///
+/// It prints as RFC 3339. It parses from RFC 3339, from the same without an offset (UTC), and from
+/// a date alone. Outside the years 0 to 9999 its text form is a count, such as `253402300800000ms`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Timestamp(i64);
+
+impl Timestamp {
+    /// The time on this machine's clock.
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    /// From milliseconds since the Unix epoch.
+    pub const fn from_millis(millis: i64) -> Self {
+        Self(millis)
+    }
+
+    /// Milliseconds since the Unix epoch.
+    pub const fn as_millis(self) -> i64 {
+        self.0
+    }
+
+    /// The moment `duration` before now.
+    pub fn ago(duration: Duration) -> Self {
+        Self(Self::now().0.saturating_sub(millis(duration)))
+    }
+
+    /// How long until this moment; zero once it has come.
+    pub fn remaining(self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(Self::now().0).try_into().unwrap_or(0))
+    }
+}
+
+fn millis(duration: Duration) -> i64 {
+    duration.as_millis().try_into().unwrap_or(i64::MAX)
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        Self(match time.duration_since(UNIX_EPOCH) {
+            Ok(after) => millis(after),
+            Err(before) => -millis(before.duration()),
+        })
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match OffsetDateTime::from_unix_timestamp(self.0.div_euclid(1000)) {
+            Ok(time) if (0..=9999).contains(&time.year()) => {
+                let (year, month, day) = time.to_calendar_date();
+                let (hour, minute, second) = time.to_hms();
+                write!(
+                    f,
+                    "{year:04}-{:02}-{day:02}T{hour:02}:{minute:02}:{second:02}.{:03}Z",
+                    u8::from(month),
+                    self.0.rem_euclid(1000),
+                )
+            }
+            _ => write!(f, "{}ms", self.0),
+        }
+    }
+}
+
+impl fmt::Debug for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Timestamp {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        if let Some(Ok(count)) = text.strip_suffix("ms").map(str::parse::<i64>) {
+            // Within the calendar, `15ms` is far more likely a duration typed in the wrong place.
+            if Self(count).to_string() == text {
+                return Ok(Self(count));
+            }
+        }
+        ["", "Z", ":00Z", "T00:00:00Z"]
+            .iter()
+            .find_map(|omitted| OffsetDateTime::parse(&[text, omitted].concat(), &Rfc3339).ok())
+            .map(|time| Self(time.unix_timestamp() * 1000 + i64::from(time.millisecond())))
+            .ok_or_else(|| {
+                Error::config(format!("{text:?} is not a time, such as 2026-01-31T09:30:00Z"))
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn reads_the_forms_that_people_type() {
+        for text in [
+            "2022-01-01T00:00:00Z",
+            "2022-01-01T00:00:00",
+            "2022-01-01T00:00",
+            "2022-01-01 00:00:00",
+            "2022-01-01T01:00:00.000400+01:00",
+            "2022-01-01",
+        ] {
+            let parsed: Timestamp = text.parse().unwrap();
+            assert_eq!(parsed.as_millis(), 1_640_995_200_000, "{text}");
+        }
+        for text in ["2022-13-01", "15ms", "yesterday", ""] {
+            assert!(text.parse::<Timestamp>().is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn survives_printing(millis in prop_oneof![any::<i64>(), -1i64 << 48..1 << 48]) {
+            let time = Timestamp::from_millis(millis);
+            prop_assert_eq!(time.to_string().parse::<Timestamp>().unwrap(), time);
+        }
+    }
+}
