@@ -10,6 +10,14 @@ use sea_streamer_types::{
 
 const UNDOTTED: &[&str] = &["acks", "debug", "retries"];
 
+const MEMBERSHIP_ONLY: &[&str] = &[
+    "group.instance.id",
+    "group.protocol",
+    "group.remote.assignor",
+    "max.poll.interval.ms",
+    "session.timeout.ms",
+];
+
 /// Settings that would undo a guarantee, with what to use in their place.
 const RESERVED: &[(&str, &str)] = &[
     ("auto.offset.reset", "from="),
@@ -157,7 +165,7 @@ impl Config {
     }
 
     pub(crate) fn for_control(&self) -> ClientConfig {
-        self.with_defaults(&[])
+        outside_the_group(self.with_defaults(&[]))
     }
 
     pub(crate) fn for_writing(&self, settings: &WriterSettings) -> ClientConfig {
@@ -177,7 +185,7 @@ impl Config {
 
     /// A client that is told its partitions. librdkafka wants a group name even for that.
     pub(crate) fn for_reading(&self, group: &str) -> ClientConfig {
-        let mut config = self.with_defaults(&[
+        outside_the_group(self.with_defaults(&[
             ("group.id", if group.is_empty() { "sea-streamer" } else { group }),
             ("enable.auto.commit", "false"),
             ("enable.auto.offset.store", "false"),
@@ -186,9 +194,7 @@ impl Config {
             ("queued.max.messages.kbytes", "16384"),
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", "100"),
-        ]);
-        config.remove("group.protocol").remove("group.instance.id").remove("group.remote.assignor");
-        config
+        ]))
     }
 
     /// A client that is a member of the group, and fetches nothing.
@@ -217,6 +223,14 @@ impl Config {
         }
         Ok(self.with_defaults(&defaults))
     }
+}
+
+/// librdkafka checks these against each other even in a client that will never be a member.
+fn outside_the_group(mut config: ClientConfig) -> ClientConfig {
+    for name in MEMBERSHIP_ONLY {
+        config.remove(name);
+    }
+    config
 }
 
 fn check_property(name: &str, value: &str) -> Result<()> {

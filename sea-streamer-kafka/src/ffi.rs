@@ -108,10 +108,11 @@ pub(crate) fn members<C: ClientContext>(
                 .flat_map(|list| (0..list.cnt as usize).map(|i| &*list.elems.add(i)));
             let shards = entries
                 .map(|entry| ShardId::new(lossy(entry.topic), entry.partition.unsigned_abs()));
-            MemberInfo::new(
-                lossy(sys::rd_kafka_MemberDescription_consumer_id(member)),
-                shards.collect(),
-            )
+            let client = lossy(sys::rd_kafka_MemberDescription_client_id(member));
+            let id = lossy(sys::rd_kafka_MemberDescription_consumer_id(member));
+            // The classic protocol puts the client's name into the ID, and the newer one does not.
+            let name = if id.starts_with(&client) { id } else { format!("{client}-{id}") };
+            MemberInfo::new(name, shards.collect())
         };
         Ok((0..sys::rd_kafka_ConsumerGroupDescription_member_count(group)).map(member).collect())
     };

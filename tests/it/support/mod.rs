@@ -1,0 +1,89 @@
+mod process;
+mod proxy;
+
+use std::{ffi::OsStr, path::Path, process::Command, time::Duration, time::Instant};
+
+pub(crate) use process::{Finished, Process, Run, example, sea, worker};
+pub(crate) use proxy::Proxy;
+use sea_streamer::{Message, SeaStreamer};
+pub(crate) use sea_streamer_testkit::{
+    Fixture, PATIENCE,
+    servers::{kafka_url, redis_url},
+    soon, unique_name,
+};
+
+pub(crate) fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// Defines a test for each server that stores messages, from a function of the server's URL.
+macro_rules! on_each_server {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn redis() {
+                super::$test(&crate::support::redis_url());
+            }
+
+            #[test]
+            fn kafka() {
+                super::$test(&crate::support::kafka_url());
+            }
+        }
+    )*};
+}
+pub(crate) use on_each_server;
+
+/// Runs async test code against the server at `url`.
+pub(crate) fn with(url: &str, test: impl AsyncFnOnce(&Fixture)) {
+    sea_streamer_testkit::run(async { SeaStreamer::connect(url).await.unwrap() }, test);
+}
+
+/// The URL of a stream that does not exist yet.
+pub(crate) fn fresh_url(server: &str) -> String {
+    format!("{server}/{}", unique_name("stream"))
+}
+
+pub(crate) fn numbered_lines(numbers: std::ops::Range<u32>) -> String {
+    numbers.map(|number| format!("{number}\n")).collect()
+}
+
+pub(crate) fn texts(messages: &[Message]) -> Vec<&str> {
+    messages.iter().map(|message| message.text().unwrap()).collect()
+}
+
+#[track_caller]
+pub(crate) fn wait_until(mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < PATIENCE, "waited too long");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// What `redis-cli` prints for a command.
+#[track_caller]
+pub(crate) fn redis_cli(url: &str, arguments: &[impl AsRef<OsStr>]) -> String {
+    Command::new("redis-cli")
+        .args(["--no-auth-warning", "-u", url])
+        .args(arguments)
+        .output_for("")
+        .text()
+}
+
+/// One of Kafka's own Java tools, aimed at the shared cluster.
+pub(crate) fn kafka_tool(class: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(repository().join("scripts/servers"));
+    command.args(["kafka-tool", class, "--bootstrap-server", &kafka_brokers()]).args(arguments);
+    command
+}
+
+pub(crate) fn kafka_brokers() -> String {
+    kafka_url().replace("kafka://", "")
+}
+
+/// The total lag that `group describe` shows.
+pub(crate) fn lag(url: &str, group: &str) -> u64 {
+    let described = sea(&["group", "describe", url, group, "--json"]).output_for("").json();
+    described["lag"].as_u64().unwrap()
+}
