@@ -1,11 +1,11 @@
 //! Copies each message from one URL to another. Put your own work where the record is made.
 //!
 //! `echo hello | cargo run --example processor -- --input stdio:///in --output stdio:///out`
-
-use std::time::Duration;
+//!
+//! Between servers, add `?group=copy&guarantee=exactly-once` to the input.
 
 use clap::Parser;
-use sea_streamer::Record;
+use sea_streamer::{Processor, Record};
 
 #[derive(Parser)]
 struct Args {
@@ -22,15 +22,11 @@ async fn main() -> sea_streamer::Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let args = Args::parse();
 
-    let mut input = sea_streamer::consumer(&args.input).await?;
-    let output = sea_streamer::producer(&args.output).await?;
-    while let Some(batch) = input.next_batch(1000, Duration::ZERO).await? {
-        for message in &batch {
-            output.send(Record::from(message)).await?;
-        }
-        output.flush().await?;
-        input.ack_all(&batch);
-    }
-    output.close().await?;
-    input.close().await
+    let processor = Processor::new().input(args.input).output(args.output);
+    let copy = processor.run(async |message, out| {
+        // A record made from a message keeps its key, headers, timestamp and payload.
+        out.send(Record::from(message));
+        Ok(())
+    });
+    copy.await.map(drop)
 }

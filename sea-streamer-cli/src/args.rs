@@ -37,6 +37,8 @@ pub(crate) enum Command {
     Consume(Consume),
     /// Copy messages, with their keys, headers and timestamps
     Relay(Relay),
+    /// Make a relay or processor start again: forget its checkpoints and move its group
+    Reset(Reset),
     /// Create, list, describe, trim and delete streams
     Stream {
         /// Print JSON in place of tables
@@ -120,8 +122,29 @@ pub(crate) struct Relay {
     /// The stream to write
     #[arg(value_name = "TO")]
     pub(crate) target: String,
+    /// Write each message once, even across crashes; needs a group
+    #[arg(long)]
+    pub(crate) exactly_once: bool,
     #[command(flatten)]
     pub(crate) reading: Reading,
+}
+
+#[derive(Args)]
+pub(crate) struct Reset {
+    /// The application's input
+    #[arg(value_name = "FROM")]
+    pub(crate) source: String,
+    /// One of its outputs, whose server has the checkpoints
+    #[arg(value_name = "TO")]
+    pub(crate) target: String,
+    /// Its group, unless FROM has group=
+    #[arg(long, value_name = "NAME")]
+    pub(crate) group: Option<String>,
+    /// Where to start again: earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m)
+    #[arg(long, value_name = "POSITION", allow_hyphen_values = true, default_value = "earliest")]
+    pub(crate) to: Position,
+    #[command(flatten)]
+    pub(crate) consent: Consent,
 }
 
 #[derive(Subcommand)]

@@ -53,6 +53,7 @@ async fn run(cli: Cli) -> Result<()> {
             }
             relay::run(args).await
         }
+        Command::Reset(args) => relay::reset(args).await,
         Command::Stream { json, command } => {
             streams::run(command, json || format == Format::Json).await
         }

@@ -6,7 +6,11 @@ use sea_streamer::{
 };
 use serde_json::value::RawValue;
 
-use crate::args::Produce;
+use crate::{
+    args::Produce,
+    consume::BATCH,
+    shutdown::{Losses, Shutdown},
+};
 
 pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
     let mut url = "stdio://".parse::<StreamUrl>()?.with_option("blank", &args.blank);
@@ -17,11 +21,11 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
     let stdin =
         StdioStreamer::connect_with(url, StdioOptions::new().format(format).any_stream(true))
             .await?;
-    let lines = stdin.consumer(&["stdin"], ConsumerOptions::new()).await?;
+    let mut lines = stdin.consumer(&["stdin"], ConsumerOptions::new()).await?;
     let producer = sea_streamer::producer(&args.url).await?;
 
     let mut count = 0_u64;
-    let convert = |message: &Message| {
+    let mut convert = |message: &Message| -> Result<Record> {
         count += 1;
         let mut record = Record::from(message);
         if let Some(field) = &args.key_field {
@@ -34,7 +38,21 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
             .iter()
             .fold(record, |record, (name, value)| record.with_header(name, value)))
     };
-    crate::relay::copy(lines, producer, &args.url, convert).await
+    let shutdown = Shutdown::when_writing_to(&args.url)?;
+    let sent: Result<()> = async {
+        while let Some(batch) =
+            shutdown.next_batch(&mut lines, BATCH, &mut Losses::default()).await?
+        {
+            for message in &batch {
+                producer.send(convert(message)?).await?;
+            }
+            // A failure should end the command now, not when stdin does.
+            producer.flush().await?;
+        }
+        Ok(())
+    }
+    .await;
+    producer.close().await.and(sent)
 }
 
 /// A string's content, or any other value as it was spelt.

@@ -1,41 +1,27 @@
-use sea_streamer::{Consumer, Message, Producer, Record, Result, SeaStreamer, StreamUrl, Streamer};
+use sea_streamer::{Guarantee, Processor, Result};
 
 use crate::{
-    args::Relay,
-    consume::BATCH,
-    shutdown::{Losses, Shutdown},
+    args::{Relay, Reset},
+    shutdown::Shutdown,
 };
 
 pub(crate) async fn run(args: Relay) -> Result<()> {
-    let producer = sea_streamer::producer(&args.target).await?;
-    let source = SeaStreamer::connect(&args.source).await?;
-    let consumer = source.url_consumer(args.reading.options()).await?;
-    copy(consumer, producer, &args.target, |message| Ok(message.into())).await
+    let guarantee = if args.exactly_once { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
+    let relay = Processor::new()
+        .shutdown_on(Shutdown::when_writing_to(&args.target)?.0)
+        .input(args.source)
+        .output(args.target)
+        .input_options(args.reading.options())
+        .guarantee(guarantee);
+    let copied = relay.run(async |message, out| {
+        out.send(message);
+        Ok(())
+    });
+    copied.await.map(drop)
 }
 
-/// Acknowledges only what `producer`, whose URL is `target`, has flushed.
-pub(crate) async fn copy(
-    mut consumer: Consumer,
-    producer: Producer,
-    target: &str,
-    mut convert: impl FnMut(&Message) -> Result<Record>,
-) -> Result<()> {
-    let shutdown = Shutdown::on_signal()?;
-    if target.parse::<StreamUrl>()?.scheme() == "stdio" {
-        shutdown.watch_stdout();
-    }
-    let mut losses = Losses::default();
-    let copied = async {
-        while let Some(batch) = shutdown.next_batch(&mut consumer, BATCH, &mut losses).await? {
-            for message in &batch {
-                producer.send(convert(message)?).await?;
-            }
-            producer.flush().await?;
-            consumer.ack_all(&batch);
-        }
-        Ok(())
-    };
-    let copied: Result<()> = copied.await;
-    let (flushed, closed) = (producer.close().await, consumer.close().await);
-    closed.and(losses.check()).and(flushed).and(copied)
+pub(crate) async fn reset(args: Reset) -> Result<()> {
+    args.consent.ask("delete the application's checkpoints and move its group")?;
+    let application = Processor::new().input(args.source).output(args.target);
+    args.group.into_iter().fold(application, Processor::group).reset(args.to).await
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use sea_streamer::{Consumer, Error, ErrorKind, Message, Result};
-use tokio_util::sync::CancellationToken;
+use sea_streamer::{
+    CancellationToken, Consumer, Error, ErrorKind, Message, Result, Signals, StreamUrl,
+};
 
 /// Longer than a producer's and a consumer's own deadlines, which give the better report.
 const GRACE: Duration = Duration::from_secs(65);
@@ -14,9 +15,7 @@ pub(crate) struct Shutdown(pub(crate) CancellationToken);
 impl Shutdown {
     /// From now on, a first SIGINT or SIGTERM asks for a clean stop, and a second ends the process.
     pub(crate) fn on_signal() -> Result<Self> {
-        let failed =
-            |cause| Error::new(ErrorKind::Backend, "cannot handle signals").with_source(cause);
-        let mut signals = Signals::new().map_err(failed)?;
+        let mut signals = Signals::listen()?;
         let token = CancellationToken::new();
         let shutdown = Self(token.clone());
         tokio::spawn(async move {
@@ -28,6 +27,15 @@ impl Shutdown {
             crate::terminal::report(&Error::new(ErrorKind::OutcomeUnknown, message));
             std::process::exit(code);
         });
+        Ok(shutdown)
+    }
+
+    /// [`on_signal`](Self::on_signal) for a command that writes to the URL `target`.
+    pub(crate) fn when_writing_to(target: &str) -> Result<Self> {
+        let shutdown = Self::on_signal()?;
+        if target.parse::<StreamUrl>()?.scheme() == "stdio" {
+            shutdown.watch_stdout();
+        }
         Ok(shutdown)
     }
 
@@ -88,38 +96,5 @@ impl Losses {
                 format!("messages were lost in {gaps} place(s), as reported above"),
             )),
         }
-    }
-}
-
-#[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
-
-#[cfg(unix)]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    }
-}
-
-#[cfg(not(unix))]
-struct Signals;
-
-#[cfg(not(unix))]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self)
-    }
-
-    async fn next(&mut self) {
-        _ = tokio::signal::ctrl_c().await;
     }
 }

@@ -77,6 +77,10 @@ pub(crate) async fn create_topic(
             if settings.is_empty() { "compact" } else { "compact,delete" }.into(),
         ));
     }
+    if stream.starts_with(crate::task::TABLE_PREFIX) {
+        // The open segment is never compacted, and whoever opens a task has to read it.
+        settings.push(("segment.bytes", (8 * SMALLEST_SEGMENT).to_string()));
+    }
     let or_default = |number: Option<u32>| number.map_or(-1, |n| n.try_into().unwrap_or(i32::MAX));
     let topic = NewTopic::new(
         stream,
@@ -181,7 +185,7 @@ impl Admin for Kafka {
         .await
     }
 
-    async fn members(&self, group: &str, _: &[ShardId]) -> Result<Vec<MemberInfo>> {
+    async fn members(&self, group: &str) -> Result<Vec<MemberInfo>> {
         let (control, group) = (self.control.clone(), group.to_owned());
         blocking(move || {
             let config = &control.config;

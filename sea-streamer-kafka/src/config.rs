@@ -183,6 +183,26 @@ impl Config {
         config
     }
 
+    pub(crate) fn for_transactions(&self, id: &str, settings: &WriterSettings) -> ClientConfig {
+        let mut config = self.for_writing(settings);
+        // Without these, a message's time limit is the transaction's.
+        config
+            .remove("message.timeout.ms")
+            .remove("delivery.timeout.ms")
+            .set("transactional.id", id);
+        // A commit hands over all its messages at once, so waiting for more gains nothing.
+        for (names, value) in [
+            (&["transaction.timeout.ms"][..], millis(settings.delivery_timeout)),
+            (&["linger.ms", "queue.buffering.max.ms"], "1".into()),
+            (&["retry.backoff.ms"], "10".into()),
+        ] {
+            if !names.iter().any(|name| self.properties.contains_key(*name)) {
+                config.set(names[0], value);
+            }
+        }
+        config
+    }
+
     /// A client that is told its partitions. librdkafka wants a group name even for that.
     pub(crate) fn for_reading(&self, group: &str) -> ClientConfig {
         outside_the_group(self.with_defaults(&[

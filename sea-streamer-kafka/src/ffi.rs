@@ -141,3 +141,49 @@ pub(crate) fn group_names<C: ClientContext>(
     };
     request(client, timeout, send, read)
 }
+
+/// The ID that tells a topic from an earlier one of the same name. rdkafka has no call for it.
+pub(crate) fn topic_id<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    timeout: Duration,
+) -> Result<String, Code> {
+    let topic = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
+    // SAFETY: the list has one name, and the request copies the collection before it is destroyed.
+    let send = |client, queue| unsafe {
+        let topics = sys::rd_kafka_TopicCollection_of_topic_names([topic.as_ptr()].as_mut_ptr(), 1);
+        sys::rd_kafka_DescribeTopics(client, topics, ptr::null(), queue);
+        sys::rd_kafka_TopicCollection_destroy(topics);
+    };
+    // SAFETY: as for `members`.
+    let read = |event| unsafe {
+        let (result, mut count) = (sys::rd_kafka_event_DescribeTopics_result(event), 0);
+        let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        let topic = if count == 0 { return Err(Code::UnknownTopic) } else { *topics };
+        match sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic)) {
+            NO_ERROR => Ok(lossy(sys::rd_kafka_Uuid_base64str(
+                sys::rd_kafka_TopicDescription_topic_id(topic),
+            ))),
+            code => Err(code.into()),
+        }
+    };
+    request(client, timeout, send, read)
+}
+
+/// The entries of `list` that have this commit metadata. rdkafka's own accessor panics on metadata
+/// that is not UTF-8, and makes a slice from a null pointer when there is none.
+pub(crate) fn with_metadata(list: &rdkafka::TopicPartitionList, wanted: &str) -> Vec<ShardId> {
+    // SAFETY: the list is alive and has `cnt` entries, whose metadata is null or of the stated size.
+    unsafe {
+        let list = &*list.ptr();
+        let entries = (0..list.cnt as usize).map(|index| &*list.elems.add(index));
+        let matching = entries.filter(|entry| {
+            !entry.metadata.is_null()
+                && std::slice::from_raw_parts(entry.metadata.cast::<u8>(), entry.metadata_size)
+                    == wanted.as_bytes()
+        });
+        matching
+            .map(|entry| ShardId::new(lossy(entry.topic), entry.partition.unsigned_abs()))
+            .collect()
+    }
+}

@@ -8,6 +8,7 @@ mod ffi;
 mod membership;
 mod offsets;
 mod reader;
+mod task;
 mod writer;
 
 use std::{
@@ -18,12 +19,13 @@ use std::{
 
 pub use config::KafkaOptions;
 use parking_lot::Mutex;
+use rdkafka::consumer::Consumer;
 use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Position, Record, Result, ShardId, StreamName,
     StreamUrl, Streamer,
     backend::{
-        Address, Admin, Backend, Cursor, Membership, Reader, Subscription, Writer, WriterSettings,
-        async_trait,
+        Address, Admin, Backend, Cursor, Membership, Reader, Subscription, TaskStore, Writer,
+        WriterSettings, async_trait,
     },
 };
 
@@ -104,7 +106,7 @@ impl Backend for Kafka {
 
     fn capabilities(&self) -> Capabilities {
         use Capability::*;
-        Capabilities::of(&[Replay, Positions, Shards, Admin, Compaction, Replication])
+        Capabilities::of(&[Replay, Positions, Shards, Admin, Compaction, Replication, Transactions])
     }
 
     fn check_stream(&self, stream: &StreamName) -> Result<()> {
@@ -178,6 +180,27 @@ impl Backend for Kafka {
 
     async fn join(&self, subscription: &Subscription) -> Result<Box<dyn Membership>> {
         Ok(Box::new(membership::Member::join(self.config.clone(), subscription).await?))
+    }
+
+    async fn stream_identity(&self, stream: &StreamName) -> Result<String> {
+        let (control, stream) = (self.control.clone(), stream.clone());
+        blocking(move || {
+            let config = &control.config;
+            let id = || ffi::topic_id(control.client.client(), &stream, config.timeout);
+            client::patiently(config.timeout, || {
+                id().map_err(|code| config.refusal("describe the topic", code))
+            })
+        })
+        .await
+    }
+
+    async fn open_task(
+        &self,
+        application: &str,
+        task: &str,
+        settings: &WriterSettings,
+    ) -> Result<Box<dyn TaskStore>> {
+        Ok(Box::new(task::KafkaTask::open(self.config.clone(), application, task, settings).await?))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

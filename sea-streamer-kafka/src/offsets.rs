@@ -16,6 +16,9 @@ use crate::{
     error::is_unknown_topic,
 };
 
+/// The commit metadata of a position that only follows a checkpoint.
+const MIRROR_MARK: &str = "sea-streamer:exactly-once";
+
 pub(crate) fn cursor(offset: i64) -> Cursor {
     Cursor::new(offset.max(0).unsigned_abs().into(), None)
 }
@@ -36,7 +39,13 @@ pub(crate) fn list<'a>(
 }
 
 pub(crate) fn list_at(positions: &[(ShardId, Cursor)]) -> TopicPartitionList {
-    list(positions.iter().map(|(shard, cursor)| (shard, offset(*cursor))))
+    let list = list(positions.iter().map(|(shard, cursor)| (shard, offset(*cursor))));
+    for (mut entry, _) in
+        list.elements().into_iter().zip(positions).filter(|(_, (_, at))| at.is_mirror)
+    {
+        entry.set_metadata(MIRROR_MARK);
+    }
+    list
 }
 
 pub(crate) fn list_of(shards: &[ShardId]) -> TopicPartitionList {
@@ -150,7 +159,12 @@ impl Fetcher {
                 Err(error) if error.rdkafka_error_code().is_some_and(is_unknown_topic) => Ok(None),
                 offset => Ok(offset.map_err(failed)?.map(cursor)),
             };
-            offsets_in(&found, shards).map(position).collect()
+            let mirrors = crate::ffi::with_metadata(&found, MIRROR_MARK);
+            let marked = |(shard, at): (&ShardId, Result<Option<Cursor>>)| {
+                let is_mirror = mirrors.contains(shard);
+                Ok(at?.map(|at| at.mirror(is_mirror)))
+            };
+            shards.iter().zip(offsets_in(&found, shards).map(position)).map(marked).collect()
         })
     }
 

@@ -25,7 +25,7 @@ use crate::{
 pub(crate) type Client = Arc<OffThread<ThreadedProducer<Reports>>>;
 
 pub(crate) struct KafkaWriter {
-    config: Arc<Config>,
+    pub(crate) config: Arc<Config>,
     settings: ClientConfig,
     pub(crate) client: Client,
     /// Numbers every message, so that a report finds its batch without an allocation.
@@ -116,6 +116,37 @@ impl KafkaWriter {
         .await
     }
 
+    pub(crate) async fn enqueue_all(&mut self, records: &[(ShardId, Record)]) -> Pending {
+        if records.is_empty() {
+            return Box::pin(async { Ok(Vec::new()) });
+        }
+        let (first, count) = (self.sent, records.len());
+        self.sent = first.wrapping_add(count);
+        let (done, answer) = oneshot::channel();
+        let reports = self.client.context();
+        reports.batches.lock().push_back(Tally {
+            first,
+            missing: count,
+            results: vec![Ok(None); count],
+            done,
+        });
+
+        for (place, (shard, record)) in records.iter().enumerate() {
+            let number = first.wrapping_add(place);
+            while let Err(error) = self.enqueue(shard, record, number) {
+                let is_waiting_for_reports = self.client.in_flight_count() > 0;
+                if error.rdkafka_error_code() != Some(Code::QueueFull) || !is_waiting_for_reports {
+                    reports.record(number, Err(reports.undelivered(error, shard.stream())));
+                    break;
+                }
+                // Only a queue limit set in the URL leads here. Waiting in place keeps the order.
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }
+        let stopped = |_| Error::new(ErrorKind::OutcomeUnknown, "the Kafka producer stopped");
+        Box::pin(async move { answer.await.map_err(stopped) })
+    }
+
     fn enqueue(&self, shard: &ShardId, record: &Record, number: usize) -> Result<(), KafkaError> {
         let add = |headers: OwnedHeaders, header: &sea_streamer_types::Header| {
             headers.insert(Header { key: header.name(), value: header.value() })
@@ -160,35 +191,10 @@ impl Writer for KafkaWriter {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
-        let is_transactional = self.settings.get("transactional.id").is_some();
-        if let Some((_, cause)) = self.client.client().fatal_error().filter(|_| !is_transactional) {
+        if let Some((_, cause)) = self.client.client().fatal_error() {
             tracing::warn!("replacing a Kafka producer that has failed: {cause}");
             *self = Self::with_settings(self.settings.clone(), self.config.clone()).await?;
         }
-        let (first, count) = (self.sent, batch.records.len());
-        self.sent = first.wrapping_add(count);
-        let (done, answer) = oneshot::channel();
-        let reports = self.client.context();
-        reports.batches.lock().push_back(Tally {
-            first,
-            missing: count,
-            results: vec![Ok(None); count],
-            done,
-        });
-
-        for (place, (shard, record)) in batch.records.iter().enumerate() {
-            let number = first.wrapping_add(place);
-            while let Err(error) = self.enqueue(shard, record, number) {
-                let is_waiting_for_reports = self.client.in_flight_count() > 0;
-                if error.rdkafka_error_code() != Some(Code::QueueFull) || !is_waiting_for_reports {
-                    reports.record(number, Err(reports.undelivered(error, shard.stream())));
-                    break;
-                }
-                // Only a queue limit set in the URL leads here. Waiting in place keeps the order.
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-        }
-        let stopped = |_| Error::new(ErrorKind::OutcomeUnknown, "the Kafka producer stopped");
-        Ok(Box::pin(async move { answer.await.map_err(stopped) }))
+        Ok(self.enqueue_all(&batch.records).await)
     }
 }

@@ -1,11 +1,11 @@
 use std::collections::BTreeSet;
 
 use sea_streamer_types::{
-    MemberInfo, Result, ShardId, StreamName, StreamOptions,
-    backend::{Admin, Cursor, LeaseStore, async_trait},
+    Result, ShardId, StreamName, StreamOptions,
+    backend::{Admin, Cursor, async_trait},
 };
 
-use crate::{Redis, group::groups, keys, layout::shard_keys};
+use crate::{Redis, group::by_name, keys, layout::shard_keys};
 
 impl Redis {
     /// Only listing walks the keyspace.
@@ -69,7 +69,14 @@ impl Admin for Redis {
     async fn delete_stream(&self, stream: &StreamName, shards: u32) -> Result<()> {
         self.check_is_no_shard(stream).await?;
         let keys: Vec<_> = ShardId::all(stream, shards).map(|shard| self.key(&shard)).collect();
-        self.control.all_ok(redis::pipe().cmd("UNLINK").arg(keys).arg(keys::layout(stream))).await
+        self.control
+            .all_ok(
+                redis::pipe()
+                    .cmd("UNLINK")
+                    .arg(keys)
+                    .arg((keys::layout(stream), keys::identity(stream))),
+            )
+            .await
     }
 
     async fn list_groups(&self) -> Result<Vec<String>> {
@@ -79,24 +86,9 @@ impl Admin for Redis {
         }
         let mut names = BTreeSet::new();
         for reply in self.control.run(&pipeline).await? {
-            names.extend(groups(reply)?.into_iter().map(|(name, _)| name));
+            names.extend(by_name(reply)?.into_iter().map(|(name, _)| name));
         }
         Ok(names.into_iter().collect())
-    }
-
-    async fn members(&self, group: &str, shards: &[ShardId]) -> Result<Vec<MemberInfo>> {
-        let owners = self.owners(group, shards).await?;
-        let describe = |member: String| {
-            let owned =
-                shards.iter().zip(&owners).filter(|(_, owner)| owner.as_ref() == Some(&member));
-            let owned = owned.map(|(shard, _)| shard.clone()).collect();
-            MemberInfo::new(member, owned)
-        };
-        Ok(LeaseStore::members(self, group)
-            .await?
-            .into_iter()
-            .map(|p| describe(p.member))
-            .collect())
     }
 
     async fn delete_group(&self, group: &str, shards: &[ShardId]) -> Result<()> {

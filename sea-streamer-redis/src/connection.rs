@@ -37,11 +37,16 @@ impl Server {
         let ("redis", [host]) = (url.scheme(), url.hosts()) else {
             return Err(wrong("a Redis URL has one host, as in redis://localhost:6379/orders"));
         };
+        let place = if host.port().is_some() { host.to_string() } else { format!("{host}:6379") };
         let target = ConnectionAddr::Tcp(host.name().to_owned(), host.port().unwrap_or(6379));
         let database = url.segments().into_iter().next();
         let database = database.filter(|s| !s.is_empty() && s.bytes().all(|b| b.is_ascii_digit()));
         let address =
             Address::new(url, usize::from(database.is_some()), options::NAMES, |_| false)?;
+        let in_database =
+            database.as_ref().filter(|number| *number != "0").map(|number| format!("/{number}"));
+        let address =
+            address.with_server(format!("redis://{place}{}", in_database.unwrap_or_default()));
         let url = address.url();
         let options = options.overridden_by(url)?;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sea_streamer_types::{
     Result, ShardId,
-    backend::{Cursor, LeaseStore, Presence, async_trait},
+    backend::{Cursor, LeaseStore, async_trait},
 };
 
 use crate::{
@@ -44,7 +44,8 @@ return 1";
 const RELEASE: &str =
     "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
 
-/// KEYS: the stream, the lease. ARGV: the group, the owner or '' for none, the last ID, the count.
+/// KEYS: the stream, the lease. ARGV: the group, the owner or '' for none, the last ID, the count,
+/// and how to treat which mark.
 ///
 /// A position accounts for entries that `XREADGROUP` left pending, so those are cleared. A stream
 /// that has been deleted is not brought back.
@@ -54,19 +55,23 @@ if ARGV[3] ~= '0-0' and redis.call('EXISTS', KEYS[1]) == 0 then return 1 end
 local pending = redis.pcall('XPENDING', KEYS[1], ARGV[1])
 if pending[1] == 0 then
   redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], ARGV[3], 'ENTRIESREAD', ARGV[4])
-  return 1
+else
+  if not pending.err then redis.call('XGROUP', 'DESTROY', KEYS[1], ARGV[1]) end
+  redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], ARGV[3], 'MKSTREAM', 'ENTRIESREAD', ARGV[4])
 end
-if not pending.err then redis.call('XGROUP', 'DESTROY', KEYS[1], ARGV[1]) end
-redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], ARGV[3], 'MKSTREAM', 'ENTRIESREAD', ARGV[4])
+redis.call('XGROUP', ARGV[5], KEYS[1], ARGV[1], ARGV[6])
 return 1";
+
+/// A consumer of this name marks a position as a mirror. Unlike a key, it goes when the group goes.
+const MIRROR_MARK: &str = "sea-streamer:exactly-once";
 
 /// The value for `ENTRIESREAD`, without which `XINFO GROUPS` shows no lag.
 pub(crate) fn entries_read(cursor: Cursor) -> String {
     cursor.ordinal.map_or("-1".to_owned(), |ordinal| ordinal.to_string())
 }
 
-/// The groups in a reply to `XINFO GROUPS`, by name.
-pub(crate) fn groups(reply: Reply) -> Result<Vec<(String, Fields)>> {
+/// The entries in a reply to `XINFO GROUPS` or `XINFO CONSUMERS`, by name.
+pub(crate) fn by_name(reply: Reply) -> Result<Vec<(String, Fields)>> {
     if reply.says("no such key") {
         return Ok(Vec::new());
     }
@@ -85,12 +90,13 @@ impl Redis {
         for key in shards.iter().map(|shard| self.key(shard)) {
             // In this order, an entry that is claimed in between is still accounted for.
             pipeline.cmd("XINFO").arg("GROUPS").arg(&key).cmd("XPENDING").arg(&key).arg(group);
+            pipeline.cmd("XINFO").arg("CONSUMERS").arg(&key).arg(group);
         }
         let mut replies = self.control.run(&pipeline).await?.into_iter();
         let mut position = || {
-            let (info, pending) =
-                (replies.next().unwrap_or_default(), replies.next().unwrap_or_default());
-            let found = groups(info)?.into_iter().find(|(name, _)| name == group);
+            let [info, pending, consumers] =
+                std::array::from_fn(|_| replies.next().unwrap_or_default());
+            let found = by_name(info)?.into_iter().find(|(name, _)| name == group);
             let Some((_, mut info)) = found.filter(|_| !pending.says("NOGROUP")) else {
                 return Ok(None);
             };
@@ -98,38 +104,11 @@ impl Redis {
             let [_, oldest] = pending.tuple()?;
             let oldest = if oldest.is_nil() { next } else { oldest.id()? };
             let ordinal = info.optional_number("entries-read")?.filter(|_| oldest >= next);
-            Ok(Some(Cursor::new(oldest.min(next), ordinal)))
+            let is_mirror =
+                by_name(consumers).is_ok_and(|all| all.iter().any(|(name, _)| name == MIRROR_MARK));
+            Ok(Some(Cursor::new(oldest.min(next), ordinal).mirror(is_mirror)))
         };
         shards.iter().map(|_| position()).collect()
-    }
-
-    pub(crate) async fn store_from_outside(
-        &self,
-        group: &str,
-        positions: &[(ShardId, Cursor)],
-    ) -> Result<()> {
-        let members = self.members(group).await?;
-        let is_read = |(shard, _): &(ShardId, _)| members.iter().any(|m| m.reads(shard.stream()));
-        if positions.iter().any(is_read) || self.store(group, "", positions).await?.contains(&false)
-        {
-            return Err(self.server.address.group_in_use(group));
-        }
-        Ok(())
-    }
-
-    async fn store(
-        &self,
-        group: &str,
-        owner: &str,
-        positions: &[(ShardId, Cursor)],
-    ) -> Result<Vec<bool>> {
-        let mut pipeline = redis::pipe();
-        for (shard, cursor) in positions {
-            let key = self.key(shard);
-            pipeline.cmd("EVAL").arg(COMMIT).arg(2).arg(&key).arg(keys::lease(&key, group));
-            pipeline.arg((group, owner, id_before(*cursor), entries_read(*cursor)));
-        }
-        self.flags(&pipeline).await
     }
 
     async fn flags(&self, pipeline: &redis::Pipeline) -> Result<Vec<bool>> {
@@ -148,10 +127,10 @@ impl Redis {
 
 #[async_trait]
 impl LeaseStore for Redis {
-    async fn announce(&self, group: &str, presence: &Presence, lease: Duration) -> Result<()> {
+    async fn announce(&self, group: &str, member: &str, text: &str, lease: Duration) -> Result<()> {
         let mut pipeline = redis::pipe();
         pipeline.cmd("EVAL").arg(ANNOUNCE).arg(1).arg(keys::members(group));
-        pipeline.arg((&presence.member, presence.encode(), lease.as_millis() as u64));
+        pipeline.arg((member, text, lease.as_millis() as u64));
         self.control.all_ok(&pipeline).await
     }
 
@@ -159,14 +138,12 @@ impl LeaseStore for Redis {
         self.control.all_ok(redis::pipe().cmd("HDEL").arg(keys::members(group)).arg(member)).await
     }
 
-    async fn members(&self, group: &str) -> Result<Vec<Presence>> {
+    async fn members(&self, group: &str) -> Result<Vec<(String, String)>> {
         let live = self
             .control
             .one(redis::pipe().cmd("EVAL").arg(MEMBERS).arg(1).arg(keys::members(group)))
             .await?;
-        live.pairs()?
-            .map(|(member, text)| Presence::decode(&member.text()?, &text.text()?))
-            .collect()
+        live.pairs()?.map(|(member, text)| Ok((member.text()?, text.text()?))).collect()
     }
 
     async fn owners(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<String>>> {
@@ -203,9 +180,24 @@ impl LeaseStore for Redis {
     async fn commit(
         &self,
         group: &str,
-        member: &str,
+        owner: Option<&str>,
         positions: &[(ShardId, Cursor)],
-    ) -> Result<()> {
-        self.store(group, member, positions).await.map(drop)
+    ) -> Result<Vec<bool>> {
+        let mut pipeline = redis::pipe();
+        for (shard, cursor) in positions {
+            let key = self.key(shard);
+            pipeline.cmd("EVAL").arg(COMMIT).arg(2).arg(&key).arg(keys::lease(&key, group));
+            pipeline.arg((
+                group,
+                owner.unwrap_or_default(),
+                id_before(*cursor),
+                entries_read(*cursor),
+            ));
+            pipeline.arg((
+                if cursor.is_mirror { "CREATECONSUMER" } else { "DELCONSUMER" },
+                MIRROR_MARK,
+            ));
+        }
+        self.flags(&pipeline).await
     }
 }

@@ -32,6 +32,16 @@ pub(crate) fn layout(stream: &str) -> String {
     beside("stream", stream)
 }
 
+pub(crate) fn identity(stream: &str) -> String {
+    beside("identity", stream)
+}
+
+/// A task's holder and version, its rows' values, and its rows by version.
+pub(crate) fn task(application: &str, task: &str) -> [String; 3] {
+    ["task", "rows", "versions"]
+        .map(|kind| format!("{}:{task}:{}", beside(kind, application), task.len()))
+}
+
 /// The length at the end keeps key and group apart, whatever they contain.
 pub(crate) fn lease(key: &str, group: &str) -> String {
     format!("{}:{group}:{}", beside("lease", key), group.len())

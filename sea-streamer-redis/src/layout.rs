@@ -1,6 +1,6 @@
 //! How a stream is laid out in keys, and the record that says so.
 
-use std::time::Duration;
+use std::{hash::BuildHasher, time::Duration};
 
 use redis::Pipeline;
 use sea_streamer_types::{ErrorKind, Result, StreamName, StreamOptions};
@@ -41,6 +41,9 @@ if used > bytes then
   local keep = math.ceil(redis.call('XLEN', KEYS[1]) * bytes / used)
   redis.call('XTRIM', KEYS[1], 'MAXLEN', string.format('%.0f', keep))
 end";
+
+const IDENTIFY: &str =
+    "redis.call('SET', KEYS[1], '1 ' .. ARGV[1], 'NX') return redis.call('GET', KEYS[1])";
 
 /// Adds the command that applies a stream's retention to one of its keys, if it has any.
 pub(crate) fn retain(pipeline: &mut Pipeline, key: &str, options: &StreamOptions) {
@@ -140,6 +143,18 @@ impl Redis {
             _ => "the stream exists already".to_owned(),
         };
         Err(self.server.address.error(ErrorKind::AlreadyExists, problem).with_stream(stream))
+    }
+
+    /// Redis gives a stream no identity, so the first to ask records a random one.
+    pub(crate) async fn identity(&self, stream: &StreamName) -> Result<String> {
+        let mut pipeline = redis::pipe();
+        pipeline.cmd("EVAL").arg((
+            IDENTIFY,
+            1,
+            keys::identity(stream),
+            std::hash::RandomState::new().hash_one(stream),
+        ));
+        self.control.one(&pipeline).await?.text()
     }
 
     /// Refuses the key of another stream's shard as a stream of its own.

@@ -11,6 +11,7 @@ mod options;
 mod queue;
 mod reader;
 mod reply;
+mod task;
 mod writer;
 
 use std::{collections::HashSet, fmt, ops::Deref, sync::Arc};
@@ -21,8 +22,8 @@ use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Position, Record, Result, ShardId, StreamName,
     StreamUrl, Streamer,
     backend::{
-        Address, Admin, Backend, Cursor, Membership, Queue, Reader, Subscription, Writer,
-        WriterSettings, async_trait, join_by_lease,
+        Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, Subscription, TaskStore,
+        Writer, WriterSettings, async_trait,
     },
 };
 
@@ -95,7 +96,15 @@ impl Backend for Redis {
 
     fn capabilities(&self) -> Capabilities {
         use Capability::*;
-        Capabilities::of(&[Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount])
+        Capabilities::of(&[
+            Replay,
+            Positions,
+            Shards,
+            WorkQueue,
+            Admin,
+            RetentionByCount,
+            Transactions,
+        ])
     }
 
     fn check_stream(&self, stream: &StreamName) -> Result<()> {
@@ -136,19 +145,28 @@ impl Backend for Redis {
     }
 
     async fn queue(&self, subscription: &Subscription) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(queue::WorkQueue::join(self.clone(), subscription).await?))
+        Ok(Box::new(queue::WorkQueue::new(self.clone(), subscription)))
     }
 
     async fn positions(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {
         self.group_positions(group, shards).await
     }
 
-    async fn store_positions(&self, group: &str, positions: &[(ShardId, Cursor)]) -> Result<()> {
-        self.store_from_outside(group, positions).await
+    fn leases(&self) -> Option<Arc<dyn LeaseStore>> {
+        Some(Arc::new(self.clone()))
     }
 
-    async fn join(&self, subscription: &Subscription) -> Result<Box<dyn Membership>> {
-        join_by_lease(Arc::new(self.clone()), subscription).await
+    async fn stream_identity(&self, stream: &StreamName) -> Result<String> {
+        self.identity(stream).await
+    }
+
+    async fn open_task(
+        &self,
+        application: &str,
+        task: &str,
+        settings: &WriterSettings,
+    ) -> Result<Box<dyn TaskStore>> {
+        Ok(Box::new(task::RedisTask::open(self.clone(), application, task, settings).await?))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

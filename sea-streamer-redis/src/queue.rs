@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use parking_lot::Mutex;
 use sea_streamer_types::{
     ErrorKind, Message, Result, Sequence, ShardId,
-    backend::{Cursor, LeaseStore, Presence, Queue, Subscription, async_trait},
+    backend::{Cursor, Queue, Subscription, async_trait},
 };
 use tokio::time::Instant;
 
@@ -78,7 +78,7 @@ type Source = (ShardId, Option<Cursor>);
 pub(crate) struct WorkQueue {
     redis: Redis,
     group: String,
-    presence: Presence,
+    member: String,
     lease: Duration,
     progress: Mutex<Progress>,
 }
@@ -94,29 +94,21 @@ struct Progress {
 }
 
 impl WorkQueue {
-    pub(crate) async fn join(redis: Redis, subscription: &Subscription) -> Result<Self> {
-        let (presence, lease) = (Presence::of(subscription, true), subscription.lease_or_default());
-        presence.enter(&redis, &subscription.group, lease).await?;
+    pub(crate) fn new(redis: Redis, subscription: &Subscription) -> Self {
         let now = Instant::now();
         let progress =
             Progress { idle: None, scans: HashMap::new(), next_scan: now, in_doubt_until: now };
-        Ok(Self {
+        Self {
             redis,
             group: subscription.group.clone(),
-            presence,
-            lease,
+            member: subscription.member.clone(),
+            lease: subscription.lease_or_default(),
             progress: Mutex::new(progress),
-        })
+        }
     }
 
     fn script(&self, pipeline: &mut redis::Pipeline, script: &str, shard: &ShardId) {
-        pipeline.cmd("EVAL").arg((
-            script,
-            1,
-            self.redis.key(shard),
-            &self.group,
-            &self.presence.member,
-        ));
+        pipeline.cmd("EVAL").arg((script, 1, self.redis.key(shard), &self.group, &self.member));
     }
 
     fn loss(&self, shard: &ShardId, what: String) -> Result<Message> {
@@ -182,11 +174,7 @@ impl WorkQueue {
             sources.iter().filter(|(shard, _)| scans.contains_key(shard)).collect();
         let mut pipeline = redis::pipe();
         for (shard, _) in &scanned {
-            pipeline.cmd("XAUTOCLAIM").arg((
-                self.redis.key(shard),
-                &self.group,
-                &self.presence.member,
-            ));
+            pipeline.cmd("XAUTOCLAIM").arg((self.redis.key(shard), &self.group, &self.member));
             pipeline.arg((self.lease.as_millis() as u64, scans[shard].to_string()));
             pipeline.arg(("COUNT", limit.div_ceil(scanned.len())));
         }
@@ -224,7 +212,7 @@ impl WorkQueue {
         let may_block =
             self.progress.lock().scans.is_empty() && open.iter().all(|(_, end)| end.is_none());
         let mut pipeline = redis::pipe();
-        pipeline.cmd("XREADGROUP").arg(("GROUP", &self.group, &self.presence.member));
+        pipeline.cmd("XREADGROUP").arg(("GROUP", &self.group, &self.member));
         pipeline.arg(("COUNT", limit.div_ceil(keys.len())));
         pipeline.arg(may_block.then_some(("BLOCK", LONGEST_WAIT.as_millis() as u64)));
         pipeline.arg("STREAMS").arg(&keys).arg(vec![">"; keys.len()]);
@@ -368,14 +356,12 @@ impl Queue for WorkQueue {
     }
 
     async fn keep(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
-        self.redis.announce(&self.group, &self.presence, self.lease).await?;
         self.touch(messages, KEEP).await
     }
 
     async fn leave(&self, shards: &[ShardId]) -> Result<()> {
         let mut pipeline = redis::pipe();
         shards.iter().for_each(|shard| self.script(&mut pipeline, LEAVE, shard));
-        self.redis.control.all_ok(&pipeline).await?;
-        self.redis.withdraw(&self.group, &self.presence.member).await
+        self.redis.control.all_ok(&pipeline).await
     }
 }

@@ -33,9 +33,9 @@ return verdict";
 const EXPIRY_MARGIN: Duration = Duration::from_secs(60);
 
 pub(crate) struct RedisWriter {
-    redis: Redis,
-    link: Link,
-    encoder: Encoder,
+    pub(crate) redis: Redis,
+    pub(crate) link: Link,
+    pub(crate) encoder: Encoder,
     /// The producer's key and its expiry in milliseconds, unless `idempotent=false`.
     guard: Option<(String, u64)>,
     /// The streams that have retention.
@@ -44,29 +44,38 @@ pub(crate) struct RedisWriter {
 
 impl RedisWriter {
     pub(crate) async fn open(redis: Redis, settings: &WriterSettings) -> Result<Self> {
-        let link = Link::new(redis.server.clone());
         let expiry =
             settings.delivery_timeout.saturating_add(EXPIRY_MARGIN).as_millis().min(1 << 50);
         let options = &redis.server.options;
         let guard = options.idempotent.then(|| (keys::producer(&settings.producer), expiry as u64));
-        if let Some((key, expiry)) = &guard {
+        let writer = Self { guard, ..Self::unguarded(redis) };
+        if let Some((key, expiry)) = &writer.guard {
             let mut trial = redis::pipe();
             trial.cmd("WATCH").arg(key).cmd("EVAL").arg(GUARD).arg(1).arg(key).arg((1, 0, expiry));
             let advice = "safe retries need EVAL, WATCH and MULTI, or else set idempotent=false";
-            link.all_ok(trial.cmd("MULTI").cmd("EXEC")).await.map_err(|error| {
-                match error.is_retryable() {
+            writer.link.all_ok(trial.cmd("MULTI").cmd("EXEC")).await.map_err(
+                |error| match error.is_retryable() {
                     true => error,
                     false => error.context(advice),
-                }
-            })?;
+                },
+            )?;
         }
-        Ok(Self {
-            encoder: Encoder::new(&options.field),
-            redis,
-            link,
-            guard,
-            retention: HashMap::new(),
-        })
+        Ok(writer)
+    }
+
+    pub(crate) fn unguarded(redis: Redis) -> Self {
+        let (link, encoder) =
+            (Link::new(redis.server.clone()), Encoder::new(&redis.server.options.field));
+        Self { redis, link, encoder, guard: None, retention: HashMap::new() }
+    }
+
+    /// Adds the commands that apply retention to these shards' keys.
+    pub(crate) fn retain(&self, pipeline: &mut redis::Pipeline, keys: &HashMap<&ShardId, String>) {
+        for (shard, key) in keys {
+            if let Some(options) = self.retention.get(shard.stream()) {
+                layout::retain(pipeline, key, options);
+            }
+        }
     }
 
     async fn layout(
@@ -153,11 +162,7 @@ impl Writer for RedisWriter {
             pipeline.cmd("PEXPIRE").arg(producer).arg(expiry).cmd("EXEC");
         }
         let writes = pipeline.len();
-        for (shard, key) in &keys {
-            if let Some(options) = self.retention.get(shard.stream()) {
-                layout::retain(&mut pipeline, key, options);
-            }
-        }
+        self.retain(&mut pipeline, &keys);
 
         let is_guarded = self.guard.is_some();
         let mut pending: Pending = Box::pin(async move {
@@ -184,7 +189,7 @@ fn receipts(replies: impl IntoIterator<Item = Reply>) -> Written {
     replies.into_iter().map(|reply| reply.id().map(Some)).collect()
 }
 
-fn gone() -> Error {
+pub(crate) fn gone() -> Error {
     Error::new(ErrorKind::NotFound, "a stream was deleted while being written").with_retryable(true)
 }
 

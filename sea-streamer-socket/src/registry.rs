@@ -6,7 +6,13 @@ use sea_streamer_types::{Error, ErrorKind, Result, StreamUrl, Streamer, backend:
 use crate::SeaStreamer;
 
 /// Each built-in scheme, and the cargo feature that compiles it in.
-const FEATURES: &[(&str, &str)] = &[("kafka", "kafka"), ("redis", "redis"), ("stdio", "stdio")];
+const FEATURES: &[(&str, &str)] = &[
+    ("kafka", "kafka"),
+    ("memory", "sqlite"),
+    ("redis", "redis"),
+    ("sqlite", "sqlite"),
+    ("stdio", "stdio"),
+];
 
 type Connect = dyn Fn(StreamUrl) -> BoxFuture<'static, Result<SeaStreamer>> + Send + Sync;
 
@@ -24,6 +30,12 @@ impl Default for Registry {
         #[cfg(feature = "redis")]
         let registry = registry.register("redis", |url| {
             sea_streamer_redis::RedisStreamer::connect_with(url, Default::default())
+        });
+        #[cfg(feature = "sqlite")]
+        let registry = ["memory", "sqlite"].into_iter().fold(registry, |registry, scheme| {
+            registry.register(scheme, |url| {
+                sea_streamer_sqlite::SqliteStreamer::connect_with(url, Default::default())
+            })
         });
         #[cfg(feature = "stdio")]
         let registry = registry.register("stdio", |url| {

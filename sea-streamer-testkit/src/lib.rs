@@ -18,7 +18,7 @@ pub use sea_streamer_types::Capability;
 /// see what its producers send. It is evaluated once in each test, and the server may be shared.
 /// One test checks the list against the backend, and that what is not listed is refused.
 ///
-/// The tests of `Positions` and `WorkQueue` also use `Replay`, `Shards` and `Admin`.
+/// The tests of each capability from `Positions` on also use `Replay`, `Shards` and `Admin`.
 ///
 /// ```text
 /// mod conformance {
@@ -132,6 +132,16 @@ macro_rules! promises_of {
             trimming_unread_messages_is_reported_once
             trimming_read_messages_is_not_reported
             a_group_is_listed_described_reset_and_deleted
+        );
+    };
+    (Transactions, $connect:expr) => {
+        $crate::promises_in!(transactions, $connect,
+            a_commit_writes_several_streams_and_the_table
+            an_aborted_or_failed_transaction_writes_nothing
+            opening_a_task_fences_its_earlier_holder_and_no_other_task
+            a_table_is_read_in_pages_from_a_version
+            a_recreated_stream_has_another_identity
+            a_mirror_group_refuses_a_reset_and_resumes_at_a_checkpoint
         );
     };
     (RetentionByCount, $connect:expr) => {

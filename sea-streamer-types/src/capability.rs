@@ -20,6 +20,8 @@ pub enum Capability {
     Replication,
     /// Limits a stream by its number of messages.
     RetentionByCount,
+    /// Writes to several streams and a table at once, all or nothing, with fencing.
+    Transactions,
 }
 
 impl Capability {
@@ -33,6 +35,7 @@ impl Capability {
         Self::Compaction,
         Self::Replication,
         Self::RetentionByCount,
+        Self::Transactions,
     ];
 }
 

@@ -5,6 +5,9 @@ use crate::StreamName;
 /// The result of every fallible call in this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Any error, as handlers and codecs return them.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 /// What went wrong. Whether to try again is a separate question: [`Error::is_retryable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -37,6 +40,8 @@ pub enum ErrorKind {
     Closed,
     /// The process that read our output has gone.
     BrokenPipe,
+    /// A processor's handler failed on a message, and the failure policy is to stop.
+    Handler,
     /// Any other refusal or failure of the backend.
     Backend,
 }
@@ -96,10 +101,7 @@ impl Error {
 
     /// Attaches the cause.
     #[must_use]
-    pub fn with_source(
-        mut self,
-        source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
-    ) -> Self {
+    pub fn with_source(mut self, source: impl Into<BoxError>) -> Self {
         self.0.source = Some(source.into().into());
         self
     }

@@ -7,6 +7,7 @@
 mod admin;
 pub mod backend;
 mod capability;
+pub mod codec;
 mod consumer;
 mod error;
 mod message;
@@ -17,6 +18,7 @@ mod retry;
 mod sequence;
 mod stream;
 mod streamer;
+mod task;
 mod timestamp;
 mod url;
 
@@ -24,7 +26,7 @@ pub use admin::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, Str
 pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability};
 pub use consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event, Mode};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{BoxError, Error, ErrorKind, Result};
 pub use message::Message;
 pub use position::{Position, Until};
 pub use producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};
@@ -32,5 +34,6 @@ pub use record::{Header, IntoBytes, Record};
 pub use sequence::Sequence;
 pub use stream::{ShardId, StreamName, shard_for_key};
 pub use streamer::Streamer;
+pub use task::{Row, Task, TaskOptions, Transaction};
 pub use timestamp::Timestamp;
 pub use url::{Host, StreamUrl};

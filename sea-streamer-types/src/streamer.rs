@@ -4,7 +4,8 @@ use async_trait::async_trait;
 
 use crate::{
     Capabilities, Consumer, ConsumerOptions, Error, GroupInfo, Position, Producer, ProducerOptions,
-    Result, StreamInfo, StreamName, StreamOptions, admin, backend::Backend, stream::check_name,
+    Result, StreamInfo, StreamName, StreamOptions, Task, TaskOptions, admin, backend::Backend,
+    stream::check_name,
 };
 
 pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -86,6 +87,12 @@ pub trait Streamer: Debug + Send + Sync {
     /// A [`consumer`](Self::consumer) of the streams that the URL names.
     async fn url_consumer(&self, options: ConsumerOptions) -> Result<Consumer> {
         Consumer::open(self.backend(), self.url_streams()?, options).await
+    }
+
+    /// Takes over a task of an application, to read its table and make transactions. Whoever held
+    /// it before can commit nothing from now on.
+    async fn open_task(&self, application: &str, task: &str, options: TaskOptions) -> Result<Task> {
+        Task::open(self.backend(), application, task, options).await
     }
 
     /// Creates a stream.

@@ -28,7 +28,7 @@ mod redis {
     use super::*;
     conformance_tests!(
         connect(servers::redis_url()),
-        [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount]
+        [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount, Transactions]
     );
 }
 
@@ -36,7 +36,7 @@ mod redis_resp3_without_idempotence {
     use super::*;
     conformance_tests!(
         connect(servers::redis_url() + "/1?resp3=true&idempotent=false"),
-        [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount]
+        [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount, Transactions]
     );
 }
 
@@ -44,6 +44,22 @@ mod kafka {
     use super::*;
     conformance_tests!(
         connect(servers::kafka_url()),
-        [Replay, Positions, Shards, Admin, Compaction, Replication]
+        [Replay, Positions, Shards, Admin, Compaction, Replication, Transactions]
+    );
+}
+
+mod sqlite {
+    use super::*;
+    conformance_tests!(
+        connect(crate::support::sqlite_url()),
+        [Replay, Positions, Shards, WorkQueue, Admin, Compaction, RetentionByCount, Transactions]
+    );
+}
+
+mod memory {
+    use super::*;
+    conformance_tests!(
+        connect("memory://conformance".into()),
+        [Replay, Positions, Shards, WorkQueue, Admin, Compaction, RetentionByCount, Transactions]
     );
 }

@@ -6,7 +6,7 @@ fn the_processor_gives_the_same_payloads_between_any_two_backends() {
     let input: String = (0..20_000)
         .map(|n| format!("{{\"flight\":{n},\"delay\":{}}}\n", random.i32(-60..600)))
         .collect();
-    let servers = ["stdio://".to_owned(), redis_url(), kafka_url()];
+    let servers = ["stdio://".to_owned(), sqlite_url(), redis_url(), kafka_url()];
     for source in servers.iter().map(|server| fresh_url(server)) {
         let as_lines = sea(&["produce", &source]).output_for(&input).text();
         for target in servers.iter().map(|server| fresh_url(server)) {
@@ -49,4 +49,40 @@ fn the_generic_example_makes_a_round_trip() {
     let mut generic =
         example("generic", &["--server", &redis_url(), "--stream", &unique_name("stream")]);
     assert_eq!(generic.output_for("").text(), "hello\n");
+}
+
+#[test]
+fn the_dead_letter_example_sets_bad_orders_aside() {
+    let urls = [
+        "--input",
+        "stdio:///orders",
+        "--output",
+        "stdio:///invoices",
+        "--dead-letters",
+        "stdio:///rejected",
+    ];
+    let output = example("dead_letters", &urls)
+        .output_for("{\"item\":\"tea\",\"quantity\":2}\noops\n")
+        .text();
+    let read = |url| sea(&["consume", url]).output_for(&output).text();
+    assert_eq!(
+        [read("stdio:///invoices"), read("stdio:///rejected")],
+        ["{\"cents\":500}\n", "oops\n"]
+    );
+}
+
+#[test]
+fn the_database_example_stores_each_message_once() {
+    let file = sqlite_path();
+    for _ in 0..2 {
+        let mut run =
+            example("batch_to_database", &["--input", "stdio:///numbers", "--database", &file]);
+        run.output_for(numbered_lines(0..1200)).text();
+    }
+    let count = rusqlite::Connection::open(file).unwrap().query_row(
+        "SELECT count(*) FROM events",
+        [],
+        |row| row.get(0),
+    );
+    assert_eq!(count, Ok(1200));
 }

@@ -81,6 +81,11 @@ fn a_stalled_relay_from_redis_stays_small() {
 }
 
 #[test]
+fn a_stalled_relay_from_sqlite_stays_small() {
+    assert!(peak_mebibytes_from(&sqlite_url()) < 64);
+}
+
+#[test]
 fn a_stalled_relay_from_kafka_stays_small() {
     assert!(peak_mebibytes_from(&kafka_url()) < 128);
 }

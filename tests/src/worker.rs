@@ -2,6 +2,11 @@
 //!
 //! `test-worker hold URL` prints a message's payload and keeps it unacknowledged until a line comes
 //! on stdin. Then it acknowledges, commits, prints `committed`, and closes at the end of stdin.
+//!
+//! `test-worker produce URL NAME` sends `NAME-0`, `NAME-1` and so on, and prints each once it has
+//! its receipt.
+//!
+//! `test-worker fan-out IN IN OUT OUT` copies both inputs to both outputs.
 
 use anyhow::{Context, bail};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -12,6 +17,18 @@ async fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["hold", url] => hold(url).await,
+        ["produce", url, name] => produce(url, name).await,
+        ["fan-out", a, b, x, y] => {
+            let processor = sea_streamer::Processor::new().input(*a).input(*b).concurrency(4);
+            let run =
+                processor.named_output("x", *x).named_output("y", *y).run(async |message, out| {
+                    out.send_to("x", message);
+                    tokio::task::yield_now().await;
+                    out.send_to("y", message);
+                    Ok(())
+                });
+            Ok(run.await.map(drop)?)
+        }
         _ => bail!("unknown arguments"),
     }
 }
@@ -29,4 +46,17 @@ async fn hold(url: &str) -> anyhow::Result<()> {
     println!("committed");
     while orders.next_line().await?.is_some() {}
     Ok(consumer.close().await?)
+}
+
+async fn produce(url: &str, name: &str) -> anyhow::Result<()> {
+    let producer = sea_streamer::producer(url).await?;
+    for round in 0..100_000 {
+        let payloads: Vec<_> = (0..10).map(|n| format!("{name}-{}", round * 10 + n)).collect();
+        for payload in &payloads {
+            producer.send(payload).await?;
+        }
+        producer.flush().await?;
+        print!("{}", payloads.join("\n") + "\n");
+    }
+    Ok(())
 }

@@ -22,6 +22,13 @@ pub async fn are(fixture: &Fixture, listed: &[Capability]) {
             "balance=messages",
         );
     }
+    if !can.has(Capability::Transactions) {
+        assert_fails(
+            fixture.open_task(&group, "task", TaskOptions::new()).await,
+            ErrorKind::Unsupported,
+            "transactions",
+        );
+    }
     if !can.has(Capability::Admin) {
         return assert_fails(fixture.list_streams().await, ErrorKind::Unsupported, "administer");
     }

@@ -8,6 +8,7 @@ pub mod messages;
 pub mod positions;
 pub mod replay;
 pub mod shards;
+pub mod transactions;
 pub mod work_queue;
 
 mod prelude {

@@ -6,7 +6,7 @@ pub use info::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, Stre
 
 use crate::{
     Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
-    backend::{Admin, Backend, Cursor},
+    backend::{Admin, Backend, Cursor, describe_members},
     stream::{check_name, check_shard_count},
     streamer::check_stream,
 };
@@ -126,6 +126,32 @@ async fn stored_positions(
     Ok(shards.into_iter().zip(stored).filter_map(|(shard, at)| Some((shard, at?))).collect())
 }
 
+async fn members(
+    backend: &dyn Backend,
+    group: &str,
+    shards: &[ShardId],
+) -> Result<Vec<MemberInfo>> {
+    match backend.leases() {
+        Some(store) => describe_members(&*store, group, shards).await,
+        None => of(backend)?.members(group).await,
+    }
+}
+
+fn check_is_no_mirror(
+    backend: &dyn Backend,
+    group: &str,
+    stored: &[(ShardId, Cursor)],
+) -> Result<()> {
+    if !stored.iter().any(|(_, position)| position.is_mirror) {
+        return Ok(());
+    }
+    let message = format!(
+        "group {group:?} is exactly-once, so it resumes from checkpoints beside its output and this \
+         would do nothing; reset the application, with `sea-streamer reset` or Processor::reset"
+    );
+    Err(backend.address().error(ErrorKind::Unsupported, message))
+}
+
 fn no_such_group(backend: &dyn Backend, group: &str) -> Error {
     backend.address().error(ErrorKind::NotFound, format!("group {group:?} does not exist"))
 }
@@ -133,7 +159,7 @@ fn no_such_group(backend: &dyn Backend, group: &str) -> Error {
 pub(crate) async fn describe_group(backend: &dyn Backend, group: &str) -> Result<GroupInfo> {
     let stored = stored_positions(backend, group, backend.address().streams()).await?;
     let shards: Vec<_> = stored.iter().map(|(shard, _)| shard.clone()).collect();
-    let mut members = of(backend)?.members(group, &shards).await?;
+    let mut members = members(backend, group, &shards).await?;
     members.sort_by(|a, b| a.name.cmp(&b.name));
     members.iter_mut().for_each(|member| member.shards.sort());
     if members.is_empty() && stored.is_empty() {
@@ -160,9 +186,10 @@ pub(crate) async fn reset_group(
     streams: &[StreamName],
     to: Position,
 ) -> Result<()> {
-    check_name("group", group)?;
+    let stored = stored_positions(backend, group, streams).await?;
+    check_is_no_mirror(backend, group, &stored)?;
     let shards = match streams {
-        [] => (stored_positions(backend, group, &[]).await?.into_iter()).map(|(s, _)| s).collect(),
+        [] => stored.into_iter().map(|(shard, _)| shard).collect(),
         streams => shards_of(backend, streams).await?,
     };
     if shards.is_empty() {
@@ -173,8 +200,9 @@ pub(crate) async fn reset_group(
 
 pub(crate) async fn delete_group(backend: &dyn Backend, group: &str) -> Result<()> {
     let stored = stored_positions(backend, group, &[]).await?;
+    check_is_no_mirror(backend, group, &stored)?;
     let shards: Vec<_> = stored.into_iter().map(|(shard, _)| shard).collect();
-    if !of(backend)?.members(group, &shards).await?.is_empty() {
+    if !members(backend, group, &shards).await?.is_empty() {
         return Err(backend.address().group_in_use(group));
     }
     if shards.is_empty() {

@@ -38,6 +38,12 @@ impl Address {
         })
     }
 
+    /// Names the server in another way, as when URLs that look different mean the same one.
+    #[must_use]
+    pub fn with_server(self, server: String) -> Self {
+        Self { server, ..self }
+    }
+
     /// The whole URL.
     pub fn url(&self) -> &StreamUrl {
         &self.url
@@ -66,6 +72,11 @@ impl Address {
         self.error(ErrorKind::GroupInUse, message)
     }
 
+    /// The error for a commit by a holder whose task somebody else has opened since.
+    pub fn fenced(&self) -> Error {
+        self.error(ErrorKind::Fenced, "the task has been opened by a later holder")
+    }
+
     pub(crate) fn required_streams(&self) -> Result<&[StreamName]> {
         match self.streams() {
             [] => Err(Error::config(format!(
@@ -76,7 +87,8 @@ impl Address {
         }
     }
 
-    pub(crate) fn no_such_stream(&self, stream: &StreamName) -> Error {
+    /// The error for a stream that must exist and does not.
+    pub fn no_such_stream(&self, stream: &StreamName) -> Error {
         self.error(ErrorKind::NotFound, "the stream does not exist").with_stream(stream)
     }
 

@@ -2,8 +2,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::Cursor;
-use crate::{Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until};
+use super::{Backend, Cursor};
+use crate::{
+    ConsumerOptions, Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until,
+};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
 
@@ -27,9 +29,24 @@ pub struct Subscription {
     pub assign: Option<Vec<u32>>,
     /// The user's `lease=`, if given.
     pub lease: Option<Duration>,
+    /// Whether it has `balance=messages`.
+    pub work_queue: bool,
+    /// Whether it has `ack=auto`.
+    pub auto_ack: bool,
 }
 
 impl Subscription {
+    /// What a consumer of the backend's URL would ask for with these options, without subscribing.
+    ///
+    /// # Errors
+    /// Those for which subscribing would refuse the options.
+    pub fn of(backend: &dyn Backend, options: ConsumerOptions) -> Result<Self> {
+        let address = backend.address();
+        options
+            .overridden_by(address.url())?
+            .subscription(backend, address.required_streams()?.to_vec())
+    }
+
     /// How soon a dead member's work moves on.
     pub fn lease_or_default(&self) -> Duration {
         self.lease.unwrap_or(DEFAULT_LEASE)
@@ -96,12 +113,12 @@ pub trait Queue: Send + Sync {
         Ok(())
     }
 
-    /// Renews this member and its claim on messages, a few times in each lease.
+    /// Renews this member's claim on messages, a few times in each lease.
     async fn keep(&self, _messages: &[(ShardId, Sequence)]) -> Result<()> {
         Ok(())
     }
 
-    /// Leaves the group, and offers all that this member has claimed to the others at once.
+    /// Offers all that this member has claimed to the others at once.
     async fn leave(&self, _shards: &[ShardId]) -> Result<()> {
         Ok(())
     }

@@ -8,22 +8,26 @@
 //! | sending | [`Backend::writer`] |
 //! | [`Replay`](crate::Capability::Replay) | [`Backend::locate`], [`Backend::reader`] |
 //! | receiving without replay, or a [`WorkQueue`](crate::Capability::WorkQueue) | [`Backend::queue`] |
-//! | [`Positions`](crate::Capability::Positions) | [`Backend::positions`], [`Backend::store_positions`], [`Backend::join`] |
+//! | [`Positions`](crate::Capability::Positions) | [`Backend::positions`], and [`Backend::leases`] or else [`Backend::store_positions`] and [`Backend::join`] |
+//! | [`Transactions`](crate::Capability::Transactions) | [`Backend::open_task`], [`Backend::stream_identity`] |
 //! | [`Admin`](crate::Capability::Admin) | [`Backend::admin`] |
 
 mod address;
 mod group;
 mod lease;
 mod read;
+mod task;
 mod write;
 
-use std::fmt::Debug;
+use std::{fmt::Debug, sync::Arc};
 
 pub use address::Address;
 pub use async_trait::async_trait;
 pub use group::{Change, Membership, Queue, Subscription};
-pub use lease::{LeaseStore, Presence, join_by_lease};
+pub use lease::LeaseStore;
+pub(crate) use lease::{Attendance, describe_members};
 pub use read::{Cursor, Fetched, Reader, Want};
+pub use task::TaskStore;
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
 pub use crate::url::{OptionValue, nearest};
@@ -85,16 +89,43 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Err(self.address().cannot("store positions"))
     }
 
-    /// Stores positions from outside the group. Fails with
-    /// [`GroupInUse`](crate::ErrorKind::GroupInUse) if the group has live members.
-    async fn store_positions(&self, _group: &str, _positions: &[(ShardId, Cursor)]) -> Result<()> {
-        Err(self.address().cannot("store positions"))
+    /// Where a server that has no group protocol keeps its groups. With this, the next two methods
+    /// need no implementation.
+    fn leases(&self) -> Option<Arc<dyn LeaseStore>> {
+        None
     }
 
-    /// Becomes a member of the subscription's group. [`join_by_lease`] does this for a server that
-    /// has no group protocol.
-    async fn join(&self, _subscription: &Subscription) -> Result<Box<dyn Membership>> {
-        Err(self.address().cannot("share shards"))
+    /// Stores positions from outside the group. Fails with
+    /// [`GroupInUse`](crate::ErrorKind::GroupInUse) if the group has live members.
+    async fn store_positions(&self, group: &str, positions: &[(ShardId, Cursor)]) -> Result<()> {
+        let store = self.leases().ok_or_else(|| self.address().cannot("store positions"))?;
+        let is_stored = lease::store_from_outside(&*store, group, positions).await?;
+        if is_stored { Ok(()) } else { Err(self.address().group_in_use(group)) }
+    }
+
+    /// Becomes a member of the subscription's group.
+    async fn join(&self, subscription: &Subscription) -> Result<Box<dyn Membership>> {
+        lease::join(
+            self.leases().ok_or_else(|| self.address().cannot("share shards"))?,
+            subscription,
+        )
+        .await
+    }
+
+    /// A text that differs between any two streams, even if one replaces the other under its name.
+    /// Exactly-once processing needs it of its inputs.
+    async fn stream_identity(&self, _stream: &StreamName) -> Result<String> {
+        Err(self.address().cannot("tell a stream from one that replaced it"))
+    }
+
+    /// Fences the task's earlier holder, and settles any transaction that it left open.
+    async fn open_task(
+        &self,
+        _application: &str,
+        _task: &str,
+        _settings: &WriterSettings,
+    ) -> Result<Box<dyn TaskStore>> {
+        Err(self.address().cannot("do transactions"))
     }
 
     /// The administrative calls, if the backend has them.
@@ -125,8 +156,10 @@ pub trait Admin: Send + Sync {
     /// The names of all groups, in any order.
     async fn list_groups(&self) -> Result<Vec<String>>;
 
-    /// The group's live members. `shards` are those in which it has positions.
-    async fn members(&self, group: &str, shards: &[ShardId]) -> Result<Vec<MemberInfo>>;
+    /// The group's live members. Not called if the backend has [leases](Backend::leases).
+    async fn members(&self, _group: &str) -> Result<Vec<MemberInfo>> {
+        Ok(Vec::new())
+    }
 
     /// Forgets a group that has no members and has positions in `shards`.
     async fn delete_group(&self, group: &str, shards: &[ShardId]) -> Result<()>;

@@ -11,12 +11,26 @@ pub struct Cursor {
     /// How many messages the shard has ever held before this place. It lets a backend whose
     /// sequences do not count messages tell lag and loss; others leave it out.
     pub ordinal: Option<u64>,
+    /// Marks a group's stored position that only follows a checkpoint kept elsewhere, so that
+    /// resetting it would do nothing. A backend stores the mark with the position.
+    pub is_mirror: bool,
 }
 
 impl Cursor {
     /// The place just before `next`.
     pub fn new(next: Sequence, ordinal: Option<u64>) -> Self {
-        Self { next, ordinal }
+        Self { next, ordinal, is_mirror: false }
+    }
+
+    /// The place just after a message that a consumer has received.
+    pub fn after(message: &Message) -> Self {
+        Self::new(message.sequence(), message.ticket.ordinal).past(message.sequence())
+    }
+
+    /// Sets [`is_mirror`](Self::is_mirror).
+    #[must_use]
+    pub fn mirror(self, is_mirror: bool) -> Self {
+        Self { is_mirror, ..self }
     }
 
     /// The place after the first message ahead, which has this `sequence`.

@@ -14,6 +14,12 @@ pub struct WriterSettings {
     pub producer: String,
 }
 
+impl WriterSettings {
+    pub(crate) fn new(delivery_timeout: Duration) -> Self {
+        Self { delivery_timeout, producer: uuid::Uuid::new_v4().simple().to_string() }
+    }
+}
+
 /// Records to write in order, each with its shard.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -50,4 +56,7 @@ pub trait Writer: Send {
 
     /// Puts `batch` on its way, behind all earlier ones, without waiting for the answer.
     async fn write(&mut self, batch: &Batch) -> Result<Pending>;
+
+    /// Tidies up, once every batch has its answer. It is not called if the producer gives up.
+    async fn close(&mut self) {}
 }

@@ -24,6 +24,8 @@ impl Epoch {
 pub(crate) struct Ticket {
     pub(super) epoch: Epoch,
     pub(super) number: u64,
+    /// That of the cursor before the message.
+    pub(crate) ordinal: Option<u64>,
 }
 
 /// The messages of one shard from the oldest unacknowledged one on.

@@ -26,7 +26,7 @@ impl Claims {
     }
 
     pub(super) fn hold(&mut self, message: &mut Message) {
-        message.ticket = Ticket { epoch: self.epoch, number: self.issued };
+        message.ticket = Ticket { epoch: self.epoch, number: self.issued, ordinal: None };
         self.held.insert(self.issued, (message.shard_id().clone(), message.sequence()));
         self.issued += 1;
     }

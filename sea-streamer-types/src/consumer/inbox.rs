@@ -11,14 +11,13 @@ pub(super) enum Item {
     /// The shard's position moves here once everything before has been received.
     Jump(Epoch, Cursor, Option<Error>),
     Error(Error),
-    Event(Event),
 }
 
 impl Item {
     fn epoch(&self) -> Option<Epoch> {
         match self {
             Self::Messages(epoch, _) | Self::Jump(epoch, ..) => Some(*epoch),
-            Self::Error(_) | Self::Event(_) => None,
+            Self::Error(_) => None,
         }
     }
 
@@ -43,6 +42,8 @@ pub(super) struct Inbox {
     bytes: usize,
     messages: usize,
     interruptions: usize,
+    /// These overtake the items, so that a revocation does not wait behind other shards' messages.
+    pub(super) events: VecDeque<Event>,
 }
 
 impl Inbox {
@@ -80,23 +81,18 @@ impl Inbox {
     }
 
     pub(super) fn purge(&mut self, epoch: Epoch) {
-        self.remove_where(|item| item.epoch() == Some(epoch));
-    }
-
-    /// Takes back an event that has not been seen yet, and says whether there was one.
-    pub(super) fn retract(&mut self, event: &Event) -> bool {
-        self.remove_where(|item| matches!(item, Item::Event(queued) if queued == event))
-    }
-
-    fn remove_where(&mut self, unwanted: impl Fn(&Item) -> bool) -> bool {
-        let before = self.items.len();
         for (item, bytes) in std::mem::take(&mut self.items) {
-            match unwanted(&item) {
+            match item.epoch() == Some(epoch) {
                 true => self.forget(&item, bytes),
                 false => self.items.push_back((item, bytes)),
             }
         }
-        self.items.len() < before
+    }
+
+    /// Takes back an event that has not been seen yet, and says whether there was one.
+    pub(super) fn retract(&mut self, event: &Event) -> bool {
+        let place = self.events.iter().position(|queued| queued == event);
+        place.and_then(|place| self.events.remove(place)).is_some()
     }
 
     fn forget(&mut self, item: &Item, bytes: usize) {
@@ -114,6 +110,6 @@ impl Inbox {
     }
 
     pub(super) fn is_interrupted(&self) -> bool {
-        self.interruptions > 0
+        self.interruptions > 0 || !self.events.is_empty()
     }
 }

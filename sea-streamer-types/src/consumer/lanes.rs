@@ -23,6 +23,8 @@ pub(super) struct Lane {
     pub(super) window: AckWindow,
     pub(super) stored: Option<Cursor>,
     pub(super) revoking_since: Option<Instant>,
+    /// The program will acknowledge no more, so the handover need not wait.
+    pub(super) is_given_up: bool,
 }
 
 impl Lane {
@@ -69,7 +71,7 @@ impl Lanes {
     ) {
         let start = self.early_seeks.remove(&shard).unwrap_or(start);
         self.remove(&shard, inbox);
-        inbox.push(Item::Event(Event::Assigned(shard.clone())));
+        inbox.events.push_back(Event::Assigned(shard.clone()));
         self.insert(Lane {
             shard,
             fetched: start,
@@ -77,6 +79,7 @@ impl Lanes {
             window: AckWindow::default(),
             stored,
             revoking_since: None,
+            is_given_up: false,
         });
     }
 
@@ -99,7 +102,7 @@ impl Lanes {
         // Cancelling out unseen events keeps them bounded while the program is not looking.
         inbox.retract(&Event::Revoking(shard.clone()));
         if !inbox.retract(&Event::Assigned(shard.clone())) {
-            inbox.push(Item::Event(Event::Revoked(shard.clone())));
+            inbox.events.push_back(Event::Revoked(shard.clone()));
         }
     }
 
@@ -111,7 +114,7 @@ impl Lanes {
         };
         if lane.revoking_since.is_none() {
             lane.revoking_since = Some(Instant::now());
-            inbox.push(Item::Event(Event::Revoking(shard.clone())));
+            inbox.events.push_back(Event::Revoking(shard.clone()));
         }
         true
     }

@@ -23,7 +23,7 @@ use tokio::{
 
 use crate::{
     Capabilities, Error, ErrorKind, Message, Position, Result, ShardId, StreamName,
-    backend::{Backend, Queue, Subscription},
+    backend::{Backend, Cursor, Queue, Subscription},
 };
 use driver::{Reply, Request};
 use state::{ACK_ADVICE, Shared, Tracking};
@@ -138,6 +138,25 @@ impl Consumer {
     /// As for `seek`, and [`ErrorKind::NotFound`] if this consumer does not read the shard.
     pub async fn seek_shard(&self, shard: &ShardId, position: Position) -> Result<()> {
         self.request(|reply| Request::Seek(Some(shard.clone()), position, reply)).await
+    }
+
+    /// Goes on in `shard` from a [checkpoint](Cursor::after) of the program's own or, given `None`,
+    /// from its first unacknowledged message. Unlike a seek, this reports any messages that have
+    /// been removed since. It has no effect if the consumer does not read the shard.
+    pub fn resume_at(&self, shard: &ShardId, checkpoint: Option<Cursor>) {
+        self.shared.steer(|lanes, inbox| {
+            if let Some(to) = lanes.of(shard).map(|lane| checkpoint.unwrap_or(lane.position())) {
+                lanes.seek(shard, to, inbox);
+            }
+        });
+    }
+
+    /// Lets a shard that is [being revoked](Event::Revoking) move now. Its unacknowledged messages
+    /// go to the next owner.
+    pub fn hand_over(&self, shard: &ShardId) {
+        if let Some(lane) = self.shared.lock().lanes.of(shard) {
+            lane.is_given_up = lane.revoking_since.is_some();
+        }
     }
 
     /// Holds back all messages until [`resume`](Self::resume). Membership goes on.

@@ -74,7 +74,7 @@ pub struct ConsumerOptions {
     mode: Option<Mode>,
     from: Option<Position>,
     until: Option<Until>,
-    pub(super) balance: Option<Balance>,
+    balance: Option<Balance>,
     lease: Option<Duration>,
     assign: Option<Vec<u32>>,
     pub(super) shards: Option<u32>,
@@ -84,6 +84,7 @@ pub struct ConsumerOptions {
     pub(super) commit_interval: Duration,
     pub(super) handover: Duration,
     pub(super) close_timeout: Duration,
+    pub(super) mirror: bool,
 }
 
 impl Default for ConsumerOptions {
@@ -103,6 +104,7 @@ impl Default for ConsumerOptions {
             commit_interval: Duration::from_secs(1),
             handover: Duration::from_secs(60),
             close_timeout: DEFAULT_CLOSE_TIMEOUT,
+            mirror: false,
         }
     }
 }
@@ -214,6 +216,15 @@ impl ConsumerOptions {
         self
     }
 
+    /// Says that the program keeps its own checkpoints, and [resumes](crate::Consumer::resume_at)
+    /// from those. The group's positions then only show its lag, and resetting them is refused.
+    /// There is no URL option for this.
+    #[must_use]
+    pub fn mirror(mut self, mirror: bool) -> Self {
+        self.mirror = mirror;
+        self
+    }
+
     pub(crate) fn overridden_by(self, url: &StreamUrl) -> Result<Self> {
         Ok(Self {
             group: url.option("group")?.or(self.group),
@@ -230,11 +241,12 @@ impl ConsumerOptions {
             commit_interval: url.option("commit_interval")?.unwrap_or(self.commit_interval),
             handover: url.option("handover")?.unwrap_or(self.handover),
             close_timeout: url.option("close_timeout")?.unwrap_or(self.close_timeout),
+            mirror: self.mirror,
         })
     }
 
     /// Fills in the defaults, and refuses what is contradictory or beyond the backend.
-    pub(super) fn subscription(
+    pub(crate) fn subscription(
         &self,
         backend: &dyn Backend,
         mut streams: Vec<StreamName>,
@@ -280,6 +292,8 @@ impl ConsumerOptions {
             until: self.until,
             assign: self.assign.clone(),
             lease: self.lease,
+            work_queue: self.balance == Some(Balance::Messages),
+            auto_ack: self.ack == AckMode::Auto,
         })
     }
 

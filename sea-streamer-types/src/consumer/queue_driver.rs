@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Capability, Message, Position, Result, ShardId,
     admin::locate,
-    backend::{Backend, Cursor, Queue, Subscription},
+    backend::{Attendance, Backend, Cursor, Queue, Subscription},
     retry::Backoff,
 };
 
@@ -35,6 +35,7 @@ pub(super) struct QueueDriver {
     pub(super) queue: Arc<dyn Queue>,
     /// Absent where there are no shards to discover.
     discovery: Option<Discovery>,
+    attendance: Option<Attendance>,
     sources: Sources,
     has_ends: bool,
     lease: Duration,
@@ -53,6 +54,10 @@ impl QueueDriver {
             true => Some(Discovery::start(backend, subscription, options.shards).await?),
             false => None,
         };
+        let attendance = match backend.leases() {
+            Some(store) => Some(Attendance::begin(store, subscription).await?),
+            None => None,
+        };
         let queue: Arc<dyn Queue> = backend.queue(subscription).await?.into();
         let sources = Sources::default();
         if let Some(discovery) = &discovery {
@@ -66,6 +71,7 @@ impl QueueDriver {
             reading: spawn_reading(shared, read(shared.clone(), queue.clone(), sources.clone())),
             queue,
             discovery,
+            attendance,
             sources,
             has_ends: false,
             lease: subscription.lease_or_default(),
@@ -108,6 +114,9 @@ impl Driver for QueueDriver {
                 _ => Vec::new(),
             };
             self.queue.keep(&held).await?;
+            if let Some(attendance) = &self.attendance {
+                attendance.renew().await?;
+            }
             self.kept = Instant::now();
         }
         if self.has_ends || self.shared.lock().room_for_unacked() < LARGEST_CLAIM {
@@ -143,7 +152,11 @@ impl Driver for QueueDriver {
 
     async fn leave(&mut self) -> Result<()> {
         let shards = self.discovery.as_ref().map_or(&[][..], |discovery| &discovery.shards);
-        self.queue.leave(shards).await
+        self.queue.leave(shards).await?;
+        match &self.attendance {
+            Some(attendance) => attendance.end().await,
+            None => Ok(()),
+        }
     }
 }
 

@@ -44,14 +44,14 @@ impl Consumer {
         max: usize,
         linger: Duration,
     ) -> Result<Option<Vec<Message>>> {
-        Ok(match self.receive(max, linger, false).await? {
+        Ok(match self.receive(max.max(1), linger, false).await? {
             Some(Event::Messages(messages)) => Some(messages),
             _ => None,
         })
     }
 
-    /// Like [`next_batch`](Self::next_batch), but also tells when shards come and go, in order with
-    /// their messages.
+    /// Like [`next_batch`](Self::next_batch), but also tells when shards come and go. With a
+    /// `max` of 0 it waits for only that, even after the input has ended.
     ///
     /// # Errors
     /// As for [`next`](Self::next).
@@ -68,7 +68,6 @@ impl Consumer {
         linger: Duration,
         events: bool,
     ) -> Result<Option<Event>> {
-        let max = max.max(1);
         if !linger.is_zero() {
             let is_complete = |state: &mut State| state.is_batch_complete(max).then_some(());
             let complete =
@@ -110,8 +109,10 @@ impl Consumer {
         let budget = ready!(tokio::task::coop::poll_proceed(cx));
         let mut state = self.shared.lock();
         let was_full = !state.has_room();
-        state.ask();
-        let result = if state.is_ready(events) { then(&mut state) } else { None };
+        if max > 0 {
+            state.ask();
+        }
+        let result = if state.is_ready(max, events) { then(&mut state) } else { None };
         if result.is_none() {
             state.waker = Some(cx.waker().clone());
         }

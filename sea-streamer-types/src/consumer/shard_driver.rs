@@ -11,6 +11,7 @@ use super::{
     discovery::Discovery,
     driver::{Driver, spawn_reading},
     fetch,
+    lanes::Lane,
     state::Shared,
 };
 use crate::{
@@ -27,6 +28,7 @@ pub(super) struct ShardDriver {
     mode: Mode,
     group: String,
     handover: Duration,
+    mirror: bool,
     discovery: Discovery,
     membership: Option<Box<dyn Membership>>,
     /// How many of the discovered shards the membership has been told of.
@@ -69,6 +71,7 @@ impl ShardDriver {
             mode: subscription.mode,
             group: subscription.group.clone(),
             handover: options.handover,
+            mirror: options.mirror,
             unopened: if membership.is_some() { Vec::new() } else { discovery.shards.clone() },
             discovery,
             membership,
@@ -116,7 +119,7 @@ impl ShardDriver {
         self.shared.steer(|lanes, inbox| {
             for (shard, stored) in self.unopened.drain(..).zip(stored) {
                 if let Some(start) = stored.or(self.starts.remove(&shard)) {
-                    lanes.assign(shard, start, stored, inbox);
+                    lanes.assign(shard, start.mirror(false), stored, inbox);
                 }
             }
         });
@@ -138,7 +141,7 @@ impl ShardDriver {
                     lane.shard
                 );
             }
-            if is_late || lane.window.len() == 0 {
+            if is_late || lane.window.len() == 0 || lane.is_given_up {
                 ready.push(lane.shard.clone());
                 overdue |= is_late;
             }
@@ -273,9 +276,10 @@ impl Driver for ShardDriver {
     }
 
     async fn commit(&mut self) -> Result<()> {
+        let position = |lane: &Lane| lane.position().mirror(self.mirror);
         let moved: Vec<_> = (self.shared.lock().lanes.iter())
-            .filter(|lane| self.mode != Mode::RealTime && lane.stored != Some(lane.position()))
-            .map(|lane| (lane.shard.clone(), lane.position()))
+            .filter(|lane| self.mode != Mode::RealTime && lane.stored != Some(position(lane)))
+            .map(|lane| (lane.shard.clone(), position(lane)))
             .collect();
         match &mut self.membership {
             _ if moved.is_empty() => return Ok(()),

@@ -189,13 +189,18 @@ impl State {
     }
 
     /// Whether [`take`](Self::take) has something to return. Passes over what is not of interest.
-    pub(super) fn is_ready(&mut self, wants_events: bool) -> bool {
+    pub(super) fn is_ready(&mut self, max: usize, wants_events: bool) -> bool {
+        if !wants_events {
+            self.inbox.events.clear();
+        }
+        if max == 0 || !self.inbox.events.is_empty() {
+            return !self.inbox.events.is_empty();
+        }
         loop {
             match self.inbox.front() {
                 _ if self.is_stopped => return true,
                 None => return self.failure.is_some() || self.input_has_ended(),
                 Some(Item::Messages(..)) => return self.allowance() > 0 || self.failure.is_some(),
-                Some(Item::Event(_)) if wants_events => return true,
                 Some(Item::Error(_) | Item::Jump(_, _, Some(_))) => return true,
                 Some(_) => _ = self.pop_notice(),
             }
@@ -212,16 +217,15 @@ impl State {
             || matches!(self.tracking, Tracking::Claims(_))
     }
 
-    fn pop_notice(&mut self) -> Option<Result<Taken>> {
+    fn pop_notice(&mut self) -> Option<Error> {
         match self.inbox.pop()? {
             Item::Jump(epoch, to, loss) => {
                 if let Some(lane) = self.lanes.get_mut(epoch) {
                     lane.received = to;
                 }
-                loss.map(Err)
+                loss
             }
-            Item::Error(error) => Some(Err(error)),
-            Item::Event(event) => Some(Ok(Taken::Event(event))),
+            Item::Error(error) => Some(error),
             Item::Messages(..) => None,
         }
     }
@@ -229,6 +233,9 @@ impl State {
     /// Gives `each` up to `max` messages, or returns what stands before the next. Call it only when
     /// [`is_ready`](Self::is_ready).
     pub(super) fn take(&mut self, max: usize, mut each: impl FnMut(Message)) -> Result<Taken> {
+        if let Some(event) = self.inbox.events.pop_front() {
+            return Ok(Taken::Event(event));
+        }
         let limit = max.min(self.allowance());
         let mut taken = 0;
         while taken < limit {
@@ -239,7 +246,8 @@ impl State {
                         if let Some(lane) = &mut lane {
                             if let Tracking::Positions = tracking {
                                 let number = lane.window.open(lane.received);
-                                message.ticket = Ticket { epoch, number };
+                                message.ticket =
+                                    Ticket { epoch, number, ordinal: lane.received.ordinal };
                                 self.unacked += 1;
                             }
                             lane.received = lane.received.past(message.sequence());
@@ -264,9 +272,9 @@ impl State {
         }
         if !self.is_stopped
             && self.inbox.front().is_some_and(Item::interrupts)
-            && let Some(notice) = self.pop_notice()
+            && let Some(error) = self.pop_notice()
         {
-            return notice;
+            return Err(error);
         }
         self.failure.clone().map_or(Ok(Taken::End), Err)
     }

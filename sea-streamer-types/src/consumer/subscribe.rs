@@ -13,7 +13,7 @@ use super::{
     state::{Shared, Tracking},
 };
 use crate::{
-    Balance, Capability, Mode, Result, ShardId, StreamName, backend::Backend, retry::persist,
+    Capability, Error, Mode, Result, ShardId, StreamName, backend::Backend, retry::persist,
     url::PRODUCER_OPTIONS,
 };
 
@@ -31,9 +31,14 @@ impl Consumer {
         url.warn_of_ignored(PRODUCER_OPTIONS, "producers");
         let subscription = options.subscription(&*backend, streams)?;
 
+        let guarantee = url.option::<String>("guarantee")?;
+        if guarantee.is_some_and(|g| !g.eq_ignore_ascii_case("at-least-once")) && !options.mirror {
+            let message = "a plain consumer is at-least-once; for another guarantee=, use a Processor or a relay";
+            return Err(Error::config(message));
+        }
+
         let can = backend.capabilities();
-        let shares_messages = options.balance == Some(Balance::Messages);
-        let reads_shards = can.has(Capability::Replay) && !shares_messages;
+        let reads_shards = can.has(Capability::Replay) && !subscription.work_queue;
         let tracking = match subscription.mode {
             Mode::RealTime => Tracking::Nothing,
             _ if reads_shards => Tracking::Positions,

@@ -18,7 +18,7 @@ use futures::{Sink, future::BoxFuture};
 pub use options::ProducerOptions;
 use parking_lot::Mutex;
 pub(crate) use router::Router;
-use tokio::task::AbortHandle;
+use tokio::task::JoinHandle;
 
 use crate::{
     Capability, Error, ErrorKind, Record, Result, StreamName,
@@ -29,6 +29,8 @@ use crate::{
 };
 use buffer::{Buffer, Refusal};
 use pump::Pump;
+
+const TIME_TO_TIDY_UP: Duration = Duration::from_secs(1);
 
 /// Sends messages, in order for each shard.
 ///
@@ -47,7 +49,7 @@ struct Shared {
     backend: Arc<dyn Backend>,
     buffer: Arc<Buffer>,
     close_timeout: Duration,
-    pump: AbortHandle,
+    pump: JoinHandle<()>,
 }
 
 /// Why [`Producer::try_send`] did not take a record.
@@ -76,11 +78,7 @@ impl Producer {
                 check_expected_shards(stream, count, options.shards)?;
             }
         }
-        let settings = WriterSettings {
-            delivery_timeout: options.delivery_timeout,
-            producer: uuid::Uuid::new_v4().simple().to_string(),
-        };
-        let writer = backend.writer(&settings).await?;
+        let writer = backend.writer(&WriterSettings::new(options.delivery_timeout)).await?;
         let router = Router::new(options.shards, backend.capabilities().has(Capability::Shards));
         let buffer = Arc::new(Buffer::new(options.buffer));
         let pump = Pump::new(buffer.clone(), writer, router, options.delivery_timeout);
@@ -88,7 +86,7 @@ impl Producer {
             backend,
             buffer,
             close_timeout: options.close_timeout,
-            pump: tokio::spawn(pump.run()).abort_handle(),
+            pump: tokio::spawn(pump.run()),
         });
         Ok(Self { shared, anchor, sink: Mutex::new(None) })
     }
@@ -160,7 +158,11 @@ impl Producer {
     /// Cancelling is the same as dropping the producer.
     pub async fn close(self) -> Result<()> {
         let result = self.shared.flush_by_deadline().await;
-        if let Some(shared) = Arc::into_inner(self.shared) {
+        if let Some(mut shared) = Arc::into_inner(self.shared) {
+            if shared.buffer.unconfirmed() == 0 {
+                shared.buffer.abandon();
+                _ = tokio::time::timeout(TIME_TO_TIDY_UP, &mut shared.pump).await;
+            }
             // The caller has the whole story, so dropping has nothing to send or to warn of.
             let closed = Error::new(ErrorKind::Closed, "the producer was closed");
             shared.pump.abort();

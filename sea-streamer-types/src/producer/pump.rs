@@ -56,7 +56,7 @@ impl Pump {
                 Some((records, opened)) = self.buffer.take(), if has_room => {
                     self.launch(records, opened).await;
                 }
-                else => return,
+                else => return self.writer.close().await,
             }
         }
     }

@@ -13,6 +13,8 @@ const REMEMBERED_STREAMS: usize = 100_000;
 /// Picks each record's shard.
 pub(crate) struct Router {
     expected_shards: Option<u32>,
+    /// Overrides that for single streams.
+    pub(crate) expected_by_stream: HashMap<StreamName, u32>,
     /// Whether a record may name any shard at all, because the backend records no count.
     any_shard: bool,
     routes: HashMap<StreamName, Route>,
@@ -26,7 +28,12 @@ struct Route {
 
 impl Router {
     pub(crate) fn new(expected_shards: Option<u32>, has_shard_counts: bool) -> Self {
-        Self { expected_shards, any_shard: !has_shard_counts, routes: HashMap::new() }
+        Self {
+            expected_shards,
+            any_shard: !has_shard_counts,
+            expected_by_stream: HashMap::new(),
+            routes: HashMap::new(),
+        }
     }
 
     pub(crate) fn forget(&mut self) {
@@ -77,11 +84,12 @@ impl Router {
         stream: &StreamName,
     ) -> Result<&mut Route> {
         let known = self.routes.get(stream).map(|route| (route.shards, route.prepared));
+        let expected = self.expected_by_stream.get(stream).copied().or(self.expected_shards);
         let (shards, prepared) = match known {
             Some(known) if known.1.elapsed() < REFRESH => known,
-            _ => match (writer.prepare(stream, self.expected_shards).await, known) {
+            _ => match (writer.prepare(stream, expected).await, known) {
                 (Ok(shards), _) => {
-                    check_expected_shards(stream, shards, self.expected_shards)?;
+                    check_expected_shards(stream, shards, expected)?;
                     (shards.max(1), Instant::now())
                 }
                 (Err(error), Some((shards, _))) if error.is_retryable() => (shards, Instant::now()),

@@ -14,6 +14,7 @@ pub(crate) const CONSUMER_OPTIONS: &[&str] = &[
     "commit_interval",
     "from",
     "group",
+    "guarantee",
     "handover",
     "lease",
     "max_unacked",

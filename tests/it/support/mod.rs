@@ -16,6 +16,21 @@ pub(crate) fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// A database file that does not exist yet, in a directory that each run empties.
+pub(crate) fn sqlite_path() -> String {
+    static DIRECTORY: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let directory = format!("{}/databases", env!("CARGO_TARGET_TMPDIR"));
+        _ = std::fs::remove_dir_all(&directory);
+        std::fs::create_dir_all(&directory).unwrap();
+        directory
+    });
+    format!("{}/{}.db", *DIRECTORY, unique_name("test"))
+}
+
+pub(crate) fn sqlite_url() -> String {
+    format!("sqlite://{}", sqlite_path())
+}
+
 /// Defines a test for each server that stores messages, from a function of the server's URL.
 macro_rules! on_each_server {
     ($($test:ident),* $(,)?) => {$(
@@ -23,6 +38,11 @@ macro_rules! on_each_server {
             #[test]
             fn redis() {
                 super::$test(&crate::support::redis_url());
+            }
+
+            #[test]
+            fn sqlite() {
+                super::$test(&crate::support::sqlite_url());
             }
 
             #[test]

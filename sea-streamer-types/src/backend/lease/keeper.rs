@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
@@ -11,22 +10,15 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{LeaseStore, Presence, Request, quota::quotas};
-use crate::{
-    Result, ShardId,
-    backend::{Change, Subscription},
-    retry::Backoff,
-};
+use super::{Attendance, Request, presence, quota::quotas};
+use crate::{Result, ShardId, backend::Change, retry::Backoff};
 
 /// Bounds how long a newcomer waits to be noticed, however long the lease.
 const LONGEST_ROUND: Duration = Duration::from_secs(1);
 const ROUND_WHILE_SHORT: Duration = Duration::from_millis(200);
 
 pub(super) struct Keeper {
-    store: Arc<dyn LeaseStore>,
-    group: String,
-    lease: Duration,
-    presence: Presence,
+    me: Attendance,
     shards: Vec<ShardId>,
     owned: BTreeSet<ShardId>,
     revoking: BTreeSet<ShardId>,
@@ -35,17 +27,9 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    pub(super) fn new(
-        store: Arc<dyn LeaseStore>,
-        subscription: &Subscription,
-        presence: Presence,
-        changes: mpsc::Sender<Result<Change>>,
-    ) -> Self {
+    pub(super) fn new(me: Attendance, changes: mpsc::Sender<Result<Change>>) -> Self {
         Self {
-            store,
-            group: subscription.group.clone(),
-            lease: subscription.lease_or_default(),
-            presence,
+            me,
             shards: Vec::new(),
             owned: BTreeSet::new(),
             revoking: BTreeSet::new(),
@@ -55,7 +39,7 @@ impl Keeper {
     }
 
     pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
-        let usual = LONGEST_ROUND.min(self.lease / 4);
+        let usual = LONGEST_ROUND.min(self.me.lease / 4);
         let mut pause = usual;
         let mut backoff = Backoff::new("renewing group membership");
         loop {
@@ -65,7 +49,7 @@ impl Keeper {
                 Err(_) => {}
             }
             // A round that outlasts the lease is worthless, and must not hide that it has ended.
-            let short_of_quota = match timeout(self.lease, self.round()).await {
+            let short_of_quota = match timeout(self.me.lease, self.round()).await {
                 Ok(Ok(short)) => {
                     backoff.succeeded();
                     short
@@ -80,7 +64,7 @@ impl Keeper {
                 }
                 Err(_) => true,
             };
-            if self.renewed.elapsed() >= self.lease {
+            if self.renewed.elapsed() >= self.me.lease {
                 self.lose(self.owned.iter().cloned().collect()).await;
             }
             pause = if short_of_quota { usual.min(ROUND_WHILE_SHORT) } else { usual };
@@ -90,18 +74,19 @@ impl Keeper {
     async fn serve(&mut self, request: Request) {
         match request {
             Request::Offer(shards) => {
-                let streams = self.presence.streams.drain(..);
+                let streams = self.me.presence.streams.drain(..);
                 let mut counts: BTreeMap<_, _> = streams.map(|(stream, _)| (stream, 0)).collect();
                 for shard in &shards {
                     *counts.entry(shard.stream().clone()).or_default() += 1;
                 }
-                self.presence.streams = counts.into_iter().collect();
+                self.me.presence.streams = counts.into_iter().collect();
                 self.shards = shards;
             }
             Request::Release(mut shards) => {
                 shards.retain(|shard| self.revoking.remove(shard) && self.owned.remove(shard));
-                let release = self.store.release(&self.group, &self.presence.member, &shards);
-                if let Ok(Err(error)) = timeout(self.lease / 2, release).await {
+                let release =
+                    self.me.store.release(&self.me.group, &self.me.presence.member, &shards);
+                if let Ok(Err(error)) = timeout(self.me.lease / 2, release).await {
                     tracing::debug!("a lease was not released and is left to expire: {error}");
                 }
             }
@@ -116,9 +101,9 @@ impl Keeper {
         self.renewed = started;
         self.lose(lost).await;
 
-        self.store.announce(&self.group, &self.presence, self.lease).await?;
-        let members = self.store.members(&self.group).await?;
-        let mut room = quotas(&members, &self.presence.member);
+        self.me.renew().await?;
+        let members = presence::of_all(&*self.me.store, &self.me.group).await?;
+        let mut room = quotas(&members, &self.me.presence.member);
         let mut take_room = |shard: &ShardId| {
             let room = room.get_mut(shard.stream()).filter(|room| **room > 0);
             room.map(|room| *room -= 1).is_some()
@@ -135,10 +120,10 @@ impl Keeper {
         }
         let mut wanted = self.shards.clone();
         wanted.retain(|shard| !self.owned.contains(shard) && room.get(shard.stream()) > Some(&0));
-        let mut owners = self.store.owners(&self.group, &wanted).await?.into_iter();
+        let mut owners = self.me.store.owners(&self.me.group, &wanted).await?.into_iter();
         wanted.retain(|shard| {
             // A lease in our own name is one whose reply was lost.
-            let free = owners.next().flatten().is_none_or(|owner| owner == self.presence.member);
+            let free = owners.next().flatten().is_none_or(|owner| owner == self.me.presence.member);
             let room = room.get_mut(shard.stream()).filter(|room| free && **room > 0);
             room.map(|room| *room -= 1).is_some()
         });
@@ -158,8 +143,8 @@ impl Keeper {
         if shards.is_empty() {
             return Ok(Default::default());
         }
-        let member = &self.presence.member;
-        let held = self.store.hold(&self.group, member, &shards, self.lease, acquire);
+        let member = &self.me.presence.member;
+        let held = self.me.store.hold(&self.me.group, member, &shards, self.me.lease, acquire);
         let mut held = held.await?.into_iter();
         Ok(shards.into_iter().partition(|_| held.next() == Some(true)))
     }

@@ -1,6 +1,7 @@
 //! Group membership for servers that have no group protocol, built on expiring leases.
 
 mod keeper;
+mod presence;
 mod quota;
 
 use std::{sync::Arc, time::Duration};
@@ -10,102 +11,23 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Change, Cursor, Membership, Subscription};
-use crate::{Error, ErrorKind, Result, ShardId, StreamName};
+use crate::{Error, ErrorKind, MemberInfo, Result, ShardId};
 use keeper::Keeper;
+pub(crate) use presence::Attendance;
+use presence::Presence;
 
-/// What a live member tells its group.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Presence {
-    /// The member's name.
-    pub member: String,
-    /// Whether it uses `balance=messages`.
-    pub work_queue: bool,
-    /// The streams that it reads, with their shard counts.
-    pub streams: Vec<(StreamName, u32)>,
-}
-
-impl Presence {
-    /// A member that has found none of its streams' shards so far.
-    pub fn of(subscription: &Subscription, work_queue: bool) -> Self {
-        let streams = subscription.streams.iter().map(|stream| (stream.clone(), 0)).collect();
-        Self { streams, ..Self::new(&subscription.member, work_queue) }
-    }
-
-    fn new(member: impl Into<String>, work_queue: bool) -> Self {
-        Self { member: member.into(), work_queue, streams: Vec::new() }
-    }
-
-    /// Whether the member reads `stream`.
-    pub fn reads(&self, stream: &StreamName) -> bool {
-        self.streams.iter().any(|(read, _)| read == stream)
-    }
-
-    /// The text to store. Its first word is the format version.
-    pub fn encode(&self) -> String {
-        let balance = if self.work_queue { "messages" } else { "shards" };
-        let streams = self.streams.iter();
-        streams.fold(format!("1 {balance}"), |text, (stream, shards)| {
-            text + &format!("\n{shards} {stream}")
-        })
-    }
-
-    /// Reads what [`encode`](Self::encode) made.
-    ///
-    /// # Errors
-    /// [`ErrorKind::Unsupported`] for another format.
-    pub fn decode(member: &str, text: &str) -> Result<Self> {
-        let parse = || {
-            let mut lines = text.split('\n');
-            let mut presence = match lines.next()? {
-                "1 messages" => Self::new(member, true),
-                "1 shards" => Self::new(member, false),
-                _ => return None,
-            };
-            for line in lines {
-                let (shards, stream) = line.split_once(' ')?;
-                let shards: u32 = shards.parse().ok()?;
-                presence.streams.push((stream.into(), shards.min(crate::stream::MAX_SHARDS)));
-            }
-            Some(presence)
-        };
-        parse().ok_or_else(|| {
-            let message =
-                format!("group member {member:?} uses a newer format; upgrade this program");
-            Error::new(ErrorKind::Unsupported, message)
-        })
-    }
-
-    /// Announces a member that is new to `group`.
-    ///
-    /// # Errors
-    /// [`ErrorKind::GroupInUse`] if live members balance in the other way.
-    pub async fn enter(&self, store: &dyn LeaseStore, group: &str, lease: Duration) -> Result<()> {
-        let members = store.members(group).await?;
-        let mut others = members.iter().filter(|other| other.work_queue != self.work_queue);
-        if others.any(|other| self.streams.iter().any(|(stream, _)| other.reads(stream))) {
-            let theirs = if self.work_queue { "shards" } else { "messages" };
-            let message = format!(
-                "group {group:?} has live members that use balance={theirs}; \
-                 use the same, or another group"
-            );
-            return Err(Error::new(ErrorKind::GroupInUse, message));
-        }
-        store.announce(group, self, lease).await
-    }
-}
-
-/// The storage under [`join_by_lease`]. Everything expires by the store's own clock.
+/// The storage for groups on a server that has no group protocol. Everything expires by the
+/// store's own clock. The fair division of shards is done above it.
 #[async_trait]
 pub trait LeaseStore: Send + Sync + 'static {
-    /// Records that a member is alive for the next `lease`.
-    async fn announce(&self, group: &str, presence: &Presence, lease: Duration) -> Result<()>;
+    /// Records that a member is alive for the next `lease`, with a text to show the others.
+    async fn announce(&self, group: &str, member: &str, text: &str, lease: Duration) -> Result<()>;
 
     /// Forgets a member.
     async fn withdraw(&self, group: &str, member: &str) -> Result<()>;
 
-    /// The live members.
-    async fn members(&self, group: &str) -> Result<Vec<Presence>>;
+    /// The live members, each with its text.
+    async fn members(&self, group: &str) -> Result<Vec<(String, String)>>;
 
     /// Who holds each shard.
     async fn owners(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<String>>>;
@@ -124,31 +46,25 @@ pub trait LeaseStore: Send + Sync + 'static {
     /// Ends each of these leases that `member` holds.
     async fn release(&self, group: &str, member: &str, shards: &[ShardId]) -> Result<()>;
 
-    /// Stores each position if `member` holds its shard, as one atomic step for each shard.
+    /// Stores each position if its shard is held by `owner`, or by nobody if that is `None`, as one
+    /// atomic step for each shard. Returns whether it was.
     async fn commit(
         &self,
         group: &str,
-        member: &str,
+        owner: Option<&str>,
         positions: &[(ShardId, Cursor)],
-    ) -> Result<()>;
+    ) -> Result<Vec<bool>>;
 }
 
-/// Joins the subscription's group. Members work out their fair shares from each other's
-/// [`Presence`], keep the shards they have as far as that allows, and take only free ones.
-///
-/// # Errors
-/// Those of the store, and of [`Presence::enter`].
-pub async fn join_by_lease(
+/// Members work out their fair shares from each other's presence, keep the shards that they have
+/// as far as that allows, and take only free ones.
+pub(super) async fn join(
     store: Arc<dyn LeaseStore>,
     subscription: &Subscription,
 ) -> Result<Box<dyn Membership>> {
-    let presence = Presence::of(subscription, false);
-    let lease = subscription.lease_or_default();
-    presence.enter(&*store, &subscription.group, lease).await?;
-
+    let attendance = Attendance::begin(store.clone(), subscription).await?;
     let (requests, inbox) = mpsc::channel(16);
     let (outbox, changes) = mpsc::channel(1024);
-    let keeper = Keeper::new(store.clone(), subscription, presence, outbox);
     Ok(Box::new(Leases {
         store,
         group: subscription.group.clone(),
@@ -156,8 +72,34 @@ pub async fn join_by_lease(
         shards: Vec::new(),
         requests,
         changes,
-        keeper: AbortOnDropHandle::new(tokio::spawn(keeper.run(inbox))),
+        keeper: AbortOnDropHandle::new(tokio::spawn(Keeper::new(attendance, outbox).run(inbox))),
     }))
+}
+
+/// Returns false, with nothing stored in their shards, if the group has live members.
+pub(super) async fn store_from_outside(
+    store: &dyn LeaseStore,
+    group: &str,
+    positions: &[(ShardId, Cursor)],
+) -> Result<bool> {
+    let members = presence::of_all(store, group).await?;
+    let is_read = |(shard, _): &(ShardId, _)| members.iter().any(|m| m.reads(shard.stream()));
+    Ok(!positions.iter().any(is_read)
+        && !store.commit(group, None, positions).await?.contains(&false))
+}
+
+pub(crate) async fn describe_members(
+    store: &dyn LeaseStore,
+    group: &str,
+    shards: &[ShardId],
+) -> Result<Vec<MemberInfo>> {
+    let owners = store.owners(group, shards).await?;
+    let describe = |(member, _): (String, String)| {
+        let owned = shards.iter().zip(&owners).filter(|(_, owner)| owner.as_ref() == Some(&member));
+        let owned = owned.map(|(shard, _)| shard.clone()).collect();
+        MemberInfo::new(member, owned)
+    };
+    Ok(store.members(group).await?.into_iter().map(describe).collect())
 }
 
 enum Request {
@@ -192,7 +134,7 @@ impl Membership for Leases {
     }
 
     async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<()> {
-        self.store.commit(&self.group, &self.member, positions).await
+        self.store.commit(&self.group, Some(&self.member), positions).await.map(drop)
     }
 
     async fn release(&mut self, shards: &[ShardId]) -> Result<()> {

@@ -50,7 +50,7 @@ mod tests {
             let streams: Vec<(StreamName, u32)> =
                 counts.iter().enumerate().map(|(i, &n)| (format!("s{i}").into(), n)).collect();
             let members: Vec<_> = (0..size)
-                .map(|i| Presence { streams: streams.clone(), ..Presence::new(format!("m{i}"), false) })
+                .map(|i| Presence::new(&format!("m{i}"), false, streams.clone()))
                 .collect();
             prop_assert_eq!(&Presence::decode("m0", &members[0].encode()).unwrap(), &members[0]);
 

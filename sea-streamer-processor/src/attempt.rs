@@ -1,0 +1,176 @@
+//! Calling the handler: retries first, then the failure policy.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::FutureExt;
+use sea_streamer_types::{BoxError, Error, ErrorKind, Message, Record, Result};
+
+use crate::{
+    Emitter, OnFailure, Summary,
+    emitter::{Emitted, Output},
+    handler::Handler,
+    settings::Settings,
+};
+
+const LONGEST_CAUSE: usize = 1000;
+
+pub(crate) struct Caller<H> {
+    pub(crate) handler: H,
+    pub(crate) settings: Settings,
+    /// The dead-letter stream, if there is one, is the last.
+    pub(crate) outputs: Arc<[Output]>,
+    pub(crate) input_servers: Vec<String>,
+}
+
+struct Failure {
+    attempts: usize,
+    cause: BoxError,
+}
+
+impl<H: Handler> Caller<H> {
+    /// What is to be written for these messages.
+    ///
+    /// # Errors
+    /// The processor must stop here.
+    pub(crate) async fn process(
+        &self,
+        input: usize,
+        messages: &[Message],
+    ) -> Result<(Emitted, Summary)> {
+        let failure = match self.call(messages, self.settings.retries).await {
+            Ok(done) => return Ok(done),
+            Err(failure) => failure,
+        };
+        if messages.len() == 1 || self.settings.on_failure == OnFailure::Stop {
+            return self.give_up(input, messages, failure);
+        }
+        let (mut emitted, mut summary) = (Emitted::new(), Summary::default());
+        for alone in messages.chunks(1) {
+            let (records, counts) = self.call(alone, 0).await.or_else(|last| {
+                self.give_up(
+                    input,
+                    alone,
+                    Failure { attempts: failure.attempts + 1, cause: last.cause },
+                )
+            })?;
+            emitted.extend(records);
+            summary += counts;
+        }
+        Ok((emitted, summary))
+    }
+
+    async fn call(
+        &self,
+        messages: &[Message],
+        retries: usize,
+    ) -> Result<(Emitted, Summary), Failure> {
+        let (mut pauses, mut attempts) = (None, 0);
+        loop {
+            attempts += 1;
+            let cause = match self.call_once(messages).await {
+                Ok(records) => {
+                    let (processed, emitted) = (messages.len() as u64, records.len() as u64);
+                    return Ok((records, Summary { processed, emitted, ..Summary::default() }));
+                }
+                Err(cause) => cause,
+            };
+            let (first, longest) = self.settings.backoff;
+            let plan = || {
+                ExponentialBuilder::new()
+                    .with_min_delay(first)
+                    .with_max_delay(longest)
+                    .with_max_times(retries)
+                    .build()
+            };
+            let Some(pause) =
+                pauses.get_or_insert_with(plan).next().filter(|_| !is_hopeless(&cause))
+            else {
+                return Err(Failure { attempts, cause });
+            };
+            tracing::warn!(
+                "the handler failed on {}, and is retried in {pause:?}: {cause}",
+                describe(messages)
+            );
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn call_once(&self, messages: &[Message]) -> Result<Emitted, BoxError> {
+        let mut out = Emitter::new(self.outputs.clone());
+        let call = AssertUnwindSafe(self.handler.call(messages, &mut out)).catch_unwind();
+        let returned = match self.settings.timeout {
+            Some(limit) => tokio::time::timeout(limit, call)
+                .await
+                .map_err(|_| format!("it took longer than {limit:?}"))?,
+            None => call.await,
+        };
+        returned.map_err(|panic| {
+            let words = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref().copied());
+            format!("it panicked: {}", words.unwrap_or("without a message"))
+        })??;
+        Ok(out.finish()?)
+    }
+
+    fn give_up(
+        &self,
+        input: usize,
+        messages: &[Message],
+        Failure { attempts, cause }: Failure,
+    ) -> Result<(Emitted, Summary)> {
+        let what =
+            format!("the handler failed on {} after {attempts} attempt(s)", describe(messages));
+        match (&self.settings.on_failure, messages) {
+            (OnFailure::Skip, [_]) => {
+                tracing::warn!("{what}, and it is skipped: {cause}");
+                Ok((Emitted::new(), Summary { skipped: 1, ..Summary::default() }))
+            }
+            (OnFailure::DeadLetter(_), [message]) => {
+                let letter = Record::from(message)
+                    .with_header("sea-streamer.origin.server", &self.input_servers[input])
+                    .with_header("sea-streamer.origin.stream", message.stream().as_str())
+                    .with_header("sea-streamer.origin.shard", message.shard().to_string())
+                    .with_header("sea-streamer.origin.sequence", message.sequence().to_string())
+                    .with_header("sea-streamer.attempts", attempts.to_string())
+                    .with_header(
+                        "sea-streamer.cause",
+                        cause.to_string().chars().take(LONGEST_CAUSE).collect::<String>(),
+                    );
+                let index = self.outputs.len() - 1;
+                let checked = self.outputs[index].backend.check_record(&letter);
+                checked.map_err(|error| {
+                    error.context(format_args!("{what}, and it cannot be a dead letter"))
+                })?;
+                tracing::warn!("{what}, and it goes to the dead-letter stream: {cause}");
+                Ok((vec![(index, letter)], Summary { dead_lettered: 1, ..Summary::default() }))
+            }
+            _ => Err(Error::new(ErrorKind::Handler, what)
+                .with_server(&self.input_servers[input])
+                .with_source(cause)),
+        }
+    }
+}
+
+/// The same bytes would fail in the same way again.
+fn is_hopeless(cause: &BoxError) -> bool {
+    cause.downcast_ref::<Error>().is_some_and(|error| {
+        !error.is_retryable()
+            && matches!(
+                error.kind(),
+                ErrorKind::InvalidData | ErrorKind::TooLarge | ErrorKind::Config
+            )
+    })
+}
+
+fn describe(messages: &[Message]) -> String {
+    match messages {
+        [first, .., last] => {
+            format!("messages {} to {} of {}", first.sequence(), last.sequence(), first.shard_id())
+        }
+        [only] => format!("message {} of {}", only.sequence(), only.shard_id()),
+        [] => "no message".to_owned(),
+    }
+}

@@ -1,0 +1,116 @@
+use std::{fmt, sync::Arc};
+
+use sea_streamer_types::{
+    Error, ErrorKind, Record, Result, StreamName,
+    backend::Backend,
+    codec::{Encoder, encode},
+};
+
+/// Half of what a transaction may hold.
+const LARGEST_OUTPUT: usize = 128 << 20;
+
+/// A stream that a processor writes.
+pub(crate) struct Output {
+    /// `None` for the dead-letter stream, which handlers cannot name.
+    pub(crate) name: Option<String>,
+    pub(crate) stream: StreamName,
+    pub(crate) backend: Arc<dyn Backend>,
+}
+
+/// Records, each with the index of its output.
+pub(crate) type Emitted = Vec<(usize, Record)>;
+
+/// The memory that holding a record takes, roughly.
+pub(crate) fn weight(record: &Record) -> usize {
+    256 + record.size()
+}
+
+/// Collects what one call of a handler sends, up to 128 MiB. Nothing is written unless the call
+/// succeeds, and a record that cannot be sent fails the call.
+pub struct Emitter {
+    outputs: Arc<[Output]>,
+    records: Emitted,
+    bytes: usize,
+    refusal: Option<Error>,
+}
+
+impl Emitter {
+    pub(crate) fn new(outputs: Arc<[Output]>) -> Self {
+        Self { outputs, records: Vec::new(), bytes: 0, refusal: None }
+    }
+
+    pub(crate) fn finish(self) -> Result<Emitted> {
+        self.refusal.map_or(Ok(self.records), Err)
+    }
+
+    /// Sends a record to the first output or, if the record names a stream, to the output of that name.
+    pub fn send(&mut self, record: impl Into<Record>) {
+        let record = record.into();
+        self.push(self.find(record.stream().map(StreamName::as_str)), record);
+    }
+
+    /// Sends a record to the output called `output`.
+    pub fn send_to(&mut self, output: &str, record: impl Into<Record>) {
+        self.push(self.find(Some(output)), record.into());
+    }
+
+    /// The record for a value that is meant for the first output.
+    ///
+    /// # Errors
+    /// The value cannot be encoded, or there is no output.
+    pub async fn encode<T: ?Sized>(&self, codec: &impl Encoder<T>, value: &T) -> Result<Record> {
+        encode(codec, value, &self.outputs[self.find(None)?].stream).await
+    }
+
+    /// The record for a value that is meant for the output called `output`, where
+    /// [`send`](Self::send) takes it.
+    ///
+    /// # Errors
+    /// The value cannot be encoded, or there is no such output.
+    pub async fn encode_for<T: ?Sized>(
+        &self,
+        output: &str,
+        codec: &impl Encoder<T>,
+        value: &T,
+    ) -> Result<Record> {
+        let stream = &self.outputs[self.find(Some(output))?].stream;
+        Ok(encode(codec, value, stream).await?.with_stream(output))
+    }
+
+    fn find(&self, wanted: Option<&str>) -> Result<usize> {
+        let names = || self.outputs.iter().map(|output| output.name.as_deref());
+        names().position(|name| name.is_some() && (wanted.is_none() || name == wanted)).ok_or_else(
+            || {
+                let known: Vec<_> = names().flatten().collect();
+                crate::wrong(match wanted {
+                    Some(name) => format!("there is no output {name:?}; the outputs are {known:?}"),
+                    None => "the processor has no output to send to".to_owned(),
+                })
+            },
+        )
+    }
+
+    fn push(&mut self, output: Result<usize>, record: Record) {
+        self.bytes = self.bytes.saturating_add(weight(&record));
+        let checked = output.and_then(|index| {
+            if self.bytes > LARGEST_OUTPUT {
+                return Err(Error::new(
+                    ErrorKind::TooLarge,
+                    "one call of a handler may emit 128 MiB at most",
+                ));
+            }
+            let Output { stream, backend, .. } = &self.outputs[index];
+            backend.check_record(&record).map(|()| index).map_err(|error| error.with_stream(stream))
+        });
+        match checked {
+            Ok(index) => self.records.push((index, record)),
+            Err(error) => _ = self.refusal.get_or_insert(error),
+        }
+    }
+}
+
+impl fmt::Debug for Emitter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Emitter").field("records", &self.records.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,263 @@
+//! Each input shard's life: taking it over, writing its output in order, and letting it go.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use sea_streamer_types::{Error, ErrorKind, Message, Mode, Result, ShardId, backend::Cursor};
+use tokio::task::JoinSet;
+
+use super::{Engine, inputs::Input};
+use crate::{
+    Summary,
+    sink::{Holding, Sink},
+    window::{Done, LaneId, Load},
+};
+
+/// Long enough for a member that has lost its shard to hear so, and not fence the new owner in turn.
+const PAUSE_BEFORE_REOPENING: Duration = Duration::from_secs(1);
+
+struct Lane {
+    input: usize,
+    shard: ShardId,
+    /// Under exactly-once, here unless it is being opened or written through.
+    holding: Option<Holding>,
+    is_writing: bool,
+    is_revoking: bool,
+}
+
+/// What a background task has done for a lane.
+pub(super) enum Report {
+    Opened(LaneId, Result<(Holding, Option<Cursor>)>),
+    Written { lane: LaneId, holding: Option<Holding>, load: Load, result: Result<Summary> },
+    Rested(LaneId),
+    Panicked,
+}
+
+pub(super) struct Lanes {
+    sink: Arc<Sink>,
+    lanes: BTreeMap<LaneId, Lane>,
+    by_shard: HashMap<(usize, ShardId), LaneId>,
+    last_id: LaneId,
+    writes: usize,
+    tasks: JoinSet<Report>,
+}
+
+impl Lanes {
+    pub(super) fn new(sink: Arc<Sink>) -> Self {
+        Self {
+            sink,
+            lanes: BTreeMap::new(),
+            by_shard: HashMap::new(),
+            last_id: 0,
+            writes: 0,
+            tasks: JoinSet::new(),
+        }
+    }
+
+    pub(super) fn input_of(&self, lane: LaneId) -> usize {
+        self.lanes.get(&lane).map_or(0, |lane| lane.input)
+    }
+
+    pub(super) fn are_writing(&self) -> bool {
+        self.writes > 0
+    }
+
+    /// A shard that is being opened may yet have messages to give, unless the processor is stopping.
+    pub(super) fn are_idle(&self, is_stopping: bool) -> bool {
+        self.tasks.is_empty() || is_stopping && !self.are_writing()
+    }
+
+    pub(super) async fn next_report(&mut self) -> Option<Report> {
+        Some(self.tasks.join_next().await?.unwrap_or(Report::Panicked))
+    }
+
+    pub(super) async fn close(mut self) -> Result<()> {
+        self.tasks.shutdown().await;
+        match Arc::into_inner(self.sink) {
+            Some(sink) => sink.close().await,
+            None => Ok(()),
+        }
+    }
+
+    fn find(&self, input: usize, shard: &ShardId) -> Option<LaneId> {
+        self.by_shard.get(&(input, shard.clone())).copied()
+    }
+
+    fn add(&mut self, input: usize, shard: ShardId) -> LaneId {
+        self.last_id += 1;
+        self.by_shard.insert((input, shard.clone()), self.last_id);
+        self.lanes.insert(
+            self.last_id,
+            Lane { input, shard, holding: None, is_writing: false, is_revoking: false },
+        );
+        self.last_id
+    }
+
+    fn open(&mut self, id: LaneId, input: usize, shard: ShardId) {
+        let sink = self.sink.clone();
+        self.tasks.spawn(async move {
+            match &*sink {
+                Sink::Transactions(sink) => Report::Opened(id, sink.take_over(input, &shard).await),
+                Sink::Producers(_) => Report::Rested(id),
+            }
+        });
+    }
+
+    fn are_transactional(&self) -> bool {
+        matches!(*self.sink, Sink::Transactions(_))
+    }
+}
+
+impl Engine {
+    pub(super) fn receive(&mut self, input: usize, messages: Vec<Message>) {
+        let mut current: Option<(ShardId, LaneId)> = None;
+        for message in messages {
+            let shard = message.shard_id();
+            let lane = match &current {
+                Some((known, lane)) if known == shard => *lane,
+                _ => {
+                    // Stdin and work queues announce no shards.
+                    let lane = self
+                        .lanes
+                        .find(input, shard)
+                        .unwrap_or_else(|| self.lanes.add(input, shard.clone()));
+                    current.insert((shard.clone(), lane)).1
+                }
+            };
+            self.window.push(lane, message);
+        }
+    }
+
+    pub(super) fn assign(&mut self, input: usize, shard: ShardId) {
+        self.revoke(input, &shard);
+        let id = self.lanes.add(input, shard.clone());
+        if self.lanes.are_transactional() {
+            self.hold_back(input, &shard);
+            self.lanes.open(id, input, shard);
+        }
+    }
+
+    /// Until its checkpoint is known, the shard must not be read.
+    fn hold_back(&mut self, input: usize, shard: &ShardId) {
+        if let Err(error) = self.inputs[input].consumer.pause_shard(shard) {
+            self.fail(error);
+        }
+    }
+
+    pub(super) fn begin_revoking(&mut self, input: usize, shard: &ShardId) {
+        if let Some(id) = self.lanes.find(input, shard) {
+            self.window.cut(id);
+            self.lanes.lanes.entry(id).and_modify(|lane| lane.is_revoking = true);
+        }
+    }
+
+    pub(super) fn revoke(&mut self, input: usize, shard: &ShardId) {
+        if let Some(id) = self.lanes.by_shard.remove(&(input, shard.clone())) {
+            self.lanes.lanes.remove(&id);
+            self.window.remove(id);
+        }
+    }
+
+    pub(super) fn cut_lanes(&mut self, of: impl Fn(&Input) -> bool) {
+        for (&id, _) in self.lanes.lanes.iter().filter(|(_, lane)| of(&self.inputs[lane.input])) {
+            self.window.cut(id);
+        }
+    }
+
+    /// Each lane has one write under way, and what is done meanwhile makes up the next.
+    pub(super) fn write_what_is_done(&mut self) {
+        for (&id, lane) in self.lanes.lanes.iter_mut().filter(|(_, lane)| !lane.is_writing) {
+            let consumer = &self.inputs[lane.input].consumer;
+            let Some((Done { messages, records, summary }, load)) = self.window.take_done(id)
+            else {
+                if lane.is_revoking && self.window.is_drained(id) {
+                    consumer.hand_over(&lane.shard);
+                }
+                continue;
+            };
+            lane.is_writing = true;
+            self.lanes.writes += 1;
+            let (sink, acker, mut holding) =
+                (self.lanes.sink.clone(), consumer.acker(), lane.holding.take());
+            self.lanes.tasks.spawn(async move {
+                let written = match messages.last() {
+                    Some(last) => sink.write(holding.as_mut(), records, last).await,
+                    None => Ok(()),
+                };
+                let result = written.map(|()| acker.ack_all(&messages)).map(|()| summary);
+                Report::Written { lane: id, holding, load, result }
+            });
+        }
+    }
+
+    pub(super) fn take_report(&mut self, report: Report) {
+        match report {
+            Report::Written { lane: id, holding, load, result } => {
+                self.lanes.writes -= 1;
+                self.window.written(load);
+                if let Some(lane) = self.lanes.lanes.get_mut(&id) {
+                    (lane.holding, lane.is_writing) = (holding, false);
+                }
+                match result {
+                    Ok(summary) => self.summary += summary,
+                    Err(error) => self.recover(id, error),
+                }
+            }
+            Report::Opened(id, Ok((holding, checkpoint))) => {
+                let Some(lane) = self.lanes.lanes.get_mut(&id) else { return };
+                lane.holding = Some(holding);
+                let input = &mut self.inputs[lane.input];
+                input.consumer.resume_at(&lane.shard, checkpoint);
+                input.consumer.resume_shard(&lane.shard);
+                input.has_ended &= self.deadline.is_some();
+            }
+            Report::Opened(id, Err(error)) => self.recover(id, error),
+            Report::Rested(id) => {
+                let Some(Lane { input, shard, is_revoking: false, .. }) = self.lanes.lanes.get(&id)
+                else {
+                    return;
+                };
+                if self.inputs[*input].consumer.assignment().contains(shard) {
+                    self.lanes.open(id, *input, shard.clone());
+                }
+            }
+            Report::Panicked => {
+                self.fail(Error::new(ErrorKind::Backend, "a backend panicked"));
+                self.deadline = Some(tokio::time::Instant::now());
+            }
+        }
+    }
+
+    /// Drops the lane's work. Under exactly-once the shard then starts again from its checkpoint.
+    fn recover(&mut self, id: LaneId, error: Error) {
+        let Some(Lane { input, shard, is_revoking, .. }) = self.lanes.lanes.remove(&id) else {
+            // The shard has moved on. Only a producer that has failed matters to the others.
+            if !self.lanes.are_transactional() {
+                self.fail(error);
+            }
+            return;
+        };
+        self.revoke(input, &shard);
+        let is_in_doubt = match error.kind() {
+            // Without a group to say who is right, the later instance is.
+            ErrorKind::Fenced => self.inputs[input].consumer.mode() == Mode::Balanced,
+            kind => kind == ErrorKind::OutcomeUnknown || error.is_retryable(),
+        };
+        if !self.lanes.are_transactional() || !is_in_doubt {
+            return self.fail(error);
+        }
+        tracing::warn!("{shard} goes on from its checkpoint, after: {error}");
+        self.hold_back(input, &shard);
+        let id = self.lanes.add(input, shard.clone());
+        if is_revoking {
+            return self.begin_revoking(input, &shard);
+        }
+        self.lanes.tasks.spawn(async move {
+            tokio::time::sleep(PAUSE_BEFORE_REOPENING).await;
+            Report::Rested(id)
+        });
+    }
+}

@@ -1,0 +1,237 @@
+//! The loop: receive, call the handler, write, acknowledge.
+
+mod inputs;
+mod lanes;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use sea_streamer_types::{Error, ErrorKind, Event, Message, Result};
+use tokio::time::{Instant, sleep_until};
+
+use crate::{
+    Processor, Summary,
+    attempt::Caller,
+    handler::Handler,
+    plan::Plan,
+    settings::Settings,
+    sink::Sink,
+    stop::Stop,
+    window::{Done, JobId, Window},
+};
+use inputs::Inputs;
+use lanes::Lanes;
+
+/// How long handlers that never wait may run before writes, inputs and signals get their turn.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+/// Even after the deadline, acknowledgements get this long to be committed.
+const LEAST_TIME_TO_CLOSE: Duration = Duration::from_secs(2);
+
+struct Engine {
+    settings: Settings,
+    inputs: Inputs,
+    lanes: Lanes,
+    window: Window,
+    summary: Summary,
+    /// Set once the processor is stopping.
+    deadline: Option<Instant>,
+    failure: Option<Error>,
+    loss: Option<Error>,
+}
+
+pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<Summary> {
+    let starting = async {
+        let plan = Plan::make(&processor).await?;
+        plan.check_guarantee()?;
+        let sink = Sink::open(&plan).await?;
+        Ok::<_, Error>((Inputs::subscribe(&plan, &processor.options).await?, sink, plan))
+    };
+    let Some(started) =
+        processor.shutdown.clone().unwrap_or_default().run_until_cancelled(starting).await
+    else {
+        return Ok(Summary::default());
+    };
+    let (inputs, sink, plan) = started?;
+    let stop = Stop::new(processor.shutdown)?;
+
+    let settings = processor.settings;
+    let caller = Caller {
+        handler,
+        settings: settings.clone(),
+        outputs: plan.outputs.clone(),
+        input_servers: inputs.servers(),
+    };
+    let mut engine = Engine {
+        window: Window::new(&settings),
+        lanes: Lanes::new(Arc::new(sink)),
+        settings,
+        inputs,
+        summary: Summary::default(),
+        deadline: None,
+        failure: None,
+        loss: None,
+    };
+    engine.serve(&caller, stop).await;
+    match engine.close().await {
+        // As with `| head`, the only reader has had all that it wanted.
+        (summary, Err(error))
+            if error.kind() == ErrorKind::BrokenPipe && plan.outputs.len() == 1 =>
+        {
+            Ok(summary)
+        }
+        (summary, result) => result.map(|()| summary),
+    }
+}
+
+async fn work<H: Handler>(
+    caller: &Caller<H>,
+    input: usize,
+    job: JobId,
+    messages: Vec<Message>,
+) -> (JobId, Result<Done>) {
+    let handled = caller.process(input, &messages).await;
+    (job, handled.map(|(records, summary)| Done { messages, records, summary }))
+}
+
+impl Engine {
+    async fn serve<H: Handler>(&mut self, caller: &Caller<H>, mut stop: Stop) {
+        let mut running = FuturesUnordered::new();
+        let mut was_asked_to_stop = false;
+        loop {
+            let slice_end = Instant::now() + TIME_SLICE;
+            let mut batch_due = None;
+            loop {
+                while running.len() < self.settings.concurrency && self.may_start(running.len()) {
+                    match self.window.start(self.window.room() > 0 && !self.inputs.have_ended()) {
+                        Ok((job, messages)) => {
+                            running.push(work(caller, self.lanes.input_of(job.lane), job, messages))
+                        }
+                        Err(due) => {
+                            batch_due = due;
+                            break;
+                        }
+                    }
+                }
+                match (Instant::now() < slice_end).then(|| running.next().now_or_never()) {
+                    Some(Some(Some((job, result)))) => self.finish_job(job, result),
+                    _ => break,
+                }
+            }
+            self.write_what_is_done();
+            if self.inputs.have_ended()
+                && self.window.in_flight() == 0
+                && self.lanes.are_idle(self.deadline.is_some())
+            {
+                return;
+            }
+
+            tokio::task::consume_budget().await;
+            let (room, appetite) = (self.window.room(), self.appetite());
+            let wake_at = [batch_due, self.deadline].into_iter().flatten().min();
+            tokio::select! {
+                Some((job, result)) = running.next() => self.finish_job(job, result),
+                Some(report) = self.lanes.next_report() => self.take_report(report),
+                (input, event) = self.inputs.next_event(room, appetite) => self.take_event(input, event),
+                () = stop.requested() => match std::mem::replace(&mut was_asked_to_stop, true) {
+                    false => self.drain(),
+                    true => self.deadline = Some(Instant::now()),
+                },
+                () = sleep_until(wake_at.unwrap_or(slice_end)), if wake_at.is_some() => {}
+            }
+            if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                let message = format!(
+                    "stopped before {} message(s) were done, because draining took too long or was interrupted",
+                    self.window.in_flight()
+                );
+                self.failure.get_or_insert(Error::new(ErrorKind::OutcomeUnknown, message));
+                return;
+            }
+        }
+    }
+
+    /// A backlog of output holds jobs back, unless only another job can get it moving.
+    fn may_start(&self, running: usize) -> bool {
+        !self.window.has_output_backlog() || running == 0 && !self.lanes.are_writing()
+    }
+
+    /// How much to take from a work queue: other workers could be doing what waits here.
+    fn appetite(&self) -> usize {
+        let per_call = self.settings.batching.map_or(1, |(max, _)| max);
+        self.settings.concurrency.saturating_mul(per_call).saturating_sub(self.window.unfinished())
+    }
+
+    fn finish_job(&mut self, job: JobId, result: Result<Done>) {
+        match result {
+            Ok(done) => self.window.finish(job, done),
+            Err(error) if self.window.fail(job) => self.fail(error),
+            // Its shard has moved on, so the failure is the next owner's to meet.
+            Err(_) => {}
+        }
+    }
+
+    fn take_event(&mut self, input: usize, event: Result<Option<Event>>) {
+        match event {
+            Ok(Some(Event::Messages(messages))) => self.receive(input, messages),
+            Ok(Some(Event::Assigned(shard))) if self.deadline.is_none() => {
+                self.assign(input, shard)
+            }
+            Ok(Some(Event::Revoking(shard))) => self.begin_revoking(input, &shard),
+            Ok(Some(Event::Revoked(shard))) => self.revoke(input, &shard),
+            Ok(Some(_)) => {}
+            Ok(None) => self.inputs[input].has_ended = true,
+            Err(error) if error.kind() == ErrorKind::DataLoss => {
+                tracing::error!("{error}");
+                self.loss.get_or_insert(error.context("messages were lost on the way"));
+            }
+            Err(error) => {
+                self.inputs[input].has_ended = true;
+                self.failure.get_or_insert(error);
+                // What came before a bad line is still good, however long it takes.
+                self.stop_receiving();
+            }
+        }
+    }
+
+    fn stop_receiving(&mut self) {
+        self.inputs.stop();
+        self.cut_lanes(|input| input.is_resumable);
+    }
+
+    /// Stops taking input. What cannot be read again is still finished, and the rest only if begun.
+    fn drain(&mut self) {
+        self.deadline.get_or_insert(Instant::now() + self.settings.drain_timeout);
+        self.stop_receiving();
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+        self.drain();
+        self.cut_lanes(|_| true);
+        self.inputs.abandon();
+    }
+
+    async fn close(self) -> (Summary, Result<()>) {
+        let Self { inputs, lanes, summary, deadline, failure, loss, .. } = self;
+        let closing = async {
+            let (outputs, inputs) = tokio::join!(lanes.close(), inputs.close());
+            outputs.and(inputs)
+        };
+        let closed = match deadline {
+            None => closing.await,
+            Some(deadline) => {
+                let late = |_| {
+                    Err(Error::new(
+                        ErrorKind::OutcomeUnknown,
+                        "the last commit was not confirmed in time",
+                    ))
+                };
+                let deadline = deadline.max(Instant::now() + LEAST_TIME_TO_CLOSE);
+                tokio::time::timeout_at(deadline, closing).await.unwrap_or_else(late)
+            }
+        };
+        // A reader that has gone is the least of troubles, and must not hide a loss.
+        let failure =
+            failure.filter(|error| error.kind() != ErrorKind::BrokenPipe || loss.is_none());
+        (summary, failure.or(loss).map_or(closed, Err))
+    }
+}

@@ -1,0 +1,25 @@
+//! Runs a handler between streams. You write the function; this owns the loop, the order of flushing
+//! and acknowledging, concurrency, retries and shutdown. Start at [`Processor`].
+
+mod attempt;
+mod checkpoint;
+mod emitter;
+mod engine;
+mod handler;
+mod plan;
+mod processor;
+mod reset;
+mod settings;
+mod sink;
+mod stop;
+mod window;
+
+pub use emitter::Emitter;
+pub use processor::Processor;
+pub use settings::{Guarantee, OnFailure, Summary};
+pub use stop::Signals;
+pub use tokio_util::sync::CancellationToken;
+
+fn wrong(message: impl Into<String>) -> sea_streamer_types::Error {
+    sea_streamer_types::Error::new(sea_streamer_types::ErrorKind::Config, message)
+}

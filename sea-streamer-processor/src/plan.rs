@@ -1,0 +1,158 @@
+//! Connects a processor's URLs, and refuses a guarantee that they cannot keep. Nothing is
+//! subscribed to or written before that.
+
+use std::sync::Arc;
+
+use sea_streamer_socket::SeaStreamer;
+use sea_streamer_types::{
+    Capability, Error, ErrorKind, Mode, Result, StreamUrl, Streamer, TaskOptions,
+    backend::Subscription,
+};
+
+use crate::{Guarantee, OnFailure, Processor, emitter::Output, wrong};
+
+/// These matter to a producer, but not to how a transaction reaches its server.
+const PER_STREAM_OPTIONS: [&str; 5] =
+    ["buffer", "close_timeout", "delivery_timeout", "file", "shards"];
+
+pub(crate) struct Plan {
+    pub(crate) guarantee: Guarantee,
+    pub(crate) inputs: Vec<(SeaStreamer, Subscription)>,
+    pub(crate) outputs: Arc<[Output]>,
+    /// One for each of the outputs.
+    pub(crate) output_streamers: Vec<SeaStreamer>,
+}
+
+impl Plan {
+    pub(crate) async fn make(processor: &Processor) -> Result<Self> {
+        let mut guarantees = Vec::new();
+        let mut inputs = Vec::new();
+        for url in &processor.inputs {
+            let url: StreamUrl = url.parse()?;
+            guarantees.extend(url.option::<Guarantee>("guarantee")?);
+            let streamer = processor.registry.connect_url(url).await?;
+            let subscription = Subscription::of(&*streamer.backend(), processor.options.clone())?;
+            if subscription.auto_ack {
+                return Err(wrong(
+                    "a processor acknowledges input when its output is written; remove ack=auto",
+                ));
+            }
+            inputs.push((streamer, subscription));
+        }
+        if inputs.is_empty() {
+            return Err(wrong("a processor needs an input"));
+        }
+        if guarantees.windows(2).any(|pair| pair[0] != pair[1]) {
+            return Err(wrong("the inputs' URLs differ in guarantee=, and a processor has one"));
+        }
+
+        let (mut outputs, mut output_streamers) = (Vec::<Output>::new(), Vec::new());
+        for (name, url) in &processor.outputs {
+            let streamer = processor.registry.connect(url).await?;
+            let streams = if name.is_some() {
+                vec![streamer.url_stream()?]
+            } else {
+                streamer.url_streams()?
+            };
+            for stream in streams {
+                let name = Some(name.clone().unwrap_or(stream.to_string()));
+                if let Some(name) =
+                    name.as_ref().filter(|_| outputs.iter().any(|output| output.name == name))
+                {
+                    return Err(wrong(format!(
+                        "two outputs are called {name:?}; tell them apart with named_output"
+                    )));
+                }
+                outputs.push(Output { name, stream, backend: streamer.backend() });
+                output_streamers.push(streamer.clone());
+            }
+        }
+        if let OnFailure::DeadLetter(url) = &processor.settings.on_failure {
+            let streamer = processor.registry.connect(url).await?;
+            outputs.push(Output {
+                name: None,
+                stream: streamer.url_stream()?,
+                backend: streamer.backend(),
+            });
+            output_streamers.push(streamer);
+        }
+        let guarantee = guarantees.pop().or(processor.guarantee).unwrap_or(Guarantee::AtLeastOnce);
+        Ok(Self { guarantee, inputs, outputs: outputs.into(), output_streamers })
+    }
+
+    pub(crate) fn check_guarantee(&self) -> Result<()> {
+        if self.guarantee == Guarantee::ExactlyOnce {
+            return self.obstacle_to_exactly_once().map_or(Ok(()), |obstacle| {
+                Err(Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}")))
+            });
+        }
+        for (streamer, subscription) in &self.inputs {
+            if subscription.mode == Mode::RealTime
+                && streamer.capabilities().has(Capability::Replay)
+            {
+                tracing::warn!(
+                    "{:?} is read without a group, so no position is stored and a restart skips \
+                     messages or repeats them; add group=NAME",
+                    subscription.streams
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn obstacle_to_exactly_once(&self) -> Option<String> {
+        let mut tasks = std::collections::HashSet::new();
+        for (streamer, subscription) in &self.inputs {
+            if !streamer.capabilities().has(Capability::Replay) {
+                return Some(format!(
+                    "needs input that can be read again, and {} cannot; use a sqlite:// file, or at-least-once",
+                    streamer.server()
+                ));
+            } else if subscription.mode == Mode::RealTime {
+                return Some("needs a group, which names its checkpoints; add group=NAME".into());
+            } else if subscription.work_queue {
+                return Some("needs each shard read in order, which balance=messages gives up; use balance=shards".into());
+            } else if let Some(stream) =
+                subscription.streams.iter().find(|&s| !tasks.insert((&subscription.group, s)))
+            {
+                return Some(format!(
+                    "cannot tell two inputs called {stream:?} apart; give them different groups"
+                ));
+            }
+        }
+        let Some(first) = self.output_streamers.first() else {
+            return Some("keeps its checkpoints with its output, so it needs one".into());
+        };
+        let settings = |streamer: &SeaStreamer| {
+            let url = streamer.backend().address().url().clone();
+            let own = url.options().filter(|(name, _)| !PER_STREAM_OPTIONS.contains(name));
+            own.map(|(name, value)| format!("{name}={value}"))
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        self.output_streamers.iter().find_map(|other| {
+            Some(if !other.capabilities().has(Capability::Transactions) {
+                format!("needs output with transactions, and {} has none; use a sqlite:// file, or at-least-once", other.server())
+            } else if other.server() != first.server() {
+                format!(
+                    "needs all outputs, dead letters too, on one server, not on both {} and {}; \
+                     write to one, and relay from there",
+                    first.server(),
+                    other.server()
+                )
+            } else if settings(other) != settings(first) {
+                "writes all outputs over one connection; give their URLs the same options".into()
+            } else {
+                return None;
+            })
+        })
+    }
+
+    pub(crate) fn task_options(&self) -> Result<TaskOptions> {
+        self.outputs.iter().try_fold(TaskOptions::new(), |options, output| {
+            let shards = output.backend.address().url().option("shards")?;
+            Ok(shards
+                .into_iter()
+                .fold(options, |options, shards| options.shards(&output.stream, shards)))
+        })
+    }
+}

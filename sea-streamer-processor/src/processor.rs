@@ -1,0 +1,204 @@
+use std::{fmt, marker::PhantomData, time::Duration};
+
+use sea_streamer_socket::Registry;
+use sea_streamer_types::{BoxError, ConsumerOptions, Message, Position, Result, codec::Decoder};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Emitter, Guarantee, OnFailure, Summary, engine,
+    handler::{PerBatch, PerMessage, PerValue},
+    settings::Settings,
+};
+
+/// Far above any real wait, and low enough that no deadline overflows.
+const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
+
+/// Reads inputs, calls a handler, and writes what it emits.
+///
+/// Handlers run inside the future that `run` returns, so they may borrow, and they share one thread:
+/// hand blocking or heavy work to `tokio::task::spawn_blocking`.
+#[derive(Clone, Default)]
+#[must_use = "a processor does nothing until it is run"]
+pub struct Processor {
+    pub(crate) inputs: Vec<String>,
+    pub(crate) outputs: Vec<(Option<String>, String)>,
+    pub(crate) options: ConsumerOptions,
+    pub(crate) guarantee: Option<Guarantee>,
+    pub(crate) registry: Registry,
+    pub(crate) shutdown: Option<CancellationToken>,
+    pub(crate) settings: Settings,
+}
+
+impl Processor {
+    /// A processor with no input or output yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the streams of a URL as input.
+    pub fn input(mut self, url: impl Into<String>) -> Self {
+        self.inputs.push(url.into());
+        self
+    }
+
+    /// Adds the streams of a URL as outputs, each under its stream's name. The first output of all
+    /// is where [`Emitter::send`] goes.
+    pub fn output(mut self, url: impl Into<String>) -> Self {
+        self.outputs.push((None, url.into()));
+        self
+    }
+
+    /// Adds an output under a name of the program's own, which stays when the URL changes.
+    pub fn named_output(mut self, name: impl Into<String>, url: impl Into<String>) -> Self {
+        self.outputs.push((Some(name.into()), url.into()));
+        self
+    }
+
+    /// The group for inputs whose URL names none. It is also the application's name.
+    pub fn group(mut self, group: impl Into<String>) -> Self {
+        self.options = self.options.group(group);
+        self
+    }
+
+    /// Options for every input, which its URL overrides. They replace an earlier [`group`](Self::group).
+    pub fn input_options(mut self, options: ConsumerOptions) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// `guarantee=` on an input's URL overrides this. Default: [`Guarantee::AtLeastOnce`].
+    pub fn guarantee(mut self, guarantee: Guarantee) -> Self {
+        self.guarantee = Some(guarantee);
+        self
+    }
+
+    /// How many handler calls may be under way at once. Messages with the same key still take turns,
+    /// and each shard's output keeps the order of its input. Default: 1.
+    pub fn concurrency(mut self, calls: usize) -> Self {
+        self.settings.concurrency = calls.max(1);
+        self
+    }
+
+    /// How many messages may be between receipt and acknowledgement. Their bytes are bounded too,
+    /// at 16 MiB. Default: 10,000.
+    pub fn max_in_flight(mut self, messages: usize) -> Self {
+        self.settings.max_in_flight = messages.max(1);
+        self
+    }
+
+    /// How often a failed call is repeated. Data that is invalid or too large is not. Default: 2.
+    pub fn retries(mut self, retries: usize) -> Self {
+        self.settings.retries = retries;
+        self
+    }
+
+    /// The pause before the first retry, which doubles up to `longest`. Default: 100 ms to 10 s.
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        self.settings.backoff = (first.min(LONGEST_WAIT), longest.min(LONGEST_WAIT));
+        self
+    }
+
+    /// How long one call may take before it is cancelled and counts as failed. Default: no limit.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.settings.timeout = Some(limit);
+        self
+    }
+
+    /// Default: [`OnFailure::Stop`].
+    pub fn on_failure(mut self, policy: OnFailure) -> Self {
+        self.settings.on_failure = policy;
+        self
+    }
+
+    /// Drains when `token` is cancelled, and leaves signals alone. Without this, the processor
+    /// handles SIGINT and SIGTERM, and they no longer end the process by themselves.
+    pub fn shutdown_on(mut self, token: CancellationToken) -> Self {
+        self.shutdown = Some(token);
+        self
+    }
+
+    /// How long work under way gets to finish at a shutdown or a failure. Default: 30 seconds.
+    pub fn drain_timeout(mut self, limit: Duration) -> Self {
+        self.settings.drain_timeout = limit.min(LONGEST_WAIT);
+        self
+    }
+
+    /// The backends that URLs may name. Default: the built-in ones.
+    pub fn registry(mut self, registry: Registry) -> Self {
+        self.registry = registry;
+        self
+    }
+
+    /// Calls `handler` for each message, until the inputs end or a shutdown has drained.
+    ///
+    /// An error, a panic or a timeout is a failure, and what that call emitted is discarded.
+    ///
+    /// # Errors
+    /// - At start-up: a bad URL, a server that refuses, or a guarantee that cannot be kept.
+    /// - [`Handler`](sea_streamer_types::ErrorKind::Handler) under [`OnFailure::Stop`].
+    /// - An input or output has failed for good, or the drain took too long.
+    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if retention took unread
+    ///   messages on the way. That is logged when it is found, and processing goes on.
+    ///
+    /// # Cancel safety
+    /// Dropping the future is like a crash: the guarantee holds.
+    pub async fn run(
+        self,
+        handler: impl AsyncFn(&Message, &mut Emitter) -> Result<(), BoxError>,
+    ) -> Result<Summary> {
+        engine::run(self, PerMessage(handler)).await
+    }
+
+    /// Like [`run`](Self::run), with each payload decoded. A tombstone's value is `None`, and a
+    /// payload that does not decode is a failure.
+    ///
+    /// # Errors
+    /// As for `run`.
+    pub async fn run_typed<T>(
+        self,
+        codec: impl Decoder<T>,
+        handler: impl AsyncFn(Option<T>, &Message, &mut Emitter) -> Result<(), BoxError>,
+    ) -> Result<Summary> {
+        engine::run(self, PerValue(codec, handler, PhantomData)).await
+    }
+
+    /// Like [`run`](Self::run), for up to `max` messages of one shard at a time. A batch waits up to
+    /// `linger` to fill, and a shard's batches take turns.
+    ///
+    /// Before anything is skipped or dead-lettered, each message of a failed batch is tried alone.
+    ///
+    /// # Errors
+    /// As for `run`.
+    pub async fn run_batches(
+        mut self,
+        max: usize,
+        linger: Duration,
+        handler: impl AsyncFn(&[Message], &mut Emitter) -> Result<(), BoxError>,
+    ) -> Result<Summary> {
+        self.settings.batching = Some((max.max(1), linger.min(LONGEST_WAIT)));
+        self.settings.max_in_flight = self.settings.max_in_flight.max(max);
+        engine::run(self, PerBatch(handler)).await
+    }
+
+    /// Makes the application process its inputs again from `position`: forgets its checkpoints and
+    /// moves its groups. Output that it has written stays. Stop all its instances first.
+    ///
+    /// # Errors
+    /// An input has no group, or [`GroupInUse`](sea_streamer_types::ErrorKind::GroupInUse).
+    ///
+    /// # Cancel safety
+    /// If it is cancelled or fails, call it again.
+    pub async fn reset(self, position: Position) -> Result<()> {
+        crate::reset::run(self, position).await
+    }
+}
+
+/// Leaves the URLs out, because they may hold passwords.
+impl fmt::Debug for Processor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Processor")
+            .field("guarantee", &self.guarantee)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,99 @@
+use std::{ops::AddAssign, time::Duration};
+
+use sea_streamer_types::{Result, backend::OptionValue};
+
+/// What a [`Processor`](crate::Processor) promises of its output.
+///
+/// Under either, a handler may run more than once for a message, so its own side effects may repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Guarantee {
+    /// Input is acknowledged only when its output is durable. A crash may repeat output.
+    AtLeastOnce,
+    /// Output and the input's position commit in one transaction, so output is written once.
+    ExactlyOnce,
+}
+
+impl OptionValue for Guarantee {
+    fn parse(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "at-least-once" => Ok(Self::AtLeastOnce),
+            "exactly-once" => Ok(Self::ExactlyOnce),
+            _ => Err(crate::wrong(format!("{text:?} is not one of at-least-once, exactly-once"))),
+        }
+    }
+}
+
+/// What happens to a message when its retries are used up.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Finish the messages before it, leave it unacknowledged, and return the error.
+    Stop,
+    /// Log it and go on.
+    Skip,
+    /// Send it to this URL, with headers that say where it came from and why it failed, and go on.
+    DeadLetter(String),
+}
+
+/// Leaves the URL out, because it may hold a password.
+impl std::fmt::Debug for OnFailure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Stop => "Stop",
+            Self::Skip => "Skip",
+            Self::DeadLetter(_) => "DeadLetter",
+        })
+    }
+}
+
+/// What a run got done. It counts only work whose output was written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Input messages that the handler succeeded on.
+    pub processed: u64,
+    /// Messages that it emitted.
+    pub emitted: u64,
+    /// Input messages that failed and were skipped.
+    pub skipped: u64,
+    /// Input messages that failed and went to the dead-letter stream.
+    pub dead_lettered: u64,
+}
+
+impl AddAssign for Summary {
+    fn add_assign(&mut self, other: Self) {
+        self.processed += other.processed;
+        self.emitted += other.emitted;
+        self.skipped += other.skipped;
+        self.dead_lettered += other.dead_lettered;
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) concurrency: usize,
+    pub(crate) max_in_flight: usize,
+    /// The largest micro-batch, and how long one waits to fill.
+    pub(crate) batching: Option<(usize, Duration)>,
+    pub(crate) retries: usize,
+    pub(crate) backoff: (Duration, Duration),
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) on_failure: OnFailure,
+    pub(crate) drain_timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            concurrency: 1,
+            max_in_flight: 10_000,
+            batching: None,
+            retries: 2,
+            backoff: (Duration::from_millis(100), Duration::from_secs(10)),
+            timeout: None,
+            on_failure: OnFailure::Stop,
+            drain_timeout: Duration::from_secs(30),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Makes output durable, in the way that each guarantee needs.
+
+use std::{collections::HashSet, sync::Arc};
+
+use sea_streamer_socket::SeaStreamer;
+use sea_streamer_types::{
+    Message, Producer, ProducerOptions, Result, ShardId, Streamer, Task, TaskOptions,
+    backend::{Backend, Cursor},
+};
+
+use crate::{
+    Guarantee, checkpoint,
+    emitter::{Emitted, Output},
+    plan::Plan,
+};
+
+pub(crate) enum Sink {
+    /// One for each output.
+    Producers(Vec<Producer>),
+    Transactions(Transactions),
+}
+
+pub(crate) struct Transactions {
+    server: SeaStreamer,
+    options: TaskOptions,
+    outputs: Arc<[Output]>,
+    inputs: Vec<Input>,
+}
+
+struct Input {
+    backend: Arc<dyn Backend>,
+    group: String,
+    /// Shards whose group position was last stored by something other than such a processor.
+    moved_by_others: HashSet<ShardId>,
+}
+
+/// The right to write one input shard's output.
+pub(crate) struct Holding {
+    task: Task,
+    identity: String,
+}
+
+impl Sink {
+    pub(crate) async fn open(plan: &Plan) -> Result<Self> {
+        // Under either guarantee, this finds a bad name or shard count before any input is taken.
+        let mut producers = Vec::new();
+        for (streamer, output) in plan.output_streamers.iter().zip(&*plan.outputs) {
+            producers.push(streamer.producer(&output.stream, ProducerOptions::new()).await?);
+        }
+        let (Guarantee::ExactlyOnce, Some(server)) =
+            (plan.guarantee, plan.output_streamers.first())
+        else {
+            return Ok(Self::Producers(producers));
+        };
+        let mut inputs = Vec::new();
+        for (streamer, subscription) in &plan.inputs {
+            let (backend, group) = (streamer.backend(), subscription.group.clone());
+            let shards = existing_shards(&*backend).await?;
+            let positions = shards.iter().zip(backend.positions(&group, &shards).await?);
+            let moved = positions
+                .filter(|(_, position)| position.is_some_and(|position| !position.is_mirror));
+            inputs.push(Input {
+                moved_by_others: moved.map(|(shard, _)| shard.clone()).collect(),
+                backend,
+                group,
+            });
+        }
+        let (server, options, outputs) =
+            (server.clone(), plan.task_options()?, plan.outputs.clone());
+        Ok(Self::Transactions(Transactions { server, options, outputs, inputs }))
+    }
+
+    /// Writes the output of messages up to `last`. With transactions, `holding` is that of their shard.
+    pub(crate) async fn write(
+        &self,
+        holding: Option<&mut Holding>,
+        records: Emitted,
+        last: &Message,
+    ) -> Result<()> {
+        match (self, holding) {
+            (Self::Transactions(sink), Some(Holding { task, identity })) => {
+                let mut transaction = task.begin();
+                for (output, record) in records {
+                    transaction.send(&sink.outputs[output].stream, record)?;
+                }
+                transaction
+                    .put(checkpoint::KEY, checkpoint::encode(identity, Cursor::after(last)))?;
+                transaction.commit().await.map(drop)
+            }
+            (Self::Transactions(sink), None) => Err(sink.server.backend().address().fenced()),
+            (Self::Producers(producers), _) => {
+                let mut is_used = vec![false; producers.len()];
+                for (output, record) in records {
+                    let producer = &producers[output];
+                    let record = match (record.stream(), producer.stream()) {
+                        (Some(_), Some(stream)) => record.with_stream(stream),
+                        _ => record,
+                    };
+                    producer.send(record).await?;
+                    is_used[output] = true;
+                }
+                for (producer, _) in producers.iter().zip(is_used).filter(|(_, is_used)| *is_used) {
+                    producer.flush().await?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub(crate) async fn close(self) -> Result<()> {
+        let Self::Producers(producers) = self else { return Ok(()) };
+        futures::future::join_all(producers.into_iter().map(Producer::close))
+            .await
+            .into_iter()
+            .collect()
+    }
+}
+
+impl Transactions {
+    /// Fences the shard's earlier holder, and reads the checkpoint, which settles any commit in doubt.
+    pub(crate) async fn take_over(
+        &self,
+        input: usize,
+        shard: &ShardId,
+    ) -> Result<(Holding, Option<Cursor>)> {
+        let Input { backend, group, moved_by_others } = &self.inputs[input];
+        let identity = backend.stream_identity(shard.stream()).await?;
+        let mut task = self
+            .server
+            .open_task(group, &checkpoint::task_name(shard), self.options.clone())
+            .await?;
+        let cursor = match task.table().await?.get(checkpoint::KEY.as_bytes()) {
+            Some(row) => Some(checkpoint::verify(row, &**backend, &identity, shard).await?),
+            None => None,
+        };
+        if cursor.is_some() && moved_by_others.contains(shard) {
+            tracing::warn!(
+                "group {group:?} was moved in {shard} by another program, which has no effect: the \
+                 checkpoint decides. To move it, {}",
+                checkpoint::RESET_ADVICE
+            );
+        }
+        Ok((Holding { task, identity }, cursor))
+    }
+}
+
+/// The shards of those streams in the backend's URL that exist.
+pub(crate) async fn existing_shards(backend: &dyn Backend) -> Result<Vec<ShardId>> {
+    let address = backend.address();
+    let counts = backend.shard_counts(address.streams(), address.url().option("shards")?).await?;
+    let streams = address.streams().iter().zip(counts);
+    Ok(streams.flat_map(|(stream, count)| ShardId::all(stream, count.unwrap_or(0))).collect())
+}

@@ -1,0 +1,126 @@
+//! Opens a database, and writes to none that is not ours.
+
+use std::{fs, io, path::Path, time::Duration};
+
+use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
+use sea_streamer_types::{Error, ErrorKind};
+
+use crate::{
+    Durability,
+    location::Location,
+    worker::{Failure, Outcome},
+};
+
+/// "SeaS".
+const APPLICATION_ID: i64 = 0x5365_6153;
+const SCHEMA_VERSION: i64 = 1;
+const SCHEMA: &str = include_str!("schema.sql");
+
+fn refused<T>(kind: ErrorKind, why: impl Into<String>) -> Outcome<T> {
+    Err(Error::new(kind, why).into())
+}
+
+fn io_failure(cause: io::Error) -> Failure {
+    Error::new(ErrorKind::Backend, "cannot reach the file").with_source(cause).into()
+}
+
+/// `None` if there is nothing yet and `may_create` is not set.
+pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Connection>> {
+    let Location::File(path, options) = location else {
+        let db = Connection::open_in_memory()?;
+        initialise(&db)?;
+        return Ok(Some(db));
+    };
+    match fs::metadata(path) {
+        Ok(found) if !found.is_file() => {
+            return refused(ErrorKind::InvalidData, "the path is not a file");
+        }
+        Ok(found) if found.permissions().readonly() => {
+            return refused(ErrorKind::Unauthorized, "the file is read-only");
+        }
+        // SQLite takes a file of one byte for an empty one, and would overwrite it.
+        Ok(found) if found.len() == 1 => {
+            return refused(ErrorKind::InvalidData, "the file is not a database");
+        }
+        Ok(_) => {}
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(io_failure(error)),
+        Err(_) if !may_create => return Ok(None),
+        Err(_) => path.parent().map_or(Ok(()), fs::create_dir_all).map_err(io_failure)?,
+    }
+    let had_log = has_write_ahead_log(path);
+    let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    flags.set(OpenFlags::SQLITE_OPEN_CREATE, may_create);
+    let mut db = Connection::open_with_flags(path, flags)?;
+    // SQLite's own handler backs off so far that busy writers could starve a lease's renewal.
+    db.busy_handler(Some(|tries: i32| {
+        std::thread::sleep(Duration::from_millis(1));
+        tries < 500
+    }))?;
+    if db.is_readonly("main")? {
+        return refused(ErrorKind::Unauthorized, "the file is read-only");
+    }
+    // Closing would otherwise move another application's log into its file.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log)?;
+    let is_empty = is_empty(&db)?;
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    if is_empty && !may_create {
+        return Ok(None);
+    }
+
+    let synchronous = if options.durability == Durability::Power { "FULL" } else { "NORMAL" };
+    db.execute_batch(&format!(
+        "PRAGMA synchronous = {synchronous}; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;"
+    ))?;
+    db.query_row("PRAGMA journal_mode = WAL", [], |_| Ok(()))?;
+    if is_empty {
+        initialise(&db)?;
+    }
+    db.set_prepared_statement_cache_capacity(64);
+    Ok(Some(db))
+}
+
+fn has_write_ahead_log(path: &Path) -> bool {
+    let mut log = path.as_os_str().to_owned();
+    log.push("-wal");
+    Path::new(&log).exists()
+}
+
+/// Refuses a database that is neither empty nor ours.
+fn is_empty(db: &Connection) -> Outcome<bool> {
+    let marks = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+                 FROM pragma_application_id, pragma_user_version";
+    match db.query_row(marks, [], |row| <(i64, i64, i64)>::try_from(row)) {
+        Ok((0, 0, 0)) => Ok(true),
+        Ok((APPLICATION_ID, ..)) => check_version(db).map(|()| false),
+        Ok(_) => refused(
+            ErrorKind::InvalidData,
+            "the database belongs to another application; use a file of its own",
+        ),
+        Err(error) if error.sqlite_error_code() == Some(ErrorCode::NotADatabase) => {
+            refused(ErrorKind::InvalidData, "the file is not a database")
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(crate) fn check_version(db: &Connection) -> Outcome<()> {
+    match db.query_row("PRAGMA user_version", [], |row| row.get(0))? {
+        SCHEMA_VERSION => Ok(()),
+        version => refused(
+            ErrorKind::Unsupported,
+            format!("the database has the newer schema version {version}; upgrade this program"),
+        ),
+    }
+}
+
+fn initialise(db: &Connection) -> Outcome<()> {
+    db.execute_batch("BEGIN IMMEDIATE")?;
+    // Another process may have been quicker.
+    if is_empty(db)? {
+        db.execute_batch(SCHEMA)?;
+        db.execute_batch(&format!(
+            "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION};"
+        ))?;
+    }
+    Ok(db.execute_batch("COMMIT")?)
+}

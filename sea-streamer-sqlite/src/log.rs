@@ -1,0 +1,262 @@
+//! Streams, shards and their messages.
+
+use std::{collections::HashMap, ops::Range, time::Duration};
+
+use bytes::BytesMut;
+use rusqlite::{Connection, types::ValueRef};
+use sea_streamer_types::{
+    Error, ErrorKind, Message, Position, Record, Result, Sequence, ShardId, StreamName,
+    StreamOptions, Timestamp, backend::Cursor,
+};
+
+use crate::{database::Sql, headers, worker::Outcome};
+
+const SEQUENCE_BITS: u32 = 40;
+const MOST_MESSAGES: i64 = (1 << SEQUENCE_BITS) - 1;
+const MOST_SHARD_IDS: i64 = (1 << (63 - SEQUENCE_BITS)) - 2;
+/// Bounds what a seek by time has to scan.
+const MESSAGES_PER_TIME_ENTRY: usize = 1000;
+const ARENA_BYTES: usize = 64 << 10;
+
+pub(crate) fn cursor(sequence: i64) -> Cursor {
+    Cursor::new(sequence.unsigned_abs().into(), None)
+}
+
+pub(crate) fn number(sequence: Sequence) -> i64 {
+    sequence.parts().0.min(MOST_MESSAGES as u64) as i64
+}
+
+pub(crate) fn options(db: &Connection, stream: &StreamName) -> Outcome<Option<StreamOptions>> {
+    let sql =
+        "SELECT shards, max_age_ms, max_bytes, max_messages, compact FROM streams WHERE name = ?";
+    let found =
+        db.all::<(u32, Option<i64>, Option<i64>, Option<i64>, bool)>(sql, [stream.as_str()])?.pop();
+    Ok(found.map(|(shards, age, bytes, messages, compact)| {
+        let mut options = StreamOptions::new().with_shards(shards);
+        options.max_age = age.map(|age| Duration::from_millis(age.unsigned_abs()));
+        options.max_bytes = bytes.map(i64::unsigned_abs);
+        options.max_messages = messages.map(i64::unsigned_abs);
+        options.compact = compact;
+        options
+    }))
+}
+
+pub(crate) fn identity(db: &Connection, stream: &StreamName) -> Outcome<Option<String>> {
+    db.value("SELECT identity FROM streams WHERE name = ?", [stream.as_str()])
+}
+
+/// Returns false if the stream exists already.
+pub(crate) fn create(
+    db: &Connection,
+    stream: &StreamName,
+    options: &StreamOptions,
+) -> Outcome<bool> {
+    let shards = options.shards.unwrap_or(1);
+    let [age, bytes, messages] = [
+        options.max_age.map(|age| age.as_millis() as u64),
+        options.max_bytes,
+        options.max_messages,
+    ]
+    .map(|limit| limit.map(|limit| limit as i64));
+    let sql = "INSERT OR IGNORE INTO streams VALUES (?, lower(hex(randomblob(16))), ?, ?, ?, ?, ?)";
+    if db.run(sql, (stream.as_str(), shards, age, bytes, messages, options.compact))? == 0 {
+        return Ok(false);
+    }
+    for index in 0..shards {
+        db.run("INSERT INTO shards (stream, shard) VALUES (?, ?)", (stream.as_str(), index))?;
+    }
+    if db.last_insert_rowid() > MOST_SHARD_IDS {
+        return Err(Error::new(
+            ErrorKind::TooLarge,
+            "8 million shards have been created in this file; use a new one",
+        )
+        .into());
+    }
+    Ok(true)
+}
+
+/// A row of `shards`.
+#[derive(Clone, Copy)]
+pub(crate) struct Shard {
+    pub(crate) id: i64,
+    pub(crate) first: i64,
+    pub(crate) next: i64,
+    pub(crate) bytes: i64,
+    newest: Option<i64>,
+}
+
+impl Shard {
+    pub(crate) fn find(db: &Connection, shard: &ShardId) -> Outcome<Option<Self>> {
+        let sql =
+            "SELECT id, first, next, bytes, newest FROM shards WHERE stream = ? AND shard = ?";
+        let found = db.all(sql, (shard.stream().as_str(), shard.index()))?.pop();
+        Ok(found.map(|(id, first, next, bytes, newest)| Self { id, first, next, bytes, newest }))
+    }
+
+    pub(crate) fn save(&self, db: &Connection) -> Outcome<()> {
+        let sql = "UPDATE shards SET first = ?, next = ?, bytes = ?, newest = ? WHERE id = ?";
+        db.run(sql, (self.first, self.next, self.bytes, self.newest, self.id)).map(drop)
+    }
+
+    /// The id in `log` of the message with this sequence.
+    pub(crate) fn row(&self, sequence: i64) -> i64 {
+        self.id << SEQUENCE_BITS | sequence
+    }
+
+    pub(crate) fn sequence(row: i64) -> i64 {
+        row & MOST_MESSAGES
+    }
+
+    pub(crate) fn locate(&self, db: &Connection, position: Position) -> Outcome<i64> {
+        Ok(match position {
+            Position::Earliest => self.first,
+            Position::Latest => self.next,
+            Position::Sequence(sequence) => number(sequence).min(self.next).max(self.first),
+            Position::Time(time) => {
+                let sql = "SELECT sequence FROM times WHERE shard_id = ? AND timestamp >= ? ORDER BY timestamp LIMIT 1";
+                let from = db.value(sql, (self.id, time.as_millis()))?.unwrap_or(self.next);
+                let sql = "SELECT id FROM log WHERE id >= ? AND id < ? AND timestamp >= ? ORDER BY id LIMIT 1";
+                db.value(sql, (self.row(from), self.row(self.next), time.as_millis()))?
+                    .map_or(self.next, Self::sequence)
+            }
+            _ => return Err(Error::new(ErrorKind::Unsupported, "unknown position").into()),
+        })
+    }
+
+    /// The messages in `sequences`, until `count` of them or `bytes` are reached.
+    pub(crate) fn read(
+        &self,
+        db: &Connection,
+        id: &ShardId,
+        sequences: Range<i64>,
+        count: usize,
+        bytes: usize,
+    ) -> Outcome<Vec<Message>> {
+        let sql = "SELECT id, timestamp, key, headers, payload FROM log WHERE id >= ? AND id < ? ORDER BY id";
+        let mut statement = db.prepare_cached(sql)?;
+        let mut rows = statement.query((self.row(sequences.start), self.row(sequences.end)))?;
+        let expected = count.min((sequences.end - sequences.start).max(0) as usize);
+        let (mut messages, mut arena, mut read) =
+            (Vec::with_capacity(expected), BytesMut::new(), 0);
+        while messages.len() < count
+            && read < bytes
+            && let Some(row) = rows.next()?
+        {
+            let sequence = cursor(Self::sequence(row.get(0)?)).next;
+            let damaged = || {
+                let message = format!("message {sequence} of {id} is damaged");
+                Error::new(ErrorKind::InvalidData, message)
+            };
+            let column = |index| match row.get_ref(index) {
+                Ok(ValueRef::Blob(bytes) | ValueRef::Text(bytes)) => Ok(Some(bytes)),
+                Ok(ValueRef::Null) => Ok(None),
+                _ => Err(damaged()),
+            };
+            // Copies into a shared block, which spares an allocation for each message.
+            let mut copy = |bytes: &[u8]| {
+                if arena.capacity() < bytes.len() {
+                    let likely =
+                        bytes.len().saturating_mul(expected.saturating_sub(messages.len()));
+                    arena = BytesMut::with_capacity(likely.min(ARENA_BYTES).max(bytes.len()));
+                }
+                arena.extend_from_slice(bytes);
+                arena.split().freeze()
+            };
+            let mut record = column(4)?.map(&mut copy).map_or_else(Record::tombstone, Record::new);
+            if let Some(key) = column(2)? {
+                record = record.with_key(copy(key));
+            }
+            if let Some(text) = column(3)? {
+                record = record.with_headers(headers::decode(text).ok_or_else(damaged)?);
+            }
+            read += record.size();
+            messages.push(Message::new(
+                id.clone(),
+                sequence,
+                Timestamp::from_millis(row.get(1)?),
+                record,
+            ));
+        }
+        Ok(messages)
+    }
+
+    /// Returns the first of the sequences that the records get.
+    fn append(
+        &mut self,
+        db: &Connection,
+        records: &[&Record],
+        options: &StreamOptions,
+    ) -> Outcome<i64> {
+        if self.next + records.len() as i64 > MOST_MESSAGES {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                "the shard has used up its 2^40 sequences",
+            )
+            .into());
+        }
+        let (start, now) = (self.next, Timestamp::now());
+        let mut insert = db.prepare_cached("INSERT INTO log VALUES (?, ?, ?, ?, ?)")?;
+        for chunk in records.chunks(MESSAGES_PER_TIME_ENTRY) {
+            let (chunk_start, newest_before) = (self.next, self.newest);
+            for record in chunk {
+                let (time, headers) = (
+                    record.timestamp().unwrap_or(now).as_millis(),
+                    headers::encode(record.headers()),
+                );
+                insert.execute((
+                    self.row(self.next),
+                    time,
+                    record.key(),
+                    &headers,
+                    record.payload(),
+                ))?;
+                let sizes = [record.key(), headers.as_deref().map(str::as_bytes), record.payload()];
+                self.bytes += crate::retention::ROW_BYTES
+                    + sizes.iter().flatten().map(|part| part.len() as i64).sum::<i64>();
+                self.newest = self.newest.max(Some(time));
+                if let Some(key) = record.key().filter(|_| options.compact) {
+                    self.supersede(db, key)?;
+                }
+                self.next += 1;
+            }
+            if self.newest > newest_before {
+                db.run("INSERT INTO times VALUES (?, ?, ?)", (self.id, self.newest, chunk_start))?;
+            }
+        }
+        self.retain(db, options)?;
+        self.save(db)?;
+        Ok(start)
+    }
+}
+
+/// Appends the records, and returns each one's sequence or the reason that it has no shard.
+pub(crate) fn append(
+    db: &Connection,
+    records: &[(ShardId, Record)],
+) -> Outcome<Vec<Result<Option<Sequence>>>> {
+    let mut by_shard: HashMap<&ShardId, Vec<usize>> = HashMap::new();
+    let mut place = 0;
+    for run in records.chunk_by(|a, b| a.0 == b.0) {
+        by_shard.entry(&run[0].0).or_default().extend(place..place + run.len());
+        place += run.len();
+    }
+    let mut written = vec![Ok(None); records.len()];
+    for (id, places) in by_shard {
+        let (Some(mut shard), Some(options)) = (Shard::find(db, id)?, options(db, id.stream())?)
+        else {
+            let error =
+                Error::new(ErrorKind::NotFound, format!("{id} was deleted while being written"));
+            places.iter().for_each(|&place| written[place] = Err(error.clone()));
+            continue;
+        };
+        let start = shard.append(
+            db,
+            &places.iter().map(|&place| &records[place].1).collect::<Vec<_>>(),
+            &options,
+        )?;
+        (start..)
+            .zip(places)
+            .for_each(|(sequence, place)| written[place] = Ok(Some(cursor(sequence).next)));
+    }
+    Ok(written)
+}

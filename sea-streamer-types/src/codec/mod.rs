@@ -1,0 +1,75 @@
+//! Typed payloads.
+//!
+//! [`Text`] and [`Json`] are always here. `MessagePack`, `Protobuf` and `Avro` need the cargo features
+//! `msgpack`, `protobuf` and `avro`. For another format, implement [`Encoder`] and [`Decoder`].
+
+mod formats;
+mod typed;
+
+use bytes::Bytes;
+pub use formats::*;
+pub use typed::{Typed, TypedConsumer, TypedProducer};
+
+use crate::{BoxError, Error, ErrorKind, Message, Record, Result, StreamName};
+
+/// Turns values into records.
+pub trait Encoder<T: ?Sized>: Send + Sync {
+    /// A record for `stream` with `value` as its payload. It may have headers too.
+    fn encode(
+        &self,
+        value: &T,
+        stream: &StreamName,
+    ) -> impl Future<Output = Result<Record, BoxError>> + Send;
+}
+
+/// Turns payloads into values.
+pub trait Decoder<T>: Send + Sync {
+    /// The value in `payload`, which is that of `message`. Tombstones never come here.
+    ///
+    /// For a failure that may pass, such as a registry being down, return a
+    /// [retryable](Error::is_retryable) [`Error`]. A processor retries only those.
+    fn decode(
+        &self,
+        payload: &Bytes,
+        message: &Message,
+    ) -> impl Future<Output = Result<T, BoxError>> + Send;
+}
+
+/// A record for `stream` with `value` as its payload.
+///
+/// # Errors
+/// [`ErrorKind::InvalidData`], with the codec's error as its source.
+pub async fn encode<T: ?Sized>(
+    codec: &impl Encoder<T>,
+    value: &T,
+    stream: &StreamName,
+) -> Result<Record> {
+    let encoded = codec.encode(value, stream).await;
+    encoded.map_err(|cause| failure("a value cannot be encoded".into(), cause).with_stream(stream))
+}
+
+/// The value in a message; `None` for a tombstone.
+///
+/// # Errors
+/// [`ErrorKind::InvalidData`], naming the message, with the codec's error as its source.
+pub async fn decode<T>(codec: &impl Decoder<T>, message: &Message) -> Result<Option<T>> {
+    let Some(payload) = &message.content.payload else { return Ok(None) };
+    codec.decode(payload, message).await.map(Some).map_err(|cause| {
+        let hint = match is_registry_framed(payload) {
+            true => ", and looks framed for a Schema Registry, which this codec does not support",
+            false => "",
+        };
+        failure(format!("{} does not decode{hint}", message.describe()), cause)
+            .with_stream(message.stream())
+    })
+}
+
+fn failure(message: String, cause: BoxError) -> Error {
+    let may_pass = cause.downcast_ref().is_some_and(Error::is_retryable);
+    Error::new(ErrorKind::InvalidData, message).with_retryable(may_pass).with_source(cause)
+}
+
+/// A zero byte, then a schema's ID in four bytes, of which the first is zero in practice.
+fn is_registry_framed(payload: &[u8]) -> bool {
+    matches!(payload, [0, 0, _, _, _, ..])
+}

@@ -1,0 +1,251 @@
+//! Fenced transactions.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use crate::{
+    Error, ErrorKind, IntoBytes, Record, Result, StreamName,
+    backend::{Backend, TaskStore, WriterSettings},
+    producer::{Router, address},
+    stream::{check_name, check_shard_count},
+};
+
+/// A transaction is held in memory until it commits.
+const LARGEST_TRANSACTION: usize = 256 << 20;
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How a [`Task`] writes.
+#[derive(Clone, Debug, Default)]
+pub struct TaskOptions {
+    shards: HashMap<StreamName, u32>,
+}
+
+impl TaskOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// [`ProducerOptions::shards`](crate::ProducerOptions::shards) for one stream.
+    #[must_use]
+    pub fn shards(mut self, stream: impl Into<StreamName>, shards: u32) -> Self {
+        self.shards.insert(stream.into(), shards);
+        self
+    }
+}
+
+/// One row of a task's table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Row {
+    /// The key.
+    pub key: Bytes,
+    /// The value; `None` if the row was deleted.
+    pub value: Option<Bytes>,
+    /// Above that of every earlier change to the table.
+    pub version: u64,
+}
+
+impl Row {
+    /// For backends.
+    pub fn new(key: Bytes, value: Option<Bytes>, version: u64) -> Self {
+        Self { key, value, version }
+    }
+}
+
+/// A named unit of work with one holder at a time, and a table that commits with its messages.
+///
+/// Get one from [`Streamer::open_task`](crate::Streamer::open_task).
+pub struct Task {
+    backend: Arc<dyn Backend>,
+    store: Box<dyn TaskStore>,
+    router: Router,
+    name: String,
+    /// Why nothing more can be committed until the task is opened again.
+    spent: Option<Error>,
+}
+
+impl Task {
+    pub(crate) async fn open(
+        backend: Arc<dyn Backend>,
+        application: &str,
+        name: &str,
+        options: TaskOptions,
+    ) -> Result<Self> {
+        check_name("application", application)?;
+        check_name("task", name)?;
+        let address = backend.address();
+        let in_url = address.url().option("shards")?;
+        let mut router = Router::new(in_url.filter(|_| address.streams().is_empty()), true);
+        router.expected_by_stream = options.shards;
+        router
+            .expected_by_stream
+            .extend(address.streams().iter().filter_map(|s| Some((s.clone(), in_url?))));
+        router.expected_by_stream.values().try_for_each(|&shards| check_shard_count(shards))?;
+        let store =
+            backend.open_task(application, name, &WriterSettings::new(DELIVERY_TIMEOUT)).await?;
+        Ok(Self {
+            backend,
+            store,
+            router,
+            name: format!("{name:?} of {application:?}"),
+            spent: None,
+        })
+    }
+
+    /// One page of the rows that changed after `version`, oldest first; empty when there are no
+    /// more. Start at 0, and go on from the last row's version. A key may come more than once, and
+    /// then its last row counts.
+    ///
+    /// # Errors
+    /// The server's; [`ErrorKind::Unsupported`] if a newer version of this library wrote the table.
+    ///
+    /// # Cancel safety
+    /// Safe.
+    pub async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
+        self.store.rows_after(version).await
+    }
+
+    /// The whole table, for one that fits in memory.
+    ///
+    /// # Errors
+    /// As for [`rows_after`](Self::rows_after).
+    ///
+    /// # Cancel safety
+    /// Safe.
+    pub async fn table(&mut self) -> Result<BTreeMap<Bytes, Bytes>> {
+        let (mut table, mut version) = (BTreeMap::new(), 0);
+        loop {
+            let page = self.rows_after(version).await?;
+            let Some(last) = page.last() else { return Ok(table) };
+            version = last.version;
+            for row in page {
+                match row.value {
+                    Some(value) => table.insert(row.key, value),
+                    None => table.remove(&row.key),
+                };
+            }
+        }
+    }
+
+    /// Begins a transaction. Nothing reaches the server until it is committed.
+    pub fn begin(&mut self) -> Transaction<'_> {
+        Transaction { task: self, records: Vec::new(), changes: BTreeMap::new(), bytes: 0 }
+    }
+}
+
+/// Messages and changes to a [`Task`]'s table, which readers see all of or none of. It may hold up
+/// to 256 MiB. Dropping it aborts it.
+#[must_use = "a transaction does nothing unless it is committed"]
+pub struct Transaction<'a> {
+    task: &'a mut Task,
+    records: Vec<Record>,
+    changes: BTreeMap<Bytes, Option<Bytes>>,
+    bytes: usize,
+}
+
+impl Transaction<'_> {
+    /// Adds a message for `stream`, whatever stream the record names.
+    ///
+    /// # Errors
+    /// The backend cannot carry the record, or the transaction is full. It is then left as it was.
+    pub fn send(&mut self, stream: impl Into<StreamName>, record: impl Into<Record>) -> Result<()> {
+        let record = address(&*self.task.backend, record.into().with_stream(stream), None)?;
+        self.grow(record.content.footprint())?;
+        self.records.push(record);
+        Ok(())
+    }
+
+    /// Sets a row.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send).
+    pub fn put(&mut self, key: impl IntoBytes, value: impl IntoBytes) -> Result<()> {
+        self.change(key.into_bytes(), Some(value.into_bytes()))
+    }
+
+    /// Deletes a row.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send).
+    pub fn delete(&mut self, key: impl IntoBytes) -> Result<()> {
+        self.change(key.into_bytes(), None)
+    }
+
+    fn change(&mut self, key: Bytes, value: Option<Bytes>) -> Result<()> {
+        let as_record = Record::new(value.clone().unwrap_or_default()).with_key(key.clone());
+        self.task.backend.check_record(&as_record)?;
+        self.grow(as_record.content.footprint())?;
+        self.changes.insert(key, value);
+        Ok(())
+    }
+
+    fn grow(&mut self, bytes: usize) -> Result<()> {
+        if self.bytes + bytes > LARGEST_TRANSACTION {
+            return Err(Error::new(ErrorKind::TooLarge, "a transaction may hold 256 MiB at most"));
+        }
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    /// Writes everything or nothing. Returns the table's new version, if any row was changed.
+    ///
+    /// # Errors
+    /// - [`ErrorKind::OutcomeUnknown`]: it may have been written. Open the task again, and its table tells.
+    /// - [`ErrorKind::Fenced`]: somebody else has opened the task. Nothing was written.
+    /// - Any other: nothing was written.
+    ///
+    /// After the first two, every later commit fails until the task is opened again.
+    ///
+    /// # Cancel safety
+    /// Cancelling leaves the outcome unknown.
+    pub async fn commit(self) -> Result<Option<u64>> {
+        let Self { task, records, changes, .. } = self;
+        task.spent.clone().map_or(Ok(()), Err)?;
+        let shards = task.router.route(task.store.writer(), &records).await?;
+        let records = shards.into_iter().zip(records).map(|(shard, record)| Ok((shard?, record)));
+        let records = records.collect::<Result<_>>()?;
+
+        let message = format!(
+            "an earlier commit of task {} has an unknown outcome; open the task again",
+            task.name
+        );
+        task.spent = Some(Error::new(ErrorKind::Closed, message));
+        let result = task.store.commit(records, changes.into_iter().collect()).await;
+        match result.as_ref().map_err(|error| (error.kind(), error)) {
+            Err((ErrorKind::OutcomeUnknown, _)) => {}
+            Err((ErrorKind::Fenced, error)) => task.spent = Some(error.clone()),
+            Err(_) => {
+                task.spent = None;
+                task.router.forget();
+            }
+            Ok(_) => task.spent = None,
+        }
+        result
+    }
+
+    /// Discards everything. The same as dropping it.
+    pub fn abort(self) {}
+}
+
+impl fmt::Debug for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Task({} on {})", self.name, self.backend.address().server())
+    }
+}
+
+impl fmt::Debug for Transaction<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction")
+            .field("task", &self.task)
+            .field("records", &self.records.len())
+            .field("changes", &self.changes.len())
+            .finish()
+    }
+}

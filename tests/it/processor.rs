@@ -1,0 +1,454 @@
+//! The runtime's own behaviour, under both guarantees.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashSet,
+    time::Duration,
+};
+
+use sea_streamer::{codec::Json, *};
+use sea_streamer_testkit::eventually;
+use tokio::sync::Semaphore;
+
+use crate::support::*;
+
+/// A database with `in`, and a processor from there to `out` in the group `g`.
+struct Bench<'a> {
+    memory: &'a Fixture,
+    guarantee: Guarantee,
+    stop: CancellationToken,
+}
+
+fn under_both_guarantees(test: impl AsyncFn(Bench<'_>)) {
+    for guarantee in [Guarantee::AtLeastOnce, Guarantee::ExactlyOnce] {
+        with(&format!("memory://{}", unique_name("db")), async |memory| {
+            memory.create_stream("out", StreamOptions::new()).await.unwrap();
+            test(Bench { memory, guarantee, stop: CancellationToken::new() }).await;
+        });
+    }
+}
+
+impl Bench<'_> {
+    fn url(&self, rest: &str) -> String {
+        format!("{}/{rest}", self.memory.server())
+    }
+
+    fn reading(&self, input: &str) -> Processor {
+        let processor = Processor::new().input(self.url(input)).output(self.url("out")).group("g");
+        processor
+            .guarantee(self.guarantee)
+            .backoff(Duration::ZERO, Duration::ZERO)
+            .shutdown_on(self.stop.clone())
+    }
+
+    fn finite(&self) -> Processor {
+        self.reading("in?until=end")
+    }
+
+    async fn written(&self, stream: &str) -> String {
+        texts(&self.memory.read_to_end(stream, ConsumerOptions::new()).await).join(" ")
+    }
+
+    async fn lag(&self) -> u64 {
+        self.memory
+            .describe_group("g")
+            .await
+            .unwrap()
+            .positions
+            .iter()
+            .filter_map(|position| position.lag)
+            .sum()
+    }
+}
+
+async fn copy(message: &Message, out: &mut Emitter) -> Result<(), BoxError> {
+    out.send(message);
+    Ok(())
+}
+
+/// Emits the message, and then fails if it is a 2.
+async fn choke_on_two(message: &Message, out: &mut Emitter) -> Result<(), BoxError> {
+    out.send(message);
+    if message.text()? == "2" { Err("no twos".into()) } else { Ok(()) }
+}
+
+#[test]
+fn a_handler_emits_any_number_of_messages_to_any_output_from_a_spawned_task() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..4).await;
+        let separator = String::from("-");
+        let processor = bench.finite().named_output("odd", bench.url("odd-ones?shards=1"));
+        let run = processor.run_typed(Json, async move |number: Option<usize>, _, out| {
+            let number = number.ok_or("a tombstone")?;
+            (0..number).for_each(|copy| out.send(format!("{number}{separator}{copy}")));
+            if number % 2 == 1 {
+                out.send(out.encode_for("odd", &Json, &[number]).await?);
+            }
+            Ok(())
+        });
+        let summary = tokio::spawn(run).await.unwrap().unwrap();
+        assert_eq!(
+            [bench.written("out").await, bench.written("odd-ones").await],
+            ["1-0 2-0 2-1 3-0 3-1 3-2", "[1] [3]"]
+        );
+        assert_eq!((summary.processed, summary.emitted, bench.lag().await), (4, 8, 0));
+        assert_eq!(
+            tokio::spawn(bench.finite().run(copy)).await.unwrap().unwrap(),
+            Summary::default()
+        );
+    });
+}
+
+#[test]
+fn calls_overlap_within_a_shard_but_not_within_a_key_and_output_keeps_its_order() {
+    under_both_guarantees(async |bench| {
+        bench
+            .memory
+            .send(
+                "in",
+                (0..300).map(|n: u32| Record::new(n.to_string()).with_key((n % 10).to_string())),
+            )
+            .await;
+        let (busy, most, random) =
+            (RefCell::new(HashSet::new()), Cell::new(0), RefCell::new(fastrand::Rng::with_seed(5)));
+        let run = bench.finite().concurrency(6).retries(0).run(async |message, out| {
+            assert!(busy.borrow_mut().insert(message.key().unwrap().to_vec()));
+            most.set(most.get().max(busy.borrow().len()));
+            let pause = Duration::from_millis(random.borrow_mut().u64(1..4));
+            tokio::time::sleep(pause).await;
+            busy.borrow_mut().remove(message.key().unwrap());
+            copy(message, out).await
+        });
+        run.await.unwrap();
+        assert_eq!(
+            (most.get(), bench.written("out").await + "\n"),
+            (6, numbered_lines(0..300).trim().replace('\n', " ") + "\n")
+        );
+    });
+}
+
+#[test]
+fn a_stuck_message_holds_the_position_and_bounds_the_work_in_flight() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..100).await;
+        let (gate, calls) = (Semaphore::new(0), Cell::new(0));
+        let run = bench.finite().concurrency(4).max_in_flight(10).run(async |message, out| {
+            calls.set(calls.get() + 1);
+            if message.text()? == "3" {
+                gate.acquire().await?.forget();
+            }
+            copy(message, out).await
+        });
+        let watch = async {
+            eventually(async || calls.get() >= 13 && bench.lag().await == 97).await;
+            assert_eq!((calls.get(), bench.written("out").await.as_str()), (13, "0 1 2"));
+            gate.add_permits(1);
+        };
+        assert_eq!(tokio::join!(run, watch).0.unwrap().processed, 100);
+    });
+}
+
+#[test]
+fn an_error_a_panic_and_a_timeout_are_retried_and_their_output_discarded() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..1).await;
+        let attempts = Cell::new(0);
+        let run =
+            bench.finite().retries(3).timeout(Duration::from_millis(50)).run(async |_, out| {
+                attempts.set(attempts.get() + 1);
+                out.send(format!("attempt-{}", attempts.get()));
+                match attempts.get() {
+                    1 => Err("an error".into()),
+                    2 => panic!("a panic"),
+                    3 => std::future::pending().await,
+                    _ => Ok(()),
+                }
+            });
+        run.await.unwrap();
+        assert_eq!(bench.written("out").await, "attempt-4");
+        assert!(
+            ["an error", "panicked: a panic", "longer than 50ms"]
+                .iter()
+                .all(|cause| bench.memory.log().contains(cause))
+        );
+    });
+}
+
+#[test]
+fn by_default_a_failure_stops_at_its_message_which_can_then_be_skipped() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..5).await;
+        let error = bench.reading("in").concurrency(3).run(choke_on_two).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Handler);
+        assert!(
+            error
+                .to_string()
+                .contains("message 2 of shard 0 of \"in\" after 3 attempt(s): no twos"),
+            "{error}"
+        );
+        assert_eq!((bench.written("out").await.as_str(), bench.lag().await), ("0 1", 3));
+
+        let summary = bench.finite().on_failure(OnFailure::Skip).run(choke_on_two).await.unwrap();
+        assert_eq!(
+            (bench.written("out").await.as_str(), summary.skipped, bench.lag().await),
+            ("0 1 3 4", 1, 0)
+        );
+    });
+}
+
+#[test]
+fn a_dead_letter_has_the_original_bytes_and_says_where_from_and_why() {
+    under_both_guarantees(async |bench| {
+        let bad = Record::new(b"\xff{").with_key("key").with_header("theirs", "kept");
+        bench.memory.send("in", [Record::new("1"), bad.clone(), Record::tombstone()]).await;
+        let processor = bench.finite().on_failure(OnFailure::DeadLetter(bench.url("dead")));
+        let run = processor.run_typed(Json, async |number: Option<u8>, _, out| {
+            out.send(format!("{number:?}"));
+            Ok(())
+        });
+        assert_eq!(
+            (run.await.unwrap().dead_lettered, bench.written("out").await.as_str()),
+            (1, "Some(1) None")
+        );
+
+        let letter = bench.memory.read_to_end("dead", ConsumerOptions::new()).await.remove(0);
+        assert_eq!(
+            (letter.key(), letter.payload(), &letter.headers()[..1]),
+            (bad.key(), bad.payload(), bad.headers())
+        );
+        let header = |name: &str| {
+            String::from_utf8_lossy(letter.header(&format!("sea-streamer.{name}")).unwrap())
+        };
+        let origin =
+            ["origin.server", "origin.stream", "origin.shard", "origin.sequence", "attempts"]
+                .map(header);
+        assert_eq!(origin, [&bench.memory.server(), "in", "0", "1", "1"]);
+        assert!(header("cause").contains("does not decode"));
+    });
+}
+
+#[test]
+fn if_the_dead_letter_cannot_be_written_the_input_stays_unacknowledged() {
+    with(&sqlite_url(), async |sqlite| {
+        sqlite.send_numbers("in", 2..3).await;
+        let full = sea_streamer_testkit::servers::RedisServer::start(&["--maxmemory", "1"]);
+        let processor = Processor::new()
+            .input(format!("{}/in?group=g", sqlite.server()))
+            .output("memory://dead/out")
+            .retries(0);
+        let processor = processor
+            .on_failure(OnFailure::DeadLetter(format!("{}/dead?idempotent=false", full.url())));
+        let error =
+            processor.shutdown_on(CancellationToken::new()).run(choke_on_two).await.unwrap_err();
+        assert!(error.to_string().contains("OOM"), "{error}");
+        assert_eq!(lag(&sqlite.server(), "g"), 1);
+    });
+}
+
+#[test]
+fn sending_to_an_unknown_output_is_a_failure() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..1).await;
+        let run = bench.finite().run(async |message, out| {
+            out.send_to("typo", message);
+            Ok(())
+        });
+        assert!(
+            run.await
+                .unwrap_err()
+                .to_string()
+                .contains("no output \"typo\"; the outputs are [\"out\"]")
+        );
+    });
+}
+
+#[test]
+fn a_batch_is_of_one_shard_and_one_bad_message_does_not_take_the_others_with_it() {
+    under_both_guarantees(async |bench| {
+        bench.memory.create_stream("in", StreamOptions::new().with_shards(2)).await.unwrap();
+        bench
+            .memory
+            .send("in", (0..14).map(|n| Record::new(n.to_string()).with_shard(n % 2)))
+            .await;
+        let processor =
+            bench.finite().concurrency(2).on_failure(OnFailure::DeadLetter(bench.url("dead")));
+        let run = processor.run_batches(3, Duration::MAX, async |batch, out| {
+            out.send(texts(batch).join("+"));
+            if texts(batch).contains(&"2") { Err("no twos".into()) } else { Ok(()) }
+        });
+        assert_eq!(run.await.unwrap().processed, 13);
+        let written = bench.written("out").await;
+        assert_eq!(
+            written.split(' ').collect::<HashSet<_>>(),
+            HashSet::from(["0", "4", "6+8+10", "12", "1+3+5", "7+9+11", "13"])
+        );
+        assert_eq!(bench.written("dead").await, "2");
+    });
+}
+
+#[test]
+fn a_batch_that_does_not_fill_goes_after_its_linger() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..2).await;
+        let run = bench.reading("in").run_batches(100, Duration::from_millis(20), async |_, _| {
+            bench.stop.cancel();
+            Ok(())
+        });
+        assert_eq!(soon(run).await.unwrap().processed, 2);
+    });
+}
+
+#[test]
+fn a_shutdown_finishes_what_has_begun_and_leaves_the_rest() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..1000).await;
+        let run = bench.reading("in").run(async |message, out| {
+            bench.stop.cancel();
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            copy(message, out).await
+        });
+        let done = run.await.unwrap().processed;
+        assert!((1..100).contains(&done));
+        assert_eq!(
+            (bench.written("out").await.split(' ').count() as u64, bench.lag().await),
+            (done, 1000 - done)
+        );
+    });
+}
+
+#[test]
+fn a_drain_ends_at_its_deadline() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..1).await;
+        let run = bench.reading("in").drain_timeout(Duration::from_millis(50)).run(async |_, _| {
+            bench.stop.cancel();
+            std::future::pending().await
+        });
+        assert!(soon(run).await.unwrap_err().to_string().contains("before 1 message(s) were done"));
+        assert_eq!(bench.lag().await, 1);
+    });
+}
+
+#[test]
+fn a_second_instance_takes_shards_from_a_slow_one_without_repeats() {
+    under_both_guarantees(async |bench| {
+        bench.memory.create_stream("in", StreamOptions::new().with_shards(4)).await.unwrap();
+        bench.memory.send_numbers("in", 0..4000).await;
+        let calls = [Cell::new(0), Cell::new(0)];
+        let instance = |me: usize| {
+            let calls = &calls;
+            bench.finite().run(async move |message, out| {
+                calls[me].set(calls[me].get() + 1);
+                if calls[1].get() == 0 {
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+                copy(message, out).await
+            })
+        };
+        let second = async {
+            eventually(async || calls[0].get() > 0).await;
+            instance(1).await
+        };
+        let (first, second) = soon(futures::future::try_join(instance(0), second)).await.unwrap();
+        assert!(second.processed > 0 && first.processed + second.processed == 4000);
+        assert_eq!(bench.written("out").await.split(' ').collect::<HashSet<_>>().len(), 4000);
+    });
+}
+
+#[test]
+fn a_loss_is_logged_and_fails_the_run_at_its_end() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..1).await;
+        bench.finite().run(copy).await.unwrap();
+        bench.memory.send_numbers("in", 1..4).await;
+        bench.memory.trim_stream("in", Position::Sequence(3.into())).await.unwrap();
+        assert_eq!(bench.finite().run(copy).await.unwrap_err().kind(), ErrorKind::DataLoss);
+        assert!(bench.written("out").await == "0 3" && bench.memory.log().contains("2 unread"));
+    });
+}
+
+#[test]
+fn a_reset_makes_the_application_process_its_input_again() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..3).await;
+        bench.finite().run(copy).await.unwrap();
+        let member = bench.memory.reader("in", ConsumerOptions::new().group("g")).await;
+        assert_eq!(
+            bench.finite().reset(Position::Earliest).await.unwrap_err().kind(),
+            ErrorKind::GroupInUse
+        );
+        member.close().await.unwrap();
+        bench.finite().reset(Position::Sequence(1.into())).await.unwrap();
+        bench.finite().run(copy).await.unwrap();
+        assert_eq!(bench.written("out").await, "0 1 2 1 2");
+    });
+}
+
+#[test]
+fn what_exactly_once_cannot_keep_is_refused_before_anything_is_stored() {
+    with("memory://refusals", async |memory| {
+        memory.send_numbers("in", 0..1).await;
+        let (input, output) =
+            ("memory://refusals/in?guarantee=exactly-once", "memory://refusals/out");
+        let grouped = || Processor::new().input(input).group("g");
+        for (processor, remedy) in [
+            (Processor::new().input(input).output(output), "add group="),
+            (
+                Processor::new().input("stdio:///in?guarantee=exactly-once&group=g").output(output),
+                "stdio:// cannot",
+            ),
+            (
+                Processor::new().input(format!("{input}&balance=messages&group=g")).output(output),
+                "balance=shards",
+            ),
+            (grouped().output("stdio:///out"), "transactions"),
+            (grouped().output(output).output("memory://elsewhere/other"), "one server"),
+            (
+                grouped()
+                    .output(output)
+                    .on_failure(OnFailure::DeadLetter("memory://elsewhere/dead".into())),
+                "one server",
+            ),
+            (grouped(), "needs one"),
+            (
+                grouped().input("memory://refusals/b?guarantee=at-least-once").output(output),
+                "differ",
+            ),
+        ] {
+            let error = processor.run(copy).await.unwrap_err();
+            assert!(error.to_string().contains(remedy), "{error}");
+        }
+        assert!(
+            consumer(&format!("{input}&group=g"))
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("Processor")
+        );
+        assert_eq!(memory.list_groups().await.unwrap(), [""; 0]);
+    });
+}
+
+#[test]
+fn reading_a_broker_without_a_group_is_warned_of() {
+    let url = fresh_url(&sqlite_url());
+    sea(&["produce", &url]).output_for("a\n").text();
+    let relay =
+        |from: &str| sea(&["relay", from, "stdio:///out", "--until", "end"]).output_for("").stderr;
+    assert!(relay(&url).contains("a restart skips messages"));
+    assert_eq!(relay(&format!("{url}?group=g")) + &relay("stdio:///in"), "");
+}
+
+#[test]
+fn a_signal_drains_a_processor() {
+    let (url, group) = (fresh_url(&sqlite_url()), "group=g&commit_interval=1h");
+    sea(&["produce", &url]).output_for("a\n").text();
+    let mut processor = example(
+        "processor",
+        &["--input", &format!("{url}?{group}"), "--output", "stdio:///out?format=raw"],
+    )
+    .start();
+    assert_eq!(processor.line(), "a");
+    processor.signal(rustix::process::Signal::TERM);
+    assert_eq!((processor.finish().code, lag(&url, "g")), (Some(0), 0));
+}
