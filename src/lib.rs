@@ -11,3 +11,14 @@ pub use sea_streamer_sqlite as sqlite;
 #[cfg(feature = "stdio")]
 pub use sea_streamer_stdio as stdio;
 pub use sea_streamer_types::*;
+
+/// Compiles and runs the code in the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/backends.md")]
+    mod backends {}
+    #[doc = include_str!("../docs/messages.md")]
+    mod messages {}
+    #[doc = include_str!("../docs/processors.md")]
+    mod processors {}
+}

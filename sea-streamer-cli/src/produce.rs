@@ -43,7 +43,12 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
         while let Some(batch) =
             shutdown.next_batch(&mut lines, BATCH, &mut Losses::default()).await?
         {
-            for message in &batch {
+            // Where lines are JSON, one of spaces is as blank as an empty one.
+            let is_blank = |message: &&Message| {
+                args.key_field.is_some()
+                    && message.payload().is_some_and(|line| line.trim_ascii().is_empty())
+            };
+            for message in batch.iter().filter(|message| !is_blank(message)) {
                 producer.send(convert(message)?).await?;
             }
             // A failure should end the command now, not when stdin does.
@@ -60,7 +65,8 @@ fn key_in(message: &Message, field: &str) -> Result<String> {
     let invalid = |problem: String| Error::new(ErrorKind::InvalidData, problem);
     let object: HashMap<String, &RawValue> =
         serde_json::from_slice(message.payload().unwrap_or_default()).map_err(|cause| {
-            invalid("--key-field needs a JSON object".into()).with_source(cause)
+            invalid("--key-field needs a JSON object".into())
+                .with_source(cause.to_string().replace(" line 1 column", " column"))
         })?;
     let value = object.get(field).map(|value| value.get()).filter(|value| *value != "null");
     let value =

@@ -80,6 +80,12 @@ impl Splitter {
                     "the input is UTF-16; convert it first, as with `iconv -f UTF-16 -t UTF-8`";
                 return Err(Error::new(ErrorKind::InvalidData, message));
             }
+            if !lines.contains(&b'\n') && lines.trim_ascii_end().contains(&b'\r') {
+                tracing::warn!(
+                    "the input has carriage returns but no line feed, so it is read as one line; \
+                     if they end its lines, convert it with `tr '\\r' '\\n'`"
+                );
+            }
             if lines.starts_with(BYTE_ORDER_MARK) {
                 lines = lines.slice(BYTE_ORDER_MARK.len()..);
             }

@@ -89,9 +89,18 @@ impl FromStr for Timestamp {
                 return Ok(Self(count));
             }
         }
+        // `date +%z` leaves the colon out of an offset.
+        let spelt = match text.as_bytes() {
+            [_, .., b'+' | b'-', _, _, a, b]
+                if text.contains(':') && a.is_ascii_digit() && b.is_ascii_digit() =>
+            {
+                [&text[..text.len() - 2], ":", &text[text.len() - 2..]].concat()
+            }
+            _ => text.to_owned(),
+        };
         ["", "Z", ":00Z", "T00:00:00Z"]
             .iter()
-            .find_map(|omitted| OffsetDateTime::parse(&[text, omitted].concat(), &Rfc3339).ok())
+            .find_map(|omitted| OffsetDateTime::parse(&[&spelt, *omitted].concat(), &Rfc3339).ok())
             .map(|time| Self(time.unix_timestamp() * 1000 + i64::from(time.millisecond())))
             .ok_or_else(|| {
                 Error::config(format!("{text:?} is not a time, such as 2026-01-31T09:30:00Z"))
@@ -113,6 +122,7 @@ mod tests {
             "2022-01-01T00:00",
             "2022-01-01 00:00:00",
             "2022-01-01T01:00:00.000400+01:00",
+            "2021-12-31T19:00:00-0500",
             "2022-01-01",
         ] {
             let parsed: Timestamp = text.parse().unwrap();

@@ -88,7 +88,7 @@ fn a_loss_is_reported_and_fails_the_command(server: &str) {
 
 fn produce_sets_keys_and_headers(server: &str) {
     let url = fresh_url(server);
-    let input = "{\"id\":\"a\"}\n{\"id\": 1.50}\n{\"other\":1}\n";
+    let input = "{\"id\":\"a\"}\n  \n{\"id\": 1.50}\n{\"other\":1}\n";
     let mut produce = sea(&["produce", &url, "--key-field", "id", "--header", "from=a=b"]);
     produce.output_for(input).failed_with("message 3").failed_with("\"id\" is missing");
     let output =

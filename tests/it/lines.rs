@@ -40,6 +40,13 @@ fn spaces_and_other_bytes_arrive_unchanged() {
 }
 
 #[test]
+fn carriage_returns_alone_are_warned_of() {
+    let finished = consume("stdio:///s", "a\rb\r");
+    assert!(finished.stderr.contains("carriage returns"));
+    assert_eq!(finished.text(), "a\rb\n");
+}
+
+#[test]
 fn utf16_is_refused_by_name() {
     let input: Vec<_> = "\u{feff}a\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(consume("stdio:///s", input).failed_with("UTF-16").stdout, b"");

@@ -8,6 +8,7 @@ mod exactly_once;
 mod examples;
 mod kafka;
 mod lines;
+mod manual;
 mod memory;
 mod processor;
 mod redis;
