@@ -86,7 +86,8 @@ pub(crate) struct Reading {
     /// Resume where this group stopped, and share the work with its other members
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
-    /// Start at earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m)
+    /// Start at earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m); Redis goes
+    /// by when it received a message, other backends by its timestamp
     /// [default: earliest with --group or --until, otherwise latest]
     #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
     from: Option<Position>,

@@ -137,8 +137,9 @@ fn keep_polling(client: &Client, config: &Config) {
         }
     }
     finish_revocation(client, |_| true);
-    report(client.close_queue());
-    while !client.closed() {
+    // After a fatal error the client refuses to close, and would never be closed.
+    let is_closing = client.close_queue().is_ok();
+    while is_closing && !client.closed() {
         client.poll(Duration::from_millis(5));
     }
 }
@@ -197,23 +198,24 @@ impl Membership for Member {
         self.changes.recv().await.ok_or_else(stopped)?
     }
 
-    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<()> {
+    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool> {
         let (client, config, mut positions) =
             (self.client.clone(), self.config.clone(), positions.to_vec());
         blocking(move || {
             // The broker checks that we are a member, but not that the partition is ours.
             let shards = client.context().shards.lock();
+            let asked = positions.len();
             positions.retain(|(shard, _)| shards.owned.contains(shard));
             drop(shards);
             if positions.is_empty() {
-                return Ok(());
+                return Ok(false);
             }
             let Err(error) = client.commit(&list_at(&positions), CommitMode::Sync) else {
-                return Ok(());
+                return Ok(positions.len() == asked);
             };
             match error.rdkafka_error_code() {
-                Some(Code::UnknownMemberId | Code::AssignmentLost) => Ok(()),
-                Some(code) if is_unknown_topic(code) => Ok(()),
+                Some(Code::UnknownMemberId | Code::AssignmentLost) => Ok(false),
+                Some(code) if is_unknown_topic(code) => Ok(false),
                 Some(Code::IllegalGeneration | Code::StaleMemberEpoch) => {
                     Err(config.failure("commit", error).with_retryable(true))
                 }

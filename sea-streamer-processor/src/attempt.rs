@@ -8,7 +8,7 @@ use sea_streamer_types::{BoxError, Error, ErrorKind, Message, Record, Result};
 
 use crate::{
     Emitter, OnFailure, Summary,
-    emitter::{Emitted, Output},
+    emitter::{Emitted, LARGEST_OUTPUT, Output, weight},
     handler::Handler,
     settings::Settings,
 };
@@ -45,7 +45,7 @@ impl<H: Handler> Caller<H> {
         if messages.len() == 1 || self.settings.on_failure == OnFailure::Stop {
             return self.give_up(input, messages, failure);
         }
-        let (mut emitted, mut summary) = (Emitted::new(), Summary::default());
+        let (mut emitted, mut summary, mut bytes) = (Emitted::new(), Summary::default(), 0);
         for alone in messages.chunks(1) {
             let (records, counts) = self.call(alone, 0).await.or_else(|last| {
                 self.give_up(
@@ -54,6 +54,14 @@ impl<H: Handler> Caller<H> {
                     Failure { attempts: failure.attempts + 1, cause: last.cause },
                 )
             })?;
+            bytes += records.iter().map(|(_, record)| weight(record)).sum::<usize>();
+            if bytes > LARGEST_OUTPUT {
+                let message = format!(
+                    "the output for {} is over 128 MiB; use smaller batches",
+                    describe(messages)
+                );
+                return Err(Error::new(ErrorKind::TooLarge, message));
+            }
             emitted.extend(records);
             summary += counts;
         }

@@ -7,7 +7,7 @@ use sea_streamer_types::{
 };
 
 /// Half of what a transaction may hold.
-const LARGEST_OUTPUT: usize = 128 << 20;
+pub(crate) const LARGEST_OUTPUT: usize = 128 << 20;
 
 /// A stream that a processor writes.
 pub(crate) struct Output {

@@ -11,6 +11,10 @@ const TASKS_AT_ONCE: usize = 32;
 
 pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> {
     let plan = Plan::make(&processor).await?;
+    let server = plan
+        .output_streamers
+        .first()
+        .filter(|server| server.capabilities().has(Capability::Transactions));
     let mut moves = Vec::new();
     for (streamer, subscription) in &plan.inputs {
         if subscription.mode == Mode::RealTime
@@ -32,41 +36,59 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
         let cursors = backend.locate(&shards, position).await?;
         // Storing the present positions again changes nothing, but fails if any member is alive.
         let stored = backend.positions(group, &shards).await?;
+        let has_checkpoints = stored.iter().flatten().any(|position| position.is_mirror);
+        if has_checkpoints && server.is_none() {
+            return Err(wrong(format!(
+                "group {group:?} is exactly-once; name the output that has its checkpoints"
+            )));
+        }
         let present = shards
             .iter()
             .zip(stored)
             .zip(&cursors)
             .map(|((shard, at), new)| (shard.clone(), at.unwrap_or(*new)));
         backend.store_positions(group, &present.collect::<Vec<_>>()).await?;
-        moves.push((backend, group, shards.into_iter().zip(cursors).collect::<Vec<_>>()));
+        moves.push((
+            backend,
+            group,
+            has_checkpoints,
+            shards.into_iter().zip(cursors).collect::<Vec<_>>(),
+        ));
     }
 
-    let server = plan
-        .output_streamers
-        .first()
-        .filter(|server| server.capabilities().has(Capability::Transactions));
-    for (backend, group, positions) in moves {
+    for (backend, group, has_checkpoints, positions) in moves {
         if let Some(server) = server {
             let clearings: Vec<_> =
                 positions.iter().map(|(shard, _)| clear_table(server, group, shard)).collect();
-            futures::stream::iter(clearings)
+            let cleared: Vec<_> = futures::stream::iter(clearings)
                 .buffer_unordered(TASKS_AT_ONCE)
-                .try_collect::<()>()
+                .try_collect()
                 .await?;
+            if has_checkpoints && !cleared.contains(&true) {
+                tracing::warn!(
+                    "group {group:?} has no checkpoint on {}; if it has ever written, that is not \
+                     its output, and it must be reset again with the right one",
+                    server.server()
+                );
+            }
         }
         backend.store_positions(group, &positions).await?;
     }
     Ok(())
 }
 
-async fn clear_table(server: &SeaStreamer, group: &str, shard: &ShardId) -> Result<()> {
+/// Returns whether there was anything to clear.
+async fn clear_table(server: &SeaStreamer, group: &str, shard: &ShardId) -> Result<bool> {
     let mut task =
         server.open_task(group, &checkpoint::task_name(shard), TaskOptions::new()).await?;
     let table = task.table().await?;
     if let Some(row) = table.get(checkpoint::KEY.as_bytes()) {
         checkpoint::decode(row)?;
     }
+    if table.is_empty() {
+        return Ok(false);
+    }
     let mut transaction = task.begin();
     table.into_keys().try_for_each(|key| transaction.delete(key))?;
-    transaction.commit().await.map(drop)
+    transaction.commit().await.map(|_| true)
 }

@@ -44,14 +44,16 @@ return 1";
 const RELEASE: &str =
     "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
 
-/// KEYS: the stream, the lease. ARGV: the group, the owner or '' for none, the last ID, the count,
-/// and how to treat which mark.
+/// KEYS: the stream, the lease, the layout. ARGV: the group, the owner or '' for none, the last ID, the count,
+/// how to treat which mark, and whether the shard count is assumed. Returns 0 if it is refused, and
+/// otherwise 1 plus the number of pending entries.
 ///
 /// A position accounts for entries that `XREADGROUP` left pending, so those are cleared. A stream
 /// that has been deleted is not brought back.
 const COMMIT: &str = "
 if (redis.call('GET', KEYS[2]) or '') ~= ARGV[2] then return 0 end
-if ARGV[3] ~= '0-0' and redis.call('EXISTS', KEYS[1]) == 0 then return 1 end
+local may_create = ARGV[3] == '0-0' and (ARGV[7] == '1' or redis.call('EXISTS', KEYS[3]) == 1)
+if not may_create and redis.call('EXISTS', KEYS[1]) == 0 then return 1 end
 local pending = redis.pcall('XPENDING', KEYS[1], ARGV[1])
 if pending[1] == 0 then
   redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], ARGV[3], 'ENTRIESREAD', ARGV[4])
@@ -60,7 +62,7 @@ else
   redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], ARGV[3], 'MKSTREAM', 'ENTRIESREAD', ARGV[4])
 end
 redis.call('XGROUP', ARGV[5], KEYS[1], ARGV[1], ARGV[6])
-return 1";
+return 1 + (pending[1] or 0)";
 
 /// A consumer of this name marks a position as a mirror. Unlike a key, it goes when the group goes.
 const MIRROR_MARK: &str = "sea-streamer:exactly-once";
@@ -186,7 +188,13 @@ impl LeaseStore for Redis {
         let mut pipeline = redis::pipe();
         for (shard, cursor) in positions {
             let key = self.key(shard);
-            pipeline.cmd("EVAL").arg(COMMIT).arg(2).arg(&key).arg(keys::lease(&key, group));
+            pipeline
+                .cmd("EVAL")
+                .arg(COMMIT)
+                .arg(3)
+                .arg(&key)
+                .arg(keys::lease(&key, group))
+                .arg(keys::layout(shard.stream()));
             pipeline.arg((
                 group,
                 owner.unwrap_or_default(),
@@ -197,7 +205,19 @@ impl LeaseStore for Redis {
                 if cursor.is_mirror { "CREATECONSUMER" } else { "DELCONSUMER" },
                 MIRROR_MARK,
             ));
+            pipeline.arg(u8::from(self.sharded.read().get(shard.stream()) == Some(&true)));
         }
-        self.flags(&pipeline).await
+        let is_stored = |(reply, (shard, _)): (Reply, &(ShardId, _))| {
+            let verdict = reply.number()?;
+            if verdict > 1 {
+                tracing::warn!(
+                    "group {group:?} had {} pending entries in {shard}, which their consumers no \
+                     longer hold; to share a group with other clients, use balance=messages",
+                    verdict - 1
+                );
+            }
+            Ok(verdict > 0)
+        };
+        self.control.run(&pipeline).await?.into_iter().zip(positions).map(is_stored).collect()
     }
 }

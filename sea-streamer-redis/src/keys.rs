@@ -9,7 +9,7 @@ pub(crate) const PREFIX: &str = "sea-streamer:";
 impl Redis {
     /// The key that holds a shard's messages.
     pub(crate) fn key(&self, shard: &ShardId) -> String {
-        match shard.index() > 0 || self.sharded.read().contains(shard.stream()) {
+        match shard.index() > 0 || self.sharded.read().contains_key(shard.stream()) {
             true => shard_key(shard.stream(), shard.index()),
             false => shard.stream().to_string(),
         }

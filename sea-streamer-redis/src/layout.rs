@@ -81,6 +81,7 @@ impl Redis {
             let (record, length, exists) =
                 (self.read_record(next())?, next(), next().number()? > 0);
             let has_assumed_keys = assumed.is_some() && next().number()? > 0;
+            let is_assumed = record.shards < Some(2);
             let layout = match (record.shards, assumed) {
                 (Some(2..), _) => Some(record),
                 (_, Some(shards)) if has_assumed_keys && !exists => {
@@ -91,7 +92,7 @@ impl Redis {
             // A stream that is not found keeps its keys' names: it may be read with `shards=`.
             match layout.as_ref().and_then(|layout| layout.shards) {
                 Some(1) => _ = self.sharded.write().remove(stream),
-                Some(_) => _ = self.sharded.write().insert(stream.clone()),
+                Some(_) => _ = self.sharded.write().insert(stream.clone(), is_assumed),
                 None => {}
             }
             Ok(layout)

@@ -14,7 +14,7 @@ mod reply;
 mod task;
 mod writer;
 
-use std::{collections::HashSet, fmt, ops::Deref, sync::Arc};
+use std::{collections::HashMap, fmt, ops::Deref, sync::Arc};
 
 pub use options::RedisOptions;
 use parking_lot::RwLock;
@@ -70,8 +70,9 @@ struct Client {
     server: Arc<Server>,
     /// For everything that neither blocks nor carries messages.
     control: Link,
-    /// The streams whose shards have keys of their own, as last looked up.
-    sharded: RwLock<HashSet<StreamName>>,
+    /// The streams whose shards have keys of their own, as last looked up, and whether that is
+    /// only assumed from `shards=`.
+    sharded: RwLock<HashMap<StreamName, bool>>,
 }
 
 impl Deref for Redis {

@@ -68,7 +68,10 @@ impl RedisReader {
     ) -> Option<Fetched> {
         let (from, beginning) = (want.from, extent.beginning());
         let has_shrunk = !extent.has_deletions && from.ordinal > Some(extent.added);
-        if has_shrunk || extent.end().next < from.next {
+        // In the same stream, entries that we have read are either still there or counted as removed.
+        let has_no_past =
+            from.ordinal > Some(0) && extent.removed() == 0 && beginning.next >= from.next;
+        if has_shrunk || has_no_past || extent.end().next < from.next {
             tracing::warn!(
                 "{} was deleted or replaced while being read; any messages unread then are lost",
                 want.shard

@@ -54,7 +54,7 @@ impl Admin for Sqlite {
         let delete = move |db: &Connection| {
             for (id,) in db.all::<(i64,)>("SELECT id FROM shards WHERE stream = ?", [&name])? {
                 db.run("DELETE FROM log WHERE id >= ?1 << 40 AND id < (?1 + 1) << 40", [id])?;
-                for table in GROUP_TABLES.iter().chain(&["times", "keys"]) {
+                for table in GROUP_TABLES.iter().chain(&["times", "arrivals", "keys"]) {
                     db.run(&format!("DELETE FROM {table} WHERE shard_id = ?"), [id])?;
                 }
             }

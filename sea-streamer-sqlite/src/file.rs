@@ -24,12 +24,48 @@ fn io_failure(cause: io::Error) -> Failure {
     Error::new(ErrorKind::Backend, "cannot reach the file").with_source(cause).into()
 }
 
+/// A connection, and which file it has.
+pub(crate) struct Opened {
+    connection: Connection,
+    inode: Option<(u64, u64)>,
+}
+
+impl std::ops::Deref for Opened {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl Opened {
+    /// A file that has been removed still takes writes, which nobody could ever read.
+    pub(crate) fn check_is_in_place(&self, location: &Location) -> Outcome<()> {
+        match inode(location) == self.inode {
+            true => Ok(()),
+            false => refused(ErrorKind::NotFound, "the file was deleted or replaced while in use"),
+        }
+    }
+}
+
+fn inode(location: &Location) -> Option<(u64, u64)> {
+    match location {
+        #[cfg(unix)]
+        Location::File(path, _) => {
+            use std::os::unix::fs::MetadataExt;
+            fs::metadata(path).ok().map(|found| (found.dev(), found.ino()))
+        }
+        // Elsewhere, an open file cannot be removed.
+        _ => None,
+    }
+}
+
 /// `None` if there is nothing yet and `may_create` is not set.
-pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Connection>> {
+pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Opened>> {
     let Location::File(path, options) = location else {
         let db = Connection::open_in_memory()?;
         initialise(&db)?;
-        return Ok(Some(db));
+        return Ok(Some(Opened { connection: db, inode: inode(location) }));
     };
     match fs::metadata(path) {
         Ok(found) if !found.is_file() => {
@@ -76,7 +112,7 @@ pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Conn
         initialise(&db)?;
     }
     db.set_prepared_statement_cache_capacity(64);
-    Ok(Some(db))
+    Ok(Some(Opened { connection: db, inode: inode(location) }))
 }
 
 fn has_write_ahead_log(path: &Path) -> bool {

@@ -223,7 +223,7 @@ impl Shard {
                 db.run("INSERT INTO times VALUES (?, ?, ?)", (self.id, self.newest, chunk_start))?;
             }
         }
-        self.retain(db, options)?;
+        self.retain(db, options, start)?;
         self.save(db)?;
         Ok(start)
     }

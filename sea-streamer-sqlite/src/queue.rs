@@ -118,6 +118,10 @@ impl Worker {
             }
         }
         if found.is_empty() && next < end {
+            let sql = "SELECT 1 FROM positions WHERE shard_id = ? AND group_name = ?";
+            if db.value::<bool>(sql, (shard.id, &self.group))?.is_none() {
+                found.push(Err(loss(id, "the stream was deleted, with any unread messages")));
+            }
             if next < shard.first {
                 found.push(Err(loss(
                     id,

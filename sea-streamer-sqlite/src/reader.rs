@@ -47,6 +47,12 @@ fn fetch(
     let mut fetched = Vec::new();
     for (index, ((want, known_row), shard)) in wants.iter().zip(&shards).enumerate() {
         let from = number(want.from.next);
+        if from == 0 && known_row.is_some() && *known_row != shard.map(|shard| shard.id) {
+            tracing::warn!(
+                "{} was deleted while being read; any messages unread then are lost",
+                want.shard
+            );
+        }
         let is_same =
             |shard: &Shard| known_row.is_none_or(|row| row == shard.id) && from <= shard.next;
         let Some(shard) = shard.filter(|shard| from == 0 || is_same(shard)) else {
@@ -93,9 +99,12 @@ impl Reader for SqliteReader {
                 .map(|want| (want.clone(), self.rows.get(&want.shard).copied()))
                 .collect();
             let (fetched, rows) = self.sqlite.database.read(move |db| fetch(db, &asked)).await?;
-            self.rows.extend(
-                wants.iter().zip(rows).filter_map(|(want, row)| Some((want.shard.clone(), row?))),
-            );
+            for (want, row) in wants.iter().zip(rows) {
+                match row {
+                    Some(row) => self.rows.insert(want.shard.clone(), row),
+                    None => self.rows.remove(&want.shard),
+                };
+            }
             if !fetched.is_empty() || changes.changed().await.is_err() {
                 return Ok(fetched);
             }

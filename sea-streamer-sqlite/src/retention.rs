@@ -1,7 +1,7 @@
 //! Removing messages. SQLite reuses the freed pages, so a stream with a limit stops growing the file.
 
 use rusqlite::Connection;
-use sea_streamer_types::{Position, StreamOptions, Timestamp};
+use sea_streamer_types::{StreamOptions, Timestamp};
 
 use crate::{database::Sql, log::Shard, worker::Outcome};
 
@@ -15,12 +15,23 @@ macro_rules! with_size {
 }
 
 impl Shard {
-    pub(crate) fn retain(&mut self, db: &Connection, options: &StreamOptions) -> Outcome<()> {
+    /// Applies the limits, just after the messages from sequence `appended` on were written.
+    pub(crate) fn retain(
+        &mut self,
+        db: &Connection,
+        options: &StreamOptions,
+        appended: i64,
+    ) -> Outcome<()> {
         if let Some(count) = options.max_messages {
             self.trim(db, self.next - count as i64)?;
         }
         if let Some(age) = options.max_age {
-            self.trim(db, self.locate(db, Position::Time(Timestamp::ago(age)))?)?;
+            // By arrival, because a backfill carries old timestamps and must not vanish at once.
+            let (now, oldest) = (Timestamp::now().as_millis(), Timestamp::ago(age).as_millis());
+            db.run("DELETE FROM arrivals WHERE shard_id = ? AND time < ?", (self.id, oldest))?;
+            db.run("INSERT OR IGNORE INTO arrivals VALUES (?, ?, ?)", (self.id, now, appended))?;
+            let sql = "SELECT sequence FROM arrivals WHERE shard_id = ? ORDER BY time LIMIT 1";
+            self.trim(db, db.value(sql, [self.id])?.unwrap_or(self.first))?;
         }
         let mut excess = options.max_bytes.map_or(0, |limit| self.bytes - limit as i64);
         if excess > 0 {

@@ -40,6 +40,14 @@ CREATE TABLE times (
     PRIMARY KEY (shard_id, timestamp)
 ) WITHOUT ROWID;
 
+-- When the messages from this sequence on were written, in streams with a greatest age.
+CREATE TABLE arrivals (
+    shard_id INTEGER NOT NULL,
+    time INTEGER NOT NULL,
+    sequence INTEGER NOT NULL,
+    PRIMARY KEY (shard_id, time)
+) WITHOUT ROWID;
+
 -- The last message of each key, in compacted streams.
 CREATE TABLE keys (
     shard_id INTEGER NOT NULL,

@@ -14,7 +14,10 @@ use rusqlite::{Connection, ErrorCode};
 use sea_streamer_types::{Error, ErrorKind, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
-use crate::{file, location::Location};
+use crate::{
+    file::{self, Opened},
+    location::Location,
+};
 
 const QUEUED_JOBS: usize = 256;
 const IDLE_LIFE: Duration = Duration::from_secs(3);
@@ -133,7 +136,7 @@ struct Queue {
     jobs: VecDeque<(Access, Box<dyn Job>)>,
     has_thread: bool,
     /// A database in memory, while no thread has it.
-    parked: Option<Connection>,
+    parked: Option<Opened>,
 }
 
 impl Worker {
@@ -216,7 +219,10 @@ impl Worker {
                         .query_row([], |row| row.get::<_, i64>(0))
                 };
                 db = db.or_else(|| file::open(&self.location, false).ok()?);
-                let version = db.as_ref().and_then(|db| version(db).ok());
+                let version = db
+                    .as_ref()
+                    .filter(|db| db.check_is_in_place(&self.location).is_ok())
+                    .and_then(|db| version(db).ok());
                 if std::mem::replace(&mut seen_version, version) != version {
                     self.changes.send_replace(());
                 }
@@ -224,7 +230,7 @@ impl Worker {
         }
     }
 
-    fn execute(&self, db: &mut Option<Connection>, mut jobs: Vec<(Access, Box<dyn Job>)>) {
+    fn execute(&self, db: &mut Option<Opened>, mut jobs: Vec<(Access, Box<dyn Job>)>) {
         let patience = match &self.location {
             Location::File(_, options) => options.busy_timeout,
             Location::Memory(_) => Duration::ZERO,
@@ -259,16 +265,13 @@ impl Worker {
         }
     }
 
-    fn attempt(
-        &self,
-        db: &mut Option<Connection>,
-        jobs: &mut [(Access, Box<dyn Job>)],
-    ) -> Outcome<()> {
+    fn attempt(&self, db: &mut Option<Opened>, jobs: &mut [(Access, Box<dyn Job>)]) -> Outcome<()> {
         let Some(access) = jobs.iter().map(|(access, _)| *access).max() else { return Ok(()) };
         if db.is_none() {
             *db = file::open(&self.location, access == Access::Create)?;
         }
         let Some(db) = db else { return Ok(()) };
+        db.check_is_in_place(&self.location)?;
         let (control, changes_before) =
             (|sql| db.prepare_cached(sql)?.execute([]), db.total_changes());
         match access {

@@ -69,6 +69,7 @@ macro_rules! promises_of {
             the_sink_and_the_stream_carry_everything
             a_full_buffer_refuses_try_send_and_delays_send
             a_record_needs_a_legal_stream
+            closing_waits_for_what_a_departed_clone_sent
             dropping_a_producer_with_unsent_messages_warns
             contradictory_options_name_the_fix
             members_of_a_group_share_the_messages
@@ -103,6 +104,8 @@ macro_rules! promises_of {
             auto_ack_acknowledges_when_more_is_asked_for
             too_many_unacknowledged_messages_stall_the_consumer
             closing_without_any_acknowledgement_warns
+            a_reset_under_a_resumable_consumer_is_warned_of
+            a_live_member_does_not_bring_a_deleted_stream_back
             a_seek_moves_the_stored_position_and_voids_earlier_acks
         );
         $crate::promises_in!(balancing, $connect,
@@ -124,6 +127,8 @@ macro_rules! promises_of {
             a_work_queue_finishes_at_its_end
             the_two_kinds_of_balancing_do_not_mix_but_follow_each_other
             a_work_queue_reports_trimmed_messages
+            a_work_queue_takes_nothing_that_arrives_after_its_time
+            a_work_queue_reports_a_deleted_stream
         );
     };
     (Admin, $connect:expr) => {

@@ -452,3 +452,44 @@ fn a_signal_drains_a_processor() {
     processor.signal(rustix::process::Signal::TERM);
     assert_eq!((processor.finish().code, lag(&url, "g")), (Some(0), 0));
 }
+
+#[test]
+fn a_finite_run_that_loses_its_lease_after_the_last_receive_still_finishes_the_work() {
+    let (server, input) = (redis_url(), unique_name("stream"));
+    with(&server, async |redis| {
+        redis.send_numbers(&input, 0..20).await;
+        let seen = RefCell::new(HashSet::new());
+        let processor =
+            Processor::new().input(format!("{server}/{input}?group=g&until=end&lease=500ms"));
+        let run = processor.shutdown_on(CancellationToken::new()).run(async |message, _| {
+            if seen.borrow_mut().insert(message.sequence()) && message.text()? == "5" {
+                // By now the engine has seen the end of its input.
+                tokio::time::sleep(Duration::from_millis(300)).await;
+                redis_cli(
+                    &server,
+                    &["SET", &format!("sea-streamer:lease:{{{input}}}:g:1"), "thief", "PX", "1000"],
+                );
+                redis.logs("lost 1 shard").await;
+            }
+            Ok(())
+        });
+        soon(run).await.unwrap();
+        assert_eq!((seen.borrow().len(), lag(&format!("{server}/{input}"), "g")), (20, 0));
+    });
+}
+
+#[test]
+fn the_checkpoint_outranks_a_group_that_a_plain_consumer_moved_to_the_end() {
+    let server = sqlite_url();
+    let (input, output) = (format!("{server}/in?group=g&until=end"), format!("{server}/out"));
+    let relay = || sea(&["relay", &input, &output, "--exactly-once"]).output_for("");
+    sea(&["produce", &input]).output_for("a\n").text();
+    relay().text();
+    sea(&["reset", &input, "stdio:///wrong", "--yes"])
+        .output_for("")
+        .failed_with("name the output");
+    sea(&["produce", &input]).output_for("b\n").text();
+    assert_eq!(sea(&["consume", &input]).output_for("").text(), "b\n");
+    assert!(relay().stderr.contains("the checkpoint decides"));
+    assert_eq!(sea(&["consume", &output, "--until", "end"]).output_for("").text(), "a\nb\n");
+}

@@ -324,3 +324,41 @@ fn a_full_server_fails_the_command() {
     let input = format!("{}\n", "x".repeat(1000)).repeat(10_000);
     sea(&["produce", &format!("{}/s", server.url())]).output_for(input).failed_with("OOM");
 }
+
+#[test]
+fn a_waiting_work_queue_is_told_of_what_trimming_took() {
+    let server = RedisServer::start(&[]);
+    let (url, cli) =
+        (format!("{}/s", server.url()), |arguments: &[&str]| redis_cli(&server.url(), arguments));
+    let worker = |more: &[&str]| {
+        sea(&["consume", &format!("{url}?group=g&balance=messages")]).args(more).start()
+    };
+    sea(&["stream", "create", &url]).output_for("").text();
+    let waiting = worker(&["--count", "7"]);
+    wait_until(|| cli(&["INFO", "clients"]).contains("blocked_clients:1"));
+    cli(&["EVAL", "for i = 1, 10 do redis.call('XADD', 's', 'MAXLEN', 7, i, 'msg', i) end", "0"]);
+    waiting.finish().failed_with("3 unread");
+
+    cli(&["XDEL", "s", "9-0"]);
+    sea(&["produce", &url]).output_for(numbered_lines(0..20)).text();
+    cli(&["XTRIM", "s", "MAXLEN", "2"]);
+    assert!(worker(&["--until", "end"]).finish().stderr.contains("may be lost"));
+}
+
+#[test]
+fn a_stream_that_is_deleted_and_refilled_between_two_reads_is_warned_of() {
+    with(&redis_url(), async |redis| {
+        let stream = redis.new_stream(1).await;
+        redis.send_numbers(&stream, 0..2).await;
+        let mut consumer = redis.reader(&stream, all()).await;
+        let shard = soon(consumer.next_batch(2, Duration::MAX)).await.unwrap().unwrap()[0]
+            .shard_id()
+            .clone();
+        consumer.pause_shard(&shard).unwrap();
+        cli(&["DEL", &stream]);
+        redis.send_numbers(&stream, 2..9).await;
+        consumer.resume();
+        assert_eq!(soon(consumer.next()).await.unwrap().unwrap().text().unwrap(), "2");
+        assert!(redis.log().contains("deleted or replaced"));
+    });
+}

@@ -238,3 +238,33 @@ fn fifty_kills_among_six_processes_lose_no_acknowledged_message() {
     assert!(set(&acknowledged).is_subset(&set(&stored)) && set(&stored).is_subset(&set(&consumed)));
     assert_eq!(shell(&file, "PRAGMA integrity_check"), "ok\n");
 }
+
+#[test]
+fn a_file_that_is_removed_while_in_use_fails_its_users() {
+    let file = sqlite_path();
+    let (mut produce, mut consume) = (
+        sea(&["produce", &url_of(&file)]).start(),
+        sea(&["consume", &url_of(&file), "--from", "earliest"]).start(),
+    );
+    produce.write("kept\n");
+    assert_eq!(consume.line(), "kept");
+    fs::remove_file(&file).unwrap();
+    produce.write("next\n");
+    drop(produce.take_stdin());
+    consume.finish().failed_with("deleted or replaced");
+    // A producer that was idle has closed the old file, and rightly makes a new one.
+    let produced = produce.finish();
+    assert!(produced.stderr.contains("deleted or replaced") || Path::new(&file).exists());
+}
+
+#[test]
+fn retention_by_age_goes_by_arrival() {
+    with("memory://age", async |memory| {
+        memory
+            .create_stream("s", StreamOptions::new().with_max_age(Duration::from_secs(3600)))
+            .await
+            .unwrap();
+        memory.send("s", [Record::new("backfill").with_timestamp(Timestamp::from_millis(1))]).await;
+        assert_eq!(texts(&memory.read_to_end("s", ConsumerOptions::new()).await), ["backfill"]);
+    });
+}

@@ -65,9 +65,13 @@ impl Lanes {
         self.writes > 0
     }
 
-    /// A shard that is being opened may yet have messages to give, unless the processor is stopping.
+    /// A shard that is being opened may yet have messages to give, and one that is moving leaves
+    /// its messages to the group, unless the processor is stopping.
     pub(super) fn are_idle(&self, is_stopping: bool) -> bool {
-        self.tasks.is_empty() || is_stopping && !self.are_writing()
+        match is_stopping {
+            true => !self.are_writing(),
+            false => self.tasks.is_empty() && !self.lanes.values().any(|lane| lane.is_revoking),
+        }
     }
 
     pub(super) async fn next_report(&mut self) -> Option<Report> {
@@ -140,6 +144,11 @@ impl Engine {
         }
     }
 
+    /// An end that the input reported before its shards changed no longer holds.
+    fn expect_more(&mut self, input: usize) {
+        self.inputs[input].has_ended &= self.failure.is_some();
+    }
+
     /// Until its checkpoint is known, the shard must not be read.
     fn hold_back(&mut self, input: usize, shard: &ShardId) {
         if let Err(error) = self.inputs[input].consumer.pause_shard(shard) {
@@ -155,6 +164,7 @@ impl Engine {
     }
 
     pub(super) fn revoke(&mut self, input: usize, shard: &ShardId) {
+        self.expect_more(input);
         if let Some(id) = self.lanes.by_shard.remove(&(input, shard.clone())) {
             self.lanes.lanes.remove(&id);
             self.window.remove(id);
@@ -209,10 +219,10 @@ impl Engine {
             Report::Opened(id, Ok((holding, checkpoint))) => {
                 let Some(lane) = self.lanes.lanes.get_mut(&id) else { return };
                 lane.holding = Some(holding);
-                let input = &mut self.inputs[lane.input];
-                input.consumer.resume_at(&lane.shard, checkpoint);
-                input.consumer.resume_shard(&lane.shard);
-                input.has_ended &= self.deadline.is_some();
+                let (input, consumer) = (lane.input, &self.inputs[lane.input].consumer);
+                consumer.resume_at(&lane.shard, checkpoint);
+                consumer.resume_shard(&lane.shard);
+                self.expect_more(input);
             }
             Report::Opened(id, Err(error)) => self.recover(id, error),
             Report::Rested(id) => {

@@ -249,3 +249,18 @@ pub async fn members_of_a_group_share_the_messages(fixture: &Fixture) {
     assert!(a.iter().all(|x| b.iter().all(|y| x % 20 != y % 20)), "a key went to both members");
     assert_eq!(sorted([a, b].concat()), range(0..200));
 }
+
+pub async fn closing_waits_for_what_a_departed_clone_sent(fixture: &Fixture) {
+    let stream = unique_name("stream");
+    let mut consumer = fixture.reader(&stream, options()).await;
+    let producer = fixture.producer(&stream, ProducerOptions::new()).await.unwrap();
+    let clone = producer.clone();
+    producer.send("0").await.unwrap();
+    let send_more = async move {
+        (1..5000).for_each(|number| drop(clone.try_send(number.to_string()).unwrap()))
+    };
+    let (closed, (), messages) =
+        tokio::join!(biased; producer.close(), send_more, take(&mut consumer, 1));
+    closed.unwrap();
+    assert_eq!(numbers(&[messages, take(&mut consumer, 4999).await].concat()), range(0..5000));
+}

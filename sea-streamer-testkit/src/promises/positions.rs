@@ -1,5 +1,7 @@
 //! Acknowledgements and stored positions, in both modes that have them.
 
+use futures::FutureExt;
+
 use super::prelude::*;
 
 fn both_modes() -> [(String, ConsumerOptions); 2] {
@@ -108,4 +110,34 @@ pub async fn a_seek_moves_the_stored_position_and_voids_earlier_acks(fixture: &F
         consumer.close().await.unwrap();
         assert_eq!(numbers(&fixture.read_to_end(&stream, options).await), range(3..10));
     }
+}
+
+pub async fn a_reset_under_a_resumable_consumer_is_warned_of(fixture: &Fixture) {
+    let (stream, group) = (fixture.new_stream(1).await, unique_name("group"));
+    fixture.send_numbers(&stream, 0..3).await;
+    let mut consumer = fixture.reader(&stream, resumable(&group)).await;
+    let messages = take(&mut consumer, 2).await;
+    consumer.ack(&messages[0]);
+    consumer.commit().await.unwrap();
+    assert!(!fixture.log().contains("before a reset"));
+    fixture.reset_group(&group, &[&stream], Position::Latest).await.unwrap();
+    consumer.ack(&messages[1]);
+    consumer.commit().await.unwrap();
+    assert!(fixture.log().contains("before a reset"));
+}
+
+pub async fn a_live_member_does_not_bring_a_deleted_stream_back(fixture: &Fixture) {
+    let stream = fixture.new_stream(2).await;
+    fixture.send(&stream, dealt(0..2, 2)).await;
+    let mut consumer =
+        fixture.reader(&stream, options().group(unique_name("group")).ack(AckMode::Auto)).await;
+    take(&mut consumer, 2).await;
+    fixture.delete_stream(&stream).await.unwrap();
+    tokio::select! {
+        () = fixture.logs("deleted") => {}
+        next = soon(consumer.next()) => assert_fails(next, ErrorKind::DataLoss, "deleted"),
+    }
+    assert!(!matches!(consumer.next().now_or_never(), Some(Ok(_))));
+    consumer.close().await.unwrap();
+    fixture.create_stream(&stream, StreamOptions::new().with_shards(2)).await.unwrap();
 }

@@ -85,3 +85,26 @@ pub async fn a_work_queue_reports_trimmed_messages(fixture: &Fixture) {
     assert_fails(soon(consumer.next()).await, ErrorKind::DataLoss, "4 unread");
     assert_eq!(numbers(&drain(&mut consumer).await), [4, 5]);
 }
+
+pub async fn a_work_queue_takes_nothing_that_arrives_after_its_time(fixture: &Fixture) {
+    let stream = fixture.new_stream(1).await;
+    let (producer, end) =
+        (fixture.writer(&stream).await, Timestamp::from_millis(Timestamp::now().as_millis() + 550));
+    let mut consumer =
+        fixture.reader(&stream, worker(&unique_name("group")).until(Until::Time(end))).await;
+    let late = async {
+        tokio::time::sleep(end.remaining() + Duration::from_millis(2)).await;
+        producer.send("late").await.unwrap().await.unwrap();
+    };
+    assert_eq!(tokio::join!(drain(&mut consumer), late).0, []);
+}
+
+pub async fn a_work_queue_reports_a_deleted_stream(fixture: &Fixture) {
+    let stream = fixture.new_stream(1).await;
+    let mut consumer = fixture.reader(&stream, worker(&unique_name("group"))).await;
+    fixture.send_numbers(&stream, 0..3).await;
+    fixture.delete_stream(&stream).await.unwrap();
+    fixture.send_numbers(&stream, 3..4).await;
+    assert_fails(soon(consumer.next()).await, ErrorKind::DataLoss, "deleted");
+    assert_eq!(numbers(&take(&mut consumer, 1).await), [3]);
+}

@@ -200,6 +200,15 @@ pub(crate) async fn reset_group(
 
 pub(crate) async fn delete_group(backend: &dyn Backend, group: &str) -> Result<()> {
     let stored = stored_positions(backend, group, &[]).await?;
+    let named = backend.address().streams();
+    if let Some((other, _)) =
+        stored.iter().find(|(shard, _)| !named.is_empty() && !named.contains(shard.stream()))
+    {
+        return Err(Error::config(format!(
+            "a group is deleted from all streams at once, and {group:?} also reads {:?}; name the server alone",
+            other.stream()
+        )));
+    }
     check_is_no_mirror(backend, group, &stored)?;
     let shards: Vec<_> = stored.into_iter().map(|(shard, _)| shard).collect();
     if !members(backend, group, &shards).await?.is_empty() {

@@ -76,7 +76,8 @@ pub trait Membership: Send {
     async fn changed(&mut self) -> Result<Change>;
 
     /// Stores positions, but none in a shard that the member has lost, whether it knows or not.
-    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<()>;
+    /// Returns whether all were stored.
+    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool>;
 
     /// Gives up shards that were being revoked.
     async fn release(&mut self, shards: &[ShardId]) -> Result<()>;

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    Error, ErrorKind, Position, Result, ShardId, StreamName, Until,
+    Error, ErrorKind, Mode, Position, Result, ShardId, StreamName, Until,
     backend::{Backend, Cursor, Subscription},
     stream::check_expected_shards,
 };
@@ -47,8 +47,16 @@ impl Discovery {
                 0 => String::new(),
                 others => format!(" and {others} more"),
             };
+            let caveat = match subscription.mode != Mode::RealTime
+                && subscription.from != Position::Earliest
+            {
+                true => {
+                    ". No start can be stored until it does, so a restart before then applies from= again"
+                }
+                false => "",
+            };
             tracing::warn!(
-                "stream {stream:?}{others} does not exist on {}; waiting for it",
+                "stream {stream:?}{others} does not exist on {}; waiting for it{caveat}",
                 backend.address().server()
             );
         }

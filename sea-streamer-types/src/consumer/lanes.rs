@@ -25,6 +25,8 @@ pub(super) struct Lane {
     pub(super) revoking_since: Option<Instant>,
     /// The program will acknowledge no more, so the handover need not wait.
     pub(super) is_given_up: bool,
+    /// False while the position is one that another program stored, and no checkpoint has replaced.
+    pub(super) may_mirror: bool,
 }
 
 impl Lane {
@@ -80,6 +82,7 @@ impl Lanes {
             stored,
             revoking_since: None,
             is_given_up: false,
+            may_mirror: stored.is_none_or(|stored| stored.is_mirror),
         });
     }
 

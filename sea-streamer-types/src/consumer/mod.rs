@@ -107,7 +107,8 @@ impl Consumer {
         Acker(self.shared.clone())
     }
 
-    /// Stores what has been acknowledged now, rather than within `commit_interval`.
+    /// Stores what has been acknowledged now, rather than within `commit_interval`. Nothing is
+    /// stored in a shard that has moved on; that is a warning.
     ///
     /// # Errors
     /// The server refused, or could not be reached within `close_timeout`.
@@ -145,7 +146,9 @@ impl Consumer {
     /// been removed since. It has no effect if the consumer does not read the shard.
     pub fn resume_at(&self, shard: &ShardId, checkpoint: Option<Cursor>) {
         self.shared.steer(|lanes, inbox| {
-            if let Some(to) = lanes.of(shard).map(|lane| checkpoint.unwrap_or(lane.position())) {
+            if let Some(lane) = lanes.of(shard) {
+                lane.may_mirror = true;
+                let to = checkpoint.unwrap_or(lane.position());
                 lanes.seek(shard, to, inbox);
             }
         });

@@ -16,7 +16,7 @@ use super::{
     state::{Shared, State, Tracking},
 };
 use crate::{
-    Capability, Message, Position, Result, ShardId,
+    Capability, Message, Position, Result, ShardId, Until,
     admin::locate,
     backend::{Attendance, Backend, Cursor, Queue, Subscription},
     retry::Backoff,
@@ -68,7 +68,10 @@ impl QueueDriver {
         let mut driver = Self {
             backend: backend.clone(),
             shared: shared.clone(),
-            reading: spawn_reading(shared, read(shared.clone(), queue.clone(), sources.clone())),
+            reading: spawn_reading(
+                shared,
+                read(shared.clone(), queue.clone(), sources.clone(), subscription.until),
+            ),
             queue,
             discovery,
             attendance,
@@ -160,7 +163,7 @@ impl Driver for QueueDriver {
     }
 }
 
-async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources) {
+async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources, until: Option<Until>) {
     let mut backoff = Backoff::new("reading");
     let mut has_begun = false;
     let (mut claim, mut claimed_at) = (1, Instant::now());
@@ -185,8 +188,13 @@ async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources) {
         }
         let shards = sources.lock().clone();
         match queue.receive(&shards, limit).await {
-            Ok(Some(items)) => {
+            Ok(Some(mut items)) => {
                 backoff.succeeded();
+                let is_over =
+                    matches!(until, Some(Until::Time(time)) if time.remaining().is_zero());
+                if is_over && shards.iter().any(|(_, end)| end.is_none()) {
+                    drop_those_past_the_end(&mut items, &sources).await;
+                }
                 if items.len() < limit {
                     claim = items.len().max(1);
                 }
@@ -199,6 +207,20 @@ async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources) {
             Err(error) => return shared.fail(error),
         }
     }
+}
+
+/// For a claim that was made before the ends were known. What is dropped is given back on leaving.
+async fn drop_those_past_the_end(items: &mut Vec<Result<Message>>, sources: &Sources) {
+    while sources.lock().iter().any(|(_, end)| end.is_none()) {
+        tokio::time::sleep(CLAIM_AHEAD).await;
+    }
+    let sources = sources.lock();
+    let is_past = |message: &Message| {
+        let end =
+            sources.iter().find(|(shard, _)| shard == message.shard_id()).and_then(|(_, end)| *end);
+        end.is_some_and(|end| message.sequence() >= end.next)
+    };
+    items.retain(|item| !item.as_ref().is_ok_and(is_past));
 }
 
 fn enqueue(state: &mut State, items: Vec<Result<Message>>) {

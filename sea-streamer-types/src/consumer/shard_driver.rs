@@ -189,13 +189,34 @@ impl ShardDriver {
             let state = self.shared.lock();
             let has_reached_end = others.iter().zip(stored).zip(ends).all(|((shard, at), end)| {
                 let at = state.lanes.early_seeks.get(shard).copied().or(at);
-                at.is_some_and(|at| at.next >= end.next)
+                // A position that another program stored says nothing about a checkpoint.
+                at.is_some_and(|at| at.next >= end.next && (at.is_mirror || !self.mirror))
             });
             if !has_reached_end {
                 return Ok(());
             }
         }
         self.shared.update(|state| state.rest_is_done = true);
+        Ok(())
+    }
+
+    /// A resumable consumer is no member, so nothing keeps others from storing its group's positions.
+    async fn warn_if_moved_by_others(&mut self, ours: &[(ShardId, Cursor)]) -> Result<()> {
+        let shards: Vec<_> = ours.iter().map(|(shard, _)| shard.clone()).collect();
+        let found = self.backend.positions(&self.group, &shards).await?;
+        let mut state = self.shared.lock();
+        for ((shard, new), found) in ours.iter().zip(found) {
+            if let Some((known, found)) =
+                state.lanes.of(shard).and_then(|lane| lane.stored).zip(found)
+                && ![known.next, new.next].contains(&found.next)
+            {
+                tracing::warn!(
+                    "group {:?} was moved in {shard} while this resumable consumer ran, which undoes \
+                     that; stop it before a reset, and run one at a time",
+                    self.group
+                );
+            }
+        }
         Ok(())
     }
 
@@ -276,15 +297,26 @@ impl Driver for ShardDriver {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        let position = |lane: &Lane| lane.position().mirror(self.mirror);
+        let position = |lane: &Lane| lane.position().mirror(self.mirror && lane.may_mirror);
         let moved: Vec<_> = (self.shared.lock().lanes.iter())
             .filter(|lane| self.mode != Mode::RealTime && lane.stored != Some(position(lane)))
             .map(|lane| (lane.shard.clone(), position(lane)))
             .collect();
         match &mut self.membership {
             _ if moved.is_empty() => return Ok(()),
-            Some(membership) => membership.commit(&moved).await?,
-            None => self.backend.store_positions(&self.group, &moved).await?,
+            Some(membership) => {
+                if !membership.commit(&moved).await? {
+                    tracing::warn!(
+                        "group {:?} refused a commit for shards that this member has lost, so \
+                         their messages will be delivered again",
+                        self.group
+                    );
+                }
+            }
+            None => {
+                self.warn_if_moved_by_others(&moved).await?;
+                self.backend.store_positions(&self.group, &moved).await?;
+            }
         }
         let mut state = self.shared.lock();
         for (shard, position) in moved {

@@ -157,8 +157,12 @@ impl Producer {
     /// # Cancel safety
     /// Cancelling is the same as dropping the producer.
     pub async fn close(self) -> Result<()> {
-        let result = self.shared.flush_by_deadline().await;
+        let mut result = self.shared.flush_by_deadline().await;
         if let Some(mut shared) = Arc::into_inner(self.shared) {
+            if result.is_ok() {
+                // Another clone may have sent more, and gone, while this one was waiting.
+                result = shared.flush_by_deadline().await;
+            }
             if shared.buffer.unconfirmed() == 0 {
                 shared.buffer.abandon();
                 _ = tokio::time::timeout(TIME_TO_TIDY_UP, &mut shared.pump).await;

@@ -133,8 +133,8 @@ impl Membership for Leases {
         self.changes.recv().await.ok_or_else(stopped)?
     }
 
-    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<()> {
-        self.store.commit(&self.group, Some(&self.member), positions).await.map(drop)
+    async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool> {
+        Ok(!self.store.commit(&self.group, Some(&self.member), positions).await?.contains(&false))
     }
 
     async fn release(&mut self, shards: &[ShardId]) -> Result<()> {

@@ -1,6 +1,11 @@
 //! `balance=messages`: `XREADGROUP`, with recovery of the entries that a dead member held.
 
-use std::{collections::HashMap, time::Duration};
+mod scripts;
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
@@ -12,66 +17,11 @@ use tokio::time::Instant;
 use crate::{
     Redis, connection::Connection, entry, extent::id_before, group::entries_read, reply::Reply,
 };
+use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, STATUS, TOUCH};
 
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 const WAIT_FOR_OTHERS: Duration = Duration::from_millis(100);
 const IDS_PER_COMMAND: usize = 1000;
-
-/// Returns how many entries were trimmed before anybody read them, and the last ID delivered. It
-/// corrects the group's count, so that one member reports a loss once.
-const STATUS: &str = "
-local function named(list)
-  local map = {}
-  for i = 1, #list, 2 do map[list[i]] = list[i + 1] end
-  return map
-end
-if redis.call('EXISTS', KEYS[1]) == 0 then return false end
-local stream = named(redis.call('XINFO', 'STREAM', KEYS[1]))
-local removed = stream['entries-added'] - stream['length']
-for _, list in ipairs(redis.call('XINFO', 'GROUPS', KEYS[1])) do
-  local group = named(list)
-  if group['name'] == ARGV[1] then
-    local last, lost = group['last-delivered-id'], removed - (group['entries-read'] or removed)
-    if lost <= 0 or stream['max-deleted-entry-id'] ~= '0-0' then return {0, last} end
-    if stream['length'] == 0 then last = stream['last-generated-id'] end
-    redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], last, 'ENTRIESREAD', string.format('%.0f', removed))
-    return {lost, last}
-  end
-end
-return false";
-
-/// Whether another consumer holds an entry up to the ID in ARGV[3].
-const OTHERS_HOLD: &str = "
-for _, holder in ipairs(redis.call('XPENDING', KEYS[1], ARGV[1])[4] or {}) do
-  if holder[1] ~= ARGV[2] and #redis.call('XPENDING', KEYS[1], ARGV[1], '-', ARGV[3], 1, holder[1]) > 0 then
-    return 1
-  end
-end
-return 0";
-
-/// Sets the idle time of those IDs that are still ours. ARGV[3] and ARGV[4] are XCLAIM's option.
-const TOUCH: &str = "
-for i = 5, #ARGV do
-  if #redis.pcall('XPENDING', KEYS[1], ARGV[1], ARGV[i], ARGV[i], 1, ARGV[2]) > 0 then
-    redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[i], ARGV[3], ARGV[4], 'JUSTID')
-  end
-end";
-const KEEP: (&str, u8) = ("IDLE", 0);
-const GIVE_BACK: (&str, u8) = ("TIME", 1);
-
-/// Deleting a consumer would discard its pending entries, so one that has any stays.
-const LEAVE: &str = "
-local from = '-'
-while true do
-  local held = redis.pcall('XPENDING', KEYS[1], ARGV[1], from, '+', 1000, ARGV[2])
-  if held.err then return end
-  if #held == 0 then break end
-  for _, entry in ipairs(held) do
-    redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, entry[1], 'TIME', 1, 'JUSTID')
-  end
-  from = '(' .. held[#held][1]
-end
-if from == '-' then redis.call('XGROUP', 'DELCONSUMER', KEYS[1], ARGV[1], ARGV[2]) end";
 
 type Source = (ShardId, Option<Cursor>);
 
@@ -89,6 +39,10 @@ struct Progress {
     /// Where the search for abandoned entries goes on, in the shards where it is unfinished.
     scans: HashMap<ShardId, Sequence>,
     next_scan: Instant,
+    /// Each shard's last ID delivered to the group, as last seen; `None` if its key is gone.
+    delivered: HashMap<ShardId, Option<Sequence>>,
+    /// The shards in which a possible loss has been warned of.
+    doubted: HashSet<ShardId>,
     /// A reply that was lost may have claimed entries, which come back only after a lease.
     in_doubt_until: Instant,
 }
@@ -96,8 +50,14 @@ struct Progress {
 impl WorkQueue {
     pub(crate) fn new(redis: Redis, subscription: &Subscription) -> Self {
         let now = Instant::now();
-        let progress =
-            Progress { idle: None, scans: HashMap::new(), next_scan: now, in_doubt_until: now };
+        let progress = Progress {
+            idle: None,
+            scans: HashMap::new(),
+            next_scan: now,
+            delivered: HashMap::new(),
+            doubted: HashSet::new(),
+            in_doubt_until: now,
+        };
         Self {
             redis,
             group: subscription.group.clone(),
@@ -121,36 +81,55 @@ impl WorkQueue {
             .with_stream(shard.stream()))
     }
 
-    /// Reports losses, and returns the shards that have new entries to give before their end.
-    async fn open_shards<'a>(
+    /// Reports what a reply to `STATUS` says was lost, and remembers where the group stands.
+    fn note_status(
         &self,
-        sources: &'a [Source],
+        shard: &ShardId,
+        status: Reply,
         found: &mut Vec<Result<Message>>,
-    ) -> Result<Vec<&'a Source>> {
-        let mut pipeline = redis::pipe();
-        sources.iter().for_each(|(shard, _)| self.script(&mut pipeline, STATUS, shard));
-        let mut open = Vec::new();
-        for (source @ (shard, end), status) in
-            sources.iter().zip(self.redis.control.run(&pipeline).await?)
-        {
-            if status.is_nil() {
-                self.start_at(&[(shard.clone(), Cursor::new(Sequence::pair(0, 0), None))]).await?;
+    ) -> Result<()> {
+        let mut progress = self.progress.lock();
+        if status.is_nil() {
+            if progress.delivered.insert(shard.clone(), None) != Some(None) {
                 found.push(
-                    self.loss(
-                        shard,
-                        format!("group {:?} was deleted, and starts afresh", self.group),
-                    ),
+                    self.loss(shard, "the stream was deleted, with any unread messages".into()),
                 );
-                continue;
             }
-            let [lost, last] = status.tuple()?;
-            if let lost @ 1.. = lost.number()? {
-                found.push(self.loss(shard, format!("{lost} unread message(s) were trimmed away")));
-            }
-            let next = last.id()?.successor();
-            open.extend(end.is_none_or(|end| next < end.next).then_some(source));
+            return Ok(());
         }
-        Ok(open)
+        let [last, lost, first_kept] = status.tuple()?;
+        let last = last.id()?;
+        let was_gone = progress.delivered.insert(shard.clone(), Some(last)) == Some(None);
+        match (!lost.is_nil()).then(|| lost.number()).transpose()? {
+            Some(0) => {}
+            Some(lost) => {
+                found.push(self.loss(shard, format!("{lost} unread message(s) were trimmed away")))
+            }
+            None if was_gone => {}
+            None => found.push(
+                self.loss(shard, format!("group {:?} was deleted, and starts afresh", self.group)),
+            ),
+        }
+        if first_kept.id().is_ok_and(|first| last.successor() < first)
+            && progress.doubted.insert(shard.clone())
+        {
+            tracing::warn!(
+                "{shard} was trimmed past group {:?}, so unread messages may be lost",
+                self.group
+            );
+        }
+        Ok(())
+    }
+
+    /// The shards that exist and may have new entries before their end, with their last ID delivered.
+    fn open_shards<'a>(&self, sources: &'a [Source]) -> Vec<(&'a Source, Sequence)> {
+        let progress = self.progress.lock();
+        let open = |source: &'a Source| {
+            let last =
+                progress.delivered.get(&source.0).copied().unwrap_or(Some(Sequence::pair(0, 0)))?;
+            source.1.is_none_or(|end| last.successor() < end.next).then_some((source, last))
+        };
+        sources.iter().filter_map(open).collect()
     }
 
     async fn recover(
@@ -201,32 +180,65 @@ impl WorkQueue {
         Ok(())
     }
 
+    /// Checks for loss and reads in one step, because reading past a gap erases its trace. Returns
+    /// whether every shard that is open was read.
     async fn claim_new(
         &self,
         connection: &Connection,
-        open: &[&Source],
+        sources: &[Source],
         limit: usize,
         found: &mut Vec<Result<Message>>,
-    ) -> Result<()> {
-        let keys: Vec<_> = open.iter().map(|(shard, _)| self.redis.key(shard)).collect();
-        let may_block =
-            self.progress.lock().scans.is_empty() && open.iter().all(|(_, end)| end.is_none());
+    ) -> Result<bool> {
+        let open = self.open_shards(sources);
+        let keys: Vec<_> = open.iter().map(|((shard, _), _)| self.redis.key(shard)).collect();
         let mut pipeline = redis::pipe();
-        pipeline.cmd("XREADGROUP").arg(("GROUP", &self.group, &self.member));
-        pipeline.arg(("COUNT", limit.div_ceil(keys.len())));
-        pipeline.arg(may_block.then_some(("BLOCK", LONGEST_WAIT.as_millis() as u64)));
-        pipeline.arg("STREAMS").arg(&keys).arg(vec![">"; keys.len()]);
-        let reply = connection.run(&pipeline).await?.pop().unwrap_or_default();
-        if reply.says("NOGROUP") {
-            return Ok(());
+        pipeline.cmd("MULTI");
+        sources.iter().for_each(|(shard, _)| self.script(&mut pipeline, STATUS, shard));
+        if !keys.is_empty() {
+            pipeline.cmd("XREADGROUP").arg((
+                "GROUP",
+                &self.group,
+                &self.member,
+                "COUNT",
+                limit.div_ceil(keys.len()),
+            ));
+            pipeline.arg("STREAMS").arg(&keys).arg(vec![">"; keys.len()]);
         }
-        let mut pages = reply.entries_by_key()?;
-        for (source, key) in open.iter().zip(&keys) {
+        let queued = connection.run(pipeline.cmd("EXEC")).await?.into_iter().map(Reply::ok);
+        let mut replies = queued.collect::<Result<Vec<_>>>()?.pop().unwrap_or_default().list()?;
+        for ((shard, _), status) in sources.iter().zip(&mut replies) {
+            self.note_status(shard, status, found)?;
+        }
+        let mut pages = match replies.next() {
+            Some(reply) if reply.says("NOGROUP") => return Ok(false),
+            Some(reply) => reply.entries_by_key()?,
+            None => HashMap::new(),
+        };
+        for ((source, _), key) in open.iter().zip(&keys) {
             if let Some(entries) = pages.remove(key) {
                 self.take(source, entries, found).await?;
             }
         }
-        Ok(())
+        Ok(self.open_shards(sources).len() <= open.len())
+    }
+
+    /// Waits for a new entry without claiming it, or for a moment if only others' progress can help.
+    async fn wait(&self, connection: &Connection, sources: &[Source]) -> Result<()> {
+        let open = self.open_shards(sources);
+        if open.iter().all(|((_, end), _)| end.is_some()) {
+            tokio::time::sleep(WAIT_FOR_OTHERS).await;
+            return Ok(());
+        }
+        let (keys, ids): (Vec<_>, Vec<_>) =
+            open.iter().map(|((shard, _), last)| (self.redis.key(shard), last.to_string())).unzip();
+        let wait = ("COUNT", 1, "BLOCK", LONGEST_WAIT.as_millis() as u64, "STREAMS");
+        connection
+            .run(redis::pipe().cmd("XREAD").arg(wait).arg(keys).arg(ids))
+            .await?
+            .pop()
+            .unwrap_or_default()
+            .ok()
+            .map(drop)
     }
 
     /// Keeps the entries before the shard's end, and gives the others back.
@@ -283,23 +295,16 @@ impl WorkQueue {
             Some(connection) => connection,
             None => self.redis.server.connect().await?,
         };
-        let open = self.open_shards(sources, found).await?;
         self.recover(&connection, sources, limit, found).await?;
-        if found.is_empty() && !open.is_empty() {
-            self.claim_new(&connection, &open, limit, found).await?;
+        let has_read_all =
+            found.is_empty() && self.claim_new(&connection, sources, limit, found).await?;
+        let is_dry = has_read_all && found.is_empty();
+        let has_ended = is_dry && self.is_finished(sources).await?;
+        if is_dry && !has_ended && self.progress.lock().scans.is_empty() {
+            self.wait(&connection, sources).await?;
         }
         self.progress.lock().idle = Some(connection);
-        if !found.is_empty() {
-            return Ok(false);
-        }
-        // Every shard is past its end, or has just had nothing to give.
-        if self.is_finished(sources).await? {
-            return Ok(true);
-        }
-        if open.iter().all(|(_, end)| end.is_some()) && self.progress.lock().scans.is_empty() {
-            tokio::time::sleep(WAIT_FOR_OTHERS).await;
-        }
-        Ok(false)
+        Ok(has_ended)
     }
 }
 
