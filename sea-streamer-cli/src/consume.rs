@@ -11,9 +11,10 @@ pub(crate) const BATCH: usize = 4096;
 
 pub(crate) async fn run(args: Consume, format: Format) -> Result<()> {
     let streamer = SeaStreamer::connect(&args.url).await?;
-    let mut consumer = streamer.url_consumer(args.reading.options()).await?;
+    // Before joining, or a signal could end a member that never leaves its group.
     let shutdown = Shutdown::on_signal()?;
     shutdown.watch_stdout();
+    let mut consumer = streamer.url_consumer(args.reading.options()).await?;
 
     let mut losses = Losses::default();
     let count = args.count.unwrap_or(usize::MAX);

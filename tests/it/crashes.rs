@@ -185,3 +185,26 @@ fn churn(server: &str, options: &str) {
     }
     println!("{options}: {} repeats in {} messages", crew.repeats(), crew.sent);
 }
+
+#[test]
+fn a_member_that_is_told_to_stop_as_it_joins_leaves_its_group() {
+    let server = redis_url();
+    let members: [fn(&str) -> std::process::Command; 3] = [
+        |url| sea(&["consume", url]),
+        |url| sea(&["relay", url, "stdio:///out"]),
+        |url| example("processor", &["--input", url, "--output", "stdio:///out"]),
+    ];
+    for member in members {
+        let (url, group) = (new_stream(&server, "1"), unique_name("group"));
+        let stream = url.rsplit('/').next().unwrap();
+        // While a stranger holds the shard, the new group's start is not stored and subscribing waits.
+        let lease = format!("sea-streamer:lease:{{{stream}}}:{group}:{}", group.len());
+        redis_cli(&server, &["SET", &lease, "stranger", "PX", "600000"]);
+        let joining = member(&format!("{url}?group={group}&lease=1h")).start();
+        let count = || redis_cli(&server, &["HLEN", &format!("sea-streamer:members:{{{group}}}")]);
+        wait_until(|| count() == "1\n");
+        joining.signal(Signal::TERM);
+        redis_cli(&server, &["DEL", &lease]);
+        assert_eq!((joining.finish().code, count().as_str()), (Some(0), "0\n"));
+    }
+}

@@ -43,16 +43,17 @@ pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<S
     let starting = async {
         let plan = Plan::make(&processor).await?;
         plan.check_guarantee()?;
-        let sink = Sink::open(&plan).await?;
-        Ok::<_, Error>((Inputs::subscribe(&plan, &processor.options).await?, sink, plan))
+        Ok::<_, Error>((Sink::open(&plan).await?, plan))
     };
     let Some(started) =
         processor.shutdown.clone().unwrap_or_default().run_until_cancelled(starting).await
     else {
         return Ok(Summary::default());
     };
-    let (inputs, sink, plan) = started?;
+    let (sink, plan) = started?;
+    // From here a shutdown waits its turn, or it could end a member that never leaves its group.
     let stop = Stop::new(processor.shutdown)?;
+    let inputs = Inputs::subscribe(&plan, &processor.options).await?;
 
     let settings = processor.settings;
     let caller = Caller {
