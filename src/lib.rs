@@ -21,4 +21,6 @@ mod manual {
     mod messages {}
     #[doc = include_str!("../docs/processors.md")]
     mod processors {}
+    #[doc = include_str!("../docs/security.md")]
+    mod security {}
 }

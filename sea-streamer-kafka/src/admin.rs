@@ -28,13 +28,9 @@ async fn admin_client(
 ) -> Result<(OffThread<AdminClient<Journal>>, AdminOptions)> {
     let config = config.clone();
     blocking(move || {
-        let client = config.for_control().create_with_context(Journal::default());
-        let client = client.map_err(|error| config.failure("make an admin client", error))?;
+        let client = config.client(&config.for_control(), Journal::default(), |_| {})?;
         let timeout = Some(config.timeout);
-        Ok((
-            OffThread::new(client),
-            AdminOptions::new().request_timeout(timeout).operation_timeout(timeout),
-        ))
+        Ok((client, AdminOptions::new().request_timeout(timeout).operation_timeout(timeout)))
     })
     .await
 }

@@ -9,14 +9,16 @@ use std::{
 use parking_lot::Mutex;
 use rdkafka::{
     ClientConfig, ClientContext,
-    config::RDKafkaLogLevel,
+    admin::AdminClient,
+    config::{FromClientConfigAndContext, RDKafkaLogLevel},
     consumer::{BaseConsumer, Consumer, ConsumerContext},
     error::{KafkaError, RDKafkaErrorCode as Code},
+    producer::{Producer, ProducerContext, ThreadedProducer},
 };
 use sea_streamer_types::{Error, ErrorKind, Result};
 use tokio::sync::{Notify, oneshot};
 
-use crate::{config::Config, error::kind};
+use crate::{OAuthToken, config::Config, ffi, security::diagnose};
 
 const QUIET_AFTER_WARNING: Duration = Duration::from_secs(20);
 
@@ -54,11 +56,45 @@ pub(crate) fn patiently<T>(timeout: Duration, mut call: impl FnMut() -> Result<T
 }
 
 /// A client that is destroyed on another thread.
-pub(crate) struct OffThread<T: Send + Sync + 'static>(Option<Box<T>>);
+pub(crate) struct OffThread<T: Send + Sync + 'static>(Option<Arc<T>>);
 
-impl<T: Send + Sync + 'static> OffThread<T> {
-    pub(crate) fn new(client: T) -> Self {
-        Self(Some(Box::new(client)))
+impl Config {
+    /// Makes a client that is kept supplied with tokens. `finish` may adjust it first.
+    pub(crate) fn client<C: ClientContext, T: FromClientConfigAndContext<C> + Native>(
+        &self,
+        settings: &ClientConfig,
+        context: C,
+        finish: impl FnOnce(&mut T),
+    ) -> Result<OffThread<T>> {
+        let made = settings.create_with_context(context);
+        let mut client = made.map_err(|error| self.failure("make a Kafka client", error))?;
+        finish(&mut client);
+        let client = Arc::new(client);
+        self.tokens.iter().try_for_each(|tokens| tokens.supply(&client))?;
+        Ok(OffThread(Some(client)))
+    }
+}
+
+/// Any kind of client.
+pub(crate) trait Native: Send + Sync + 'static {
+    fn set_token(&self, token: &OAuthToken) -> Result<()>;
+}
+
+impl<C: ConsumerContext + 'static> Native for BaseConsumer<C> {
+    fn set_token(&self, token: &OAuthToken) -> Result<()> {
+        ffi::set_token(self.client(), token)
+    }
+}
+
+impl<C: ProducerContext + 'static> Native for ThreadedProducer<C> {
+    fn set_token(&self, token: &OAuthToken) -> Result<()> {
+        ffi::set_token(self.client(), token)
+    }
+}
+
+impl Native for AdminClient<Journal> {
+    fn set_token(&self, token: &OAuthToken) -> Result<()> {
+        ffi::set_token(self.inner(), token)
     }
 }
 
@@ -154,13 +190,12 @@ impl Fetcher {
         settings: &ClientConfig,
         journal: Journal,
     ) -> Result<Arc<Self>> {
-        let mut client: BaseConsumer<Journal> = settings
-            .create_with_context(journal)
-            .map_err(|e| config.failure("make a Kafka client", e))?;
         let stirred = Arc::new(Notify::new());
         let notify = stirred.clone();
-        client.set_nonempty_callback(move || notify.notify_one());
-        Ok(Arc::new(Self { config: config.clone(), client: OffThread::new(client), stirred }))
+        let client = config.client(settings, journal, |client: &mut BaseConsumer<Journal>| {
+            client.set_nonempty_callback(move || notify.notify_one());
+        })?;
+        Ok(Arc::new(Self { config: config.clone(), client, stirred }))
     }
 
     /// Makes the control client, and waits until a broker has answered or all have refused.
@@ -171,23 +206,22 @@ impl Fetcher {
         let mut slice = Duration::from_millis(100);
         loop {
             // Asking about one topic is cheap however many there are.
-            let Err(error) = control.client.fetch_metadata(Some("sea-streamer"), slice) else {
+            if control.client.fetch_metadata(Some("sea-streamer"), slice).is_ok() {
                 return Ok(control);
-            };
+            }
             let left = config.timeout.saturating_sub(started.elapsed());
             let verdict = control.drain_errors();
             if verdict.is_some() || left.is_zero() {
                 let cause = control.client.context().last_cause.lock().take();
-                return Err(match (verdict, cause) {
-                    (Some(code), Some(cause)) => {
-                        config.address.error(kind(code), "cannot connect").with_source(cause)
+                let cause =
+                    cause.unwrap_or(format!("no broker answered within {:?}", config.timeout));
+                let (kind, advice) = match diagnose(&cause, &config.properties) {
+                    (ErrorKind::Unavailable, _) if verdict == Some(Code::Authentication) => {
+                        (ErrorKind::Unauthorized, "Kafka refused the credentials")
                     }
-                    (None, Some(cause)) => config.failure("connect", error).with_source(cause),
-                    _ => config.address.error(
-                        ErrorKind::Unavailable,
-                        format!("no broker answered within {:?}", config.timeout),
-                    ),
-                });
+                    diagnosis => diagnosis,
+                };
+                return Err(config.address.error(kind, advice).with_source(cause));
             }
             slice = left.min(slice * 2);
         }

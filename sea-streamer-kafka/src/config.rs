@@ -1,11 +1,17 @@
 //! From a URL to librdkafka's settings for each kind of client.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError};
 use sea_streamer_types::{
     Error, ErrorKind, Result, StreamUrl,
     backend::{Address, Subscription, WriterSettings, nearest},
+};
+
+use crate::{
+    KafkaOptions,
+    oauth::{self, Tokens},
+    security,
 };
 
 const UNDOTTED: &[&str] = &["acks", "debug", "retries"];
@@ -48,55 +54,12 @@ const COMMON: &[&str] = &[
     "security.protocol",
 ];
 
-/// How to talk to Kafka. Each option is also a URL option of the same name, and the URL wins.
-#[derive(Clone)]
-pub struct KafkaOptions {
-    connect_timeout: Duration,
-    properties: BTreeMap<String, String>,
-}
-
-impl Default for KafkaOptions {
-    fn default() -> Self {
-        Self { connect_timeout: Duration::from_secs(10), properties: BTreeMap::new() }
-    }
-}
-
-impl KafkaOptions {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// How long connecting, and each request for metadata, may take. Default: 10 seconds.
-    #[must_use]
-    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
-        self
-    }
-
-    /// Sets a librdkafka property, such as `compression.type`.
-    #[must_use]
-    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.properties.insert(name.into(), value.into());
-        self
-    }
-}
-
-/// Shows no values, because some are secret.
-impl fmt::Debug for KafkaOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KafkaOptions")
-            .field("connect_timeout", &self.connect_timeout)
-            .field("properties", &self.properties.keys())
-            .finish()
-    }
-}
-
 pub(crate) struct Config {
     pub(crate) address: Address,
     pub(crate) timeout: Duration,
     pub(crate) max_message_bytes: usize,
-    properties: BTreeMap<String, String>,
+    pub(crate) properties: BTreeMap<String, String>,
+    pub(crate) tokens: Option<Arc<Tokens>>,
 }
 
 fn wrong(message: impl Into<String>) -> Error {
@@ -108,39 +71,48 @@ fn millis(duration: Duration) -> String {
 }
 
 impl Config {
-    pub(crate) fn new(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
+    pub(crate) async fn new(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
         if url.scheme() != "kafka" || url.hosts().is_empty() {
             return Err(wrong(
                 "a Kafka URL names its brokers, as in kafka://localhost:9092/orders",
             ));
         }
         let is_property = |name: &str| name.contains('.') || UNDOTTED.contains(&name);
-        let address = Address::new(url, 0, &["connect_timeout"], is_property)?;
+        let address =
+            Address::new(url, 0, &[&["connect_timeout"], security::NAMES].concat(), is_property)?;
         let url = address.url();
 
-        let mut properties = options.properties;
-        let passed_on = url.options().filter(|(name, _)| is_property(name));
-        properties.extend(passed_on.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let mut given = options.properties;
+        for (option, _) in url.options().filter(|(name, _)| is_property(name)) {
+            let name = security::property_of(option);
+            given.extend(url.secret(name)?.map(|value| (name.to_owned(), value)));
+        }
+        security::log_in(url, &mut given)?;
+        let mut properties = BTreeMap::new();
+        for (name, value) in given {
+            properties.insert(name, value.reveal().await?);
+        }
         if let Some((name, remedy)) =
             RESERVED.iter().find(|(name, _)| properties.contains_key(*name))
         {
             return Err(wrong(format!("option {name} is managed by this library; use {remedy}")));
         }
-        if url.user().or(url.password()).is_some() {
-            if !properties.contains_key("security.protocol") {
-                return Err(wrong("credentials need security.protocol= and sasl.mechanism="));
-            }
-            properties.insert("sasl.username".into(), url.user().unwrap_or_default().into());
-            properties.insert("sasl.password".into(), url.password().unwrap_or_default().into());
-        }
+        let tokens = url.secret("oauth_token")?.map(oauth::source_of).or(options.tokens);
+        security::check(&mut properties, tokens.is_some())?;
         properties.iter().try_for_each(|(name, value)| check_property(name, value))?;
         let brokers: Vec<_> = url.hosts().iter().map(ToString::to_string).collect();
         properties.insert("bootstrap.servers".into(), brokers.join(","));
 
         let limit = properties.get("message.max.bytes").and_then(|limit| limit.parse().ok());
         let timeout = url.option("connect_timeout")?.unwrap_or(options.connect_timeout);
+        let timeout = timeout.min(Duration::from_secs(3600));
+        let tokens = match tokens {
+            Some(source) => Some(Tokens::start(source, timeout).await?),
+            None => None,
+        };
         Ok(Self {
-            timeout: timeout.min(Duration::from_secs(3600)),
+            timeout,
+            tokens,
             max_message_bytes: limit.unwrap_or(1_000_000),
             properties,
             address,

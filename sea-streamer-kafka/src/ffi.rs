@@ -12,7 +12,9 @@ use rdkafka::{
     ClientContext, bindings as sys, client::Client, error::RDKafkaErrorCode as Code,
     message::BorrowedMessage, types::RDKafkaRespErr,
 };
-use sea_streamer_types::{Header, MemberInfo, ShardId};
+use sea_streamer_types::{Error, ErrorKind, Header, MemberInfo, ShardId};
+
+use crate::OAuthToken;
 
 const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 
@@ -45,6 +47,37 @@ pub(crate) fn headers(message: &BorrowedMessage<'_>) -> Vec<Header> {
         }
     }
     headers
+}
+
+pub(crate) fn set_token<C: ClientContext>(
+    client: &Client<C>,
+    token: &OAuthToken,
+) -> Result<(), Error> {
+    let unusable = |why: &str| {
+        Error::new(ErrorKind::Unauthorized, format!("the OAuth token is unusable: {why}"))
+    };
+    let pairs = token.extensions.iter().flat_map(|(name, value)| [name, value]);
+    let texts = [&token.value].into_iter().chain(pairs).map(|text| CString::new(text.as_str()));
+    let texts =
+        texts.collect::<Result<Vec<_>, _>>().map_err(|_| unusable("it has a NUL character"))?;
+    let mut extensions: Vec<_> = texts[1..].iter().map(|text| text.as_ptr()).collect();
+    let expiry = token.expires.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    let mut why: [c_char; 256] = [0; 256];
+    // SAFETY: the client and all the strings outlive the call, which copies them. It writes a C
+    // string of at most the given size into `why`.
+    unsafe {
+        let code = sys::rd_kafka_oauthbearer_set_token(
+            client.native_ptr(),
+            texts[0].as_ptr(),
+            expiry.as_millis() as i64,
+            c"sea-streamer".as_ptr(),
+            extensions.as_mut_ptr(),
+            extensions.len(),
+            why.as_mut_ptr(),
+            why.len(),
+        );
+        if code == NO_ERROR { Ok(()) } else { Err(unusable(&lossy(why.as_ptr()))) }
+    }
 }
 
 /// Runs an admin request, and lends the event that answers it to `read`.

@@ -6,8 +6,11 @@ mod config;
 mod error;
 mod ffi;
 mod membership;
+mod oauth;
 mod offsets;
+mod options;
 mod reader;
+mod security;
 mod task;
 mod writer;
 
@@ -17,7 +20,8 @@ use std::{
     sync::{Arc, Weak},
 };
 
-pub use config::KafkaOptions;
+pub use oauth::OAuthToken;
+pub use options::KafkaOptions;
 use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
 use sea_streamer_types::{
@@ -52,7 +56,7 @@ impl KafkaStreamer {
     /// # Errors
     /// As for `connect`.
     pub async fn connect_with(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
-        let config = Arc::new(Config::new(url, options)?);
+        let config = Arc::new(Config::new(url, options).await?);
         let settings = config.clone();
         let control = blocking(move || Fetcher::connect(&settings)).await?;
         Ok(Self(Arc::new(Kafka { config, control, group_clients: Mutex::default() })))

@@ -154,10 +154,7 @@ impl Member {
                 changes: sender,
                 shards: Mutex::default(),
             };
-            let client: Client = settings
-                .create_with_context(context)
-                .map_err(|e| config.failure("make a group member", e))?;
-            let client = Arc::new(OffThread::new(client));
+            let client = Arc::new(config.client::<_, Client>(&settings, context, |_| {})?);
             let (has_left, left) = oneshot::channel();
             let polled = (client.clone(), config.clone());
             spawn(move || {

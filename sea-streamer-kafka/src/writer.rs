@@ -108,10 +108,8 @@ impl KafkaWriter {
                 config: config.clone(),
                 batches: Mutex::default(),
             };
-            let client = settings
-                .create_with_context(reports)
-                .map_err(|e| config.failure("make a Kafka producer", e))?;
-            Ok(Self { config, settings, client: Arc::new(OffThread::new(client)), sent: 0 })
+            let client = Arc::new(config.client(&settings, reports, |_| {})?);
+            Ok(Self { config, settings, client, sent: 0 })
         })
         .await
     }

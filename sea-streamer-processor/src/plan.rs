@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Capability, Error, ErrorKind, Mode, Result, StreamUrl, Streamer, TaskOptions,
+    Capability, Error, ErrorKind, Mode, Result, StreamName, StreamUrl, Streamer, TaskOptions,
     backend::Subscription,
 };
 
@@ -80,11 +80,12 @@ impl Plan {
         Ok(Self { guarantee, inputs, outputs: outputs.into(), output_streamers })
     }
 
-    pub(crate) fn check_guarantee(&self) -> Result<()> {
+    pub(crate) async fn check_guarantee(&self) -> Result<()> {
         if self.guarantee == Guarantee::ExactlyOnce {
-            return self.obstacle_to_exactly_once().map_or(Ok(()), |obstacle| {
-                Err(Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}")))
-            });
+            if let Some(obstacle) = self.obstacle_to_exactly_once() {
+                return Err(Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}")));
+            }
+            return self.outputs[0].backend.check_transaction(&self.written_streams()?).await;
         }
         for (streamer, subscription) in &self.inputs {
             if subscription.mode == Mode::RealTime
@@ -147,12 +148,20 @@ impl Plan {
         })
     }
 
+    /// Each output with its `shards=`.
+    fn written_streams(&self) -> Result<Vec<(StreamName, Option<u32>)>> {
+        let with_shards = |output: &Output| {
+            Ok((output.stream.clone(), output.backend.address().url().option("shards")?))
+        };
+        self.outputs.iter().map(with_shards).collect()
+    }
+
     pub(crate) fn task_options(&self) -> Result<TaskOptions> {
-        self.outputs.iter().try_fold(TaskOptions::new(), |options, output| {
-            let shards = output.backend.address().url().option("shards")?;
-            Ok(shards
-                .into_iter()
-                .fold(options, |options, shards| options.shards(&output.stream, shards)))
-        })
+        Ok(self.written_streams()?.into_iter().fold(TaskOptions::new(), |options, written| {
+            match written {
+                (stream, Some(shards)) => options.shards(stream, shards),
+                (stream, None) => options.stream(stream),
+            }
+        }))
     }
 }

@@ -56,10 +56,13 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
         ));
     }
 
+    let options = plan.task_options()?;
     for (backend, group, has_checkpoints, positions) in moves {
         if let Some(server) = server {
-            let clearings: Vec<_> =
-                positions.iter().map(|(shard, _)| clear_table(server, group, shard)).collect();
+            let clearings: Vec<_> = positions
+                .iter()
+                .map(|(shard, _)| clear_table(server, group, shard, &options))
+                .collect();
             let cleared: Vec<_> = futures::stream::iter(clearings)
                 .buffer_unordered(TASKS_AT_ONCE)
                 .try_collect()
@@ -78,9 +81,13 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
 }
 
 /// Returns whether there was anything to clear.
-async fn clear_table(server: &SeaStreamer, group: &str, shard: &ShardId) -> Result<bool> {
-    let mut task =
-        server.open_task(group, &checkpoint::task_name(shard), TaskOptions::new()).await?;
+async fn clear_table(
+    server: &SeaStreamer,
+    group: &str,
+    shard: &ShardId,
+    options: &TaskOptions,
+) -> Result<bool> {
+    let mut task = server.open_task(group, &checkpoint::task_name(shard), options.clone()).await?;
     let table = task.table().await?;
     if let Some(row) = table.get(checkpoint::KEY.as_bytes()) {
         checkpoint::decode(row)?;

@@ -3,21 +3,18 @@
 //! The reserved field is the version `1`, then any of `;t` MILLIS, `;k` BYTES, `;h` BYTES with
 //! `=` BYTES unless the value is null, and `;n` for a null payload. BYTES is a length, `:` and data.
 
-use std::io::Write;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
-use redis::Cmd;
+use bytes::{Buf, Bytes};
 use sea_streamer_types::{
     Error, ErrorKind, Header, Message, Record, Result, Sequence, ShardId, Timestamp,
 };
 
-use crate::reply::{Reply, lossy};
+use crate::wire::{self, Reply, Token, lossy, parse_id, unexpected};
 
 pub(crate) const RESERVED_FIELD: &str = "sea-streamer";
 const VERSION: u64 = 1;
 
-/// Makes the `XADD` commands for records.
+/// Divides records into the fields of an entry.
 pub(crate) struct Encoder {
     field: String,
     extras: Vec<u8>,
@@ -28,23 +25,16 @@ impl Encoder {
         Self { field: field.to_owned(), extras: Vec::new() }
     }
 
-    pub(crate) fn xadd(&mut self, key: &str, record: &Record) -> Cmd {
-        let mut command = Cmd::with_capacity(7, key.len() + record.size() + 64);
-        command.arg("XADD").arg(key).arg("*");
-        self.fields(record, |bytes| _ = command.arg(bytes));
-        command
+    pub(crate) fn field(&self) -> &str {
+        &self.field
     }
 
-    /// Gives `each` the entry's names and values in turn.
-    pub(crate) fn fields(&mut self, record: &Record, mut each: impl FnMut(&[u8])) {
-        each(self.field.as_bytes());
-        each(record.payload().unwrap_or_default());
+    /// The payload's field, the payload, and the reserved field's value, which is empty if there is none.
+    #[inline]
+    pub(crate) fn parts<'a>(&'a mut self, record: &'a Record) -> (&'a [u8], &'a [u8], &'a [u8]) {
         self.extras.clear();
         write_extras(record, &mut self.extras);
-        if !self.extras.is_empty() {
-            each(RESERVED_FIELD.as_bytes());
-            each(&self.extras);
-        }
+        (self.field.as_bytes(), record.payload().unwrap_or_default(), &self.extras)
     }
 }
 
@@ -55,13 +45,15 @@ fn write_extras(record: &Record, out: &mut Vec<u8>) {
         return;
     }
     let sized = |out: &mut Vec<u8>, tag: &str, bytes: &[u8]| {
-        _ = write!(out, "{tag}{}:", bytes.len());
+        out.extend_from_slice(tag.as_bytes());
+        out.extend_from_slice(itoa::Buffer::new().format(bytes.len()).as_bytes());
+        out.push(b':');
         out.extend_from_slice(bytes);
     };
-    // Writing to a vector cannot fail.
-    _ = write!(out, "{VERSION}");
+    out.extend_from_slice(itoa::Buffer::new().format(VERSION).as_bytes());
     if let Some(timestamp) = record.timestamp() {
-        _ = write!(out, ";t{}", timestamp.as_millis());
+        out.extend_from_slice(b";t");
+        out.extend_from_slice(itoa::Buffer::new().format(timestamp.as_millis()).as_bytes());
     }
     if let Some(key) = record.key() {
         sized(out, ";k", key);
@@ -80,12 +72,14 @@ struct Scanner(Bytes);
 
 impl Scanner {
     fn tag(&mut self, tag: &[u8]) -> bool {
-        self.0.starts_with(tag) && !self.0.split_to(tag.len()).is_empty()
+        self.0.starts_with(tag).then(|| self.0.advance(tag.len())).is_some()
     }
 
     fn number<T: std::str::FromStr>(&mut self) -> Option<T> {
         let length = self.0.iter().take_while(|b| b.is_ascii_digit() || **b == b'-').count();
-        str::from_utf8(&self.0.split_to(length)).ok()?.parse().ok()
+        let number = str::from_utf8(&self.0[..length]).ok()?.parse().ok();
+        self.0.advance(length);
+        number
     }
 
     fn sized(&mut self) -> Option<Bytes> {
@@ -113,27 +107,85 @@ impl Scanner {
     }
 }
 
-/// Reads an `[id, [name, value, …]]` reply.
-pub(crate) fn decode(shard: &ShardId, field: &str, entry: Reply) -> Result<Message> {
-    let [id, fields] = entry.tuple()?;
-    let id = id.id()?;
-    let fields = fields.pairs()?.map(|(name, value)| Ok((name.bytes()?, value.bytes()?.into())));
-    let record = record(field, fields).map_err(|error| {
-        error
-            .context(format_args!("entry {id} of shard {}", shard.index()))
-            .with_stream(shard.stream())
-    })?;
-    Ok(Message::new(shard.clone(), id, arrival(id), record))
+/// The messages in a list of `[id, [name, value, …]]`. They share the reply's buffer.
+pub(crate) struct Entries<'a> {
+    shard: &'a ShardId,
+    field: &'a str,
+    bytes: Bytes,
+    scanned: usize,
+    left: usize,
 }
+
+impl<'a> Entries<'a> {
+    pub(crate) fn new(shard: &'a ShardId, field: &'a str, entries: Reply) -> Result<Self> {
+        let (bytes, left) = entries.contents()?;
+        Ok(Self { shard, field, bytes, scanned: 0, left })
+    }
+
+    /// `None` if that is no entry, and then neither is anything after it.
+    #[inline]
+    fn decode(&mut self) -> Option<Result<Message>> {
+        let mut scanner = wire::Scanner { rest: &self.bytes[self.scanned..] };
+        let (Token::List(2), Token::Text(id)) = (scanner.token().ok()?, scanner.token().ok()?)
+        else {
+            return None;
+        };
+        let (id, mut pairs) = match scanner.token().ok()? {
+            Token::List(values) | Token::Map(values) if values % 2 == 0 => {
+                (parse_id(id)?, values / 2)
+            }
+            _ => return None,
+        };
+        let mut fields = std::iter::from_fn(|| {
+            let left = pairs.checked_sub(1)?;
+            let (Token::Text(name), Token::Text(value)) =
+                (scanner.token().ok()?, scanner.token().ok()?)
+            else {
+                return None;
+            };
+            pairs = left;
+            Some((name, self.bytes.slice_ref(value)))
+        })
+        .fuse();
+        let record = record(self.field, &mut fields);
+        fields.for_each(drop);
+        self.scanned = self.bytes.len() - scanner.rest.len();
+        let named = |error: Error| {
+            let error = error.context(format_args!("entry {id} of shard {}", self.shard.index()));
+            error.with_stream(self.shard.stream())
+        };
+        let message = |record| Message::new(self.shard.clone(), id, arrival(id), record);
+        (pairs == 0).then(|| record.map(message).map_err(named))
+    }
+}
+
+impl Iterator for Entries<'_> {
+    type Item = Result<Message>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.left = self.left.checked_sub(1)?;
+        Some(self.decode().unwrap_or_else(|| {
+            self.left = 0;
+            Err(unexpected("an entry"))
+        }))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
+    }
+}
+
+impl ExactSizeIterator for Entries<'_> {}
 
 fn arrival(id: Sequence) -> Timestamp {
     Timestamp::from_millis(id.parts().0.try_into().unwrap_or(i64::MAX))
 }
 
-fn record(field: &str, fields: impl Iterator<Item = Result<(Vec<u8>, Bytes)>>) -> Result<Record> {
+#[inline]
+fn record<'a>(field: &str, fields: impl Iterator<Item = (&'a [u8], Bytes)>) -> Result<Record> {
     let (mut payload, mut extras, mut others) = (None, None, Vec::new());
-    for pair in fields {
-        let (name, value) = pair?;
+    for (name, value) in fields {
         if payload.is_none() && name == field.as_bytes() {
             payload = Some(value);
             continue;
@@ -146,7 +198,7 @@ fn record(field: &str, fields: impl Iterator<Item = Result<(Vec<u8>, Bytes)>>) -
         }
         others.push((lossy(name), value));
     }
-    let (record, is_null) = extras.unwrap_or((Record::tombstone(), false));
+    let (record, is_null) = extras.unwrap_or_else(|| (Record::tombstone(), false));
     let Some(payload) = payload else {
         return Ok(record.with_payload(json_object(&others)));
     };
@@ -187,8 +239,7 @@ mod tests {
     use super::*;
 
     fn read(fields: &[&[u8]]) -> Result<Record> {
-        let pair = |pair: &[&[u8]]| Ok((pair[0].to_vec(), Bytes::copy_from_slice(pair[1])));
-        record("msg", fields.chunks(2).map(pair))
+        record("msg", fields.chunks(2).map(|pair| (pair[0], Bytes::copy_from_slice(pair[1]))))
     }
 
     fn any_bytes() -> impl Strategy<Value = Option<Vec<u8>>> {
@@ -213,10 +264,10 @@ mod tests {
                 .with_headers(headers.into_iter().map(|(n, v)| Header::new(n, v.map(Bytes::from))));
             record = key.into_iter().fold(record, Record::with_key);
             record = millis.map(Timestamp::from_millis).into_iter().fold(record, Record::with_timestamp);
-            let mut fields = Vec::new();
-            Encoder::new("msg").fields(&record, |bytes| fields.push(bytes.to_vec()));
-            let fields: Vec<_> = fields.iter().map(Vec::as_slice).collect();
-            prop_assert_eq!(read(&fields).unwrap(), record);
+            let mut encoder = Encoder::new("msg");
+            let (field, payload, extras) = encoder.parts(&record);
+            let fields = [field, payload, RESERVED_FIELD.as_bytes(), extras];
+            prop_assert_eq!(&read(&fields[..if extras.is_empty() { 2 } else { 4 }]).unwrap(), &record);
         }
 
         #[test]

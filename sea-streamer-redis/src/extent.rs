@@ -2,7 +2,10 @@
 
 use sea_streamer_types::{ErrorKind, Position, Result, Sequence, ShardId, backend::Cursor};
 
-use crate::{Redis, reply::Reply};
+use crate::{
+    Redis,
+    wire::{Pipeline, Reply},
+};
 
 const ORIGIN: Sequence = Sequence::pair(0, 0);
 
@@ -45,6 +48,10 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
+    pub(crate) fn ask(pipeline: &mut Pipeline, key: &str) {
+        pipeline.cmd(("XINFO", "STREAM")).key(key);
+    }
+
     pub(crate) fn read(reply: Reply) -> Result<Self> {
         if reply.says("no such key") {
             return Ok(Self {
@@ -87,9 +94,9 @@ impl Redis {
             Position::Time(time) => Sequence::pair(time.as_millis().try_into().unwrap_or(0), 0),
             _ => return Err(self.server.address.error(ErrorKind::Unsupported, "unknown position")),
         };
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for shard in shards {
-            pipeline.cmd("XINFO").arg("STREAM").arg(self.key(shard));
+            Extent::ask(&mut pipeline, &self.key(shard));
         }
         let mut cursors = Vec::with_capacity(shards.len());
         for (shard, reply) in shards.iter().zip(self.control.run(&pipeline).await?) {
@@ -99,8 +106,8 @@ impl Redis {
             } else if target >= extent.end().next {
                 extent.end()
             } else {
-                let mut count = redis::pipe();
-                count.cmd("EVAL").arg(ORDINAL).arg(1).arg(self.key(shard)).arg(target.to_string());
+                let mut count = Pipeline::new();
+                count.eval(ORDINAL, &[self.key(shard)]).arg(target.to_string());
                 // The count is a nicety; a user who may not run scripts does without.
                 let ordinal = self.control.run(&count).await?.pop().and_then(|n| n.number().ok());
                 Cursor::new(target, ordinal)

@@ -11,7 +11,7 @@ use crate::{
     Redis,
     extent::id_before,
     keys,
-    reply::{Fields, Reply},
+    wire::{Confirm, Fields, Pipeline, Reply},
 };
 
 /// ARGV: the member, its presence, the lease.
@@ -44,16 +44,14 @@ return 1";
 const RELEASE: &str =
     "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
 
-/// KEYS: the stream, the lease, the layout. ARGV: the group, the owner or '' for none, the last ID, the count,
-/// how to treat which mark, and whether the shard count is assumed. Returns 0 if it is refused, and
-/// otherwise 1 plus the number of pending entries.
+/// KEYS: the stream, the lease. ARGV: the group, the owner or '' for none, the last ID, the count,
+/// how to treat which mark, and whether a missing key may be made. Returns 0 if it is refused, 1 if
+/// the key is missing, and otherwise 2 plus the number of pending entries.
 ///
-/// A position accounts for entries that `XREADGROUP` left pending, so those are cleared. A stream
-/// that has been deleted is not brought back.
+/// A position accounts for entries that `XREADGROUP` left pending, so those are cleared.
 const COMMIT: &str = "
 if (redis.call('GET', KEYS[2]) or '') ~= ARGV[2] then return 0 end
-local may_create = ARGV[3] == '0-0' and (ARGV[7] == '1' or redis.call('EXISTS', KEYS[3]) == 1)
-if not may_create and redis.call('EXISTS', KEYS[1]) == 0 then return 1 end
+if ARGV[7] ~= '1' and redis.call('EXISTS', KEYS[1]) == 0 then return 1 end
 local pending = redis.pcall('XPENDING', KEYS[1], ARGV[1])
 if pending[1] == 0 then
   redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], ARGV[3], 'ENTRIESREAD', ARGV[4])
@@ -62,7 +60,7 @@ else
   redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], ARGV[3], 'MKSTREAM', 'ENTRIESREAD', ARGV[4])
 end
 redis.call('XGROUP', ARGV[5], KEYS[1], ARGV[1], ARGV[6])
-return 1 + (pending[1] or 0)";
+return 2 + (pending[1] or 0)";
 
 /// A consumer of this name marks a position as a mirror. Unlike a key, it goes when the group goes.
 const MIRROR_MARK: &str = "sea-streamer:exactly-once";
@@ -88,11 +86,11 @@ impl Redis {
         group: &str,
         shards: &[ShardId],
     ) -> Result<Vec<Option<Cursor>>> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for key in shards.iter().map(|shard| self.key(shard)) {
             // In this order, an entry that is claimed in between is still accounted for.
-            pipeline.cmd("XINFO").arg("GROUPS").arg(&key).cmd("XPENDING").arg(&key).arg(group);
-            pipeline.cmd("XINFO").arg("CONSUMERS").arg(&key).arg(group);
+            pipeline.cmd(("XINFO", "GROUPS")).key(&key).cmd("XPENDING").key(&key).arg(group);
+            pipeline.cmd(("XINFO", "CONSUMERS")).key(&key).arg(group);
         }
         let mut replies = self.control.run(&pipeline).await?.into_iter();
         let mut position = || {
@@ -106,16 +104,49 @@ impl Redis {
             let [_, oldest] = pending.tuple()?;
             let oldest = if oldest.is_nil() { next } else { oldest.id()? };
             let ordinal = info.optional_number("entries-read")?.filter(|_| oldest >= next);
-            let is_mirror =
-                by_name(consumers).is_ok_and(|all| all.iter().any(|(name, _)| name == MIRROR_MARK));
+            let is_mirror = !consumers.says("NOGROUP")
+                && by_name(consumers)?.iter().any(|(name, _)| name == MIRROR_MARK);
             Ok(Some(Cursor::new(oldest.min(next), ordinal).mirror(is_mirror)))
         };
         shards.iter().map(|_| position()).collect()
     }
 
-    async fn flags(&self, pipeline: &redis::Pipeline) -> Result<Vec<bool>> {
+    async fn flags(&self, pipeline: &Pipeline) -> Result<Vec<bool>> {
         let replies = self.control.run(pipeline).await?;
         replies.into_iter().map(|reply| Ok(reply.number()? == 1)).collect()
+    }
+
+    /// What [`COMMIT`] returns for each position.
+    async fn store<'a>(
+        &self,
+        group: &str,
+        owner: Option<&str>,
+        positions: impl Iterator<Item = &'a (ShardId, Cursor)>,
+        may_create: bool,
+    ) -> Result<Vec<u64>> {
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
+        for (shard, cursor) in positions {
+            let key = self.key(shard);
+            let mark = if cursor.is_mirror { "CREATECONSUMER" } else { "DELCONSUMER" };
+            pipeline.eval(COMMIT, &[&key, &keys::lease(&key, group)]);
+            pipeline.arg((
+                group,
+                owner.unwrap_or_default(),
+                id_before(*cursor),
+                entries_read(*cursor),
+            ));
+            pipeline.arg((mark, MIRROR_MARK, u32::from(may_create)));
+        }
+        self.control.run(&pipeline).await?.into_iter().map(Reply::number).collect()
+    }
+
+    /// A shard's key may not have been made yet, but a stream that has been deleted is not brought back.
+    async fn awaits_its_key(&self, (shard, cursor): &(ShardId, Cursor)) -> Result<bool> {
+        let is_assumed = self.sharded.read().get(shard.stream()) == Some(&true);
+        let mut has_record = Pipeline::new();
+        has_record.cmd("EXISTS").key(&keys::layout(shard.stream()));
+        Ok(id_before(*cursor) == "0-0"
+            && (is_assumed || self.control.one(&has_record).await?.number()? > 0))
     }
 
     fn lease_keys<'a>(
@@ -130,27 +161,26 @@ impl Redis {
 #[async_trait]
 impl LeaseStore for Redis {
     async fn announce(&self, group: &str, member: &str, text: &str, lease: Duration) -> Result<()> {
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("EVAL").arg(ANNOUNCE).arg(1).arg(keys::members(group));
+        let mut pipeline = Pipeline::new();
+        pipeline.eval(ANNOUNCE, &[keys::members(group)]);
         pipeline.arg((member, text, lease.as_millis() as u64));
         self.control.all_ok(&pipeline).await
     }
 
     async fn withdraw(&self, group: &str, member: &str) -> Result<()> {
-        self.control.all_ok(redis::pipe().cmd("HDEL").arg(keys::members(group)).arg(member)).await
+        self.control
+            .all_ok(Pipeline::new().cmd("HDEL").key(&keys::members(group)).arg(member))
+            .await
     }
 
     async fn members(&self, group: &str) -> Result<Vec<(String, String)>> {
-        let live = self
-            .control
-            .one(redis::pipe().cmd("EVAL").arg(MEMBERS).arg(1).arg(keys::members(group)))
-            .await?;
+        let live = self.control.one(Pipeline::new().eval(MEMBERS, &[keys::members(group)])).await?;
         live.pairs()?.map(|(member, text)| Ok((member.text()?, text.text()?))).collect()
     }
 
     async fn owners(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<String>>> {
-        let mut pipeline = redis::pipe();
-        self.lease_keys(group, shards).for_each(|lease| _ = pipeline.cmd("GET").arg(lease));
+        let mut pipeline = Pipeline::new();
+        self.lease_keys(group, shards).for_each(|lease| _ = pipeline.cmd("GET").key(&lease));
         let owner = |reply: Reply| (!reply.is_nil()).then(|| reply.text()).transpose();
         self.control.run(&pipeline).await?.into_iter().map(owner).collect()
     }
@@ -163,18 +193,18 @@ impl LeaseStore for Redis {
         lease: Duration,
         acquire: bool,
     ) -> Result<Vec<bool>> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for key in self.lease_keys(group, shards) {
-            pipeline.cmd("EVAL").arg(HOLD).arg(1).arg(key);
-            pipeline.arg((member, lease.as_millis() as u64, u8::from(acquire)));
+            pipeline.eval(HOLD, &[key]);
+            pipeline.arg((member, lease.as_millis() as u64, u32::from(acquire)));
         }
         self.flags(&pipeline).await
     }
 
     async fn release(&self, group: &str, member: &str, shards: &[ShardId]) -> Result<()> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for key in self.lease_keys(group, shards) {
-            pipeline.cmd("EVAL").arg(RELEASE).arg(1).arg(key).arg(member);
+            pipeline.eval(RELEASE, &[key]).arg(member);
         }
         self.control.all_ok(&pipeline).await
     }
@@ -185,39 +215,25 @@ impl LeaseStore for Redis {
         owner: Option<&str>,
         positions: &[(ShardId, Cursor)],
     ) -> Result<Vec<bool>> {
-        let mut pipeline = redis::pipe();
-        for (shard, cursor) in positions {
-            let key = self.key(shard);
-            pipeline
-                .cmd("EVAL")
-                .arg(COMMIT)
-                .arg(3)
-                .arg(&key)
-                .arg(keys::lease(&key, group))
-                .arg(keys::layout(shard.stream()));
-            pipeline.arg((
-                group,
-                owner.unwrap_or_default(),
-                id_before(*cursor),
-                entries_read(*cursor),
-            ));
-            pipeline.arg((
-                if cursor.is_mirror { "CREATECONSUMER" } else { "DELCONSUMER" },
-                MIRROR_MARK,
-            ));
-            pipeline.arg(u8::from(self.sharded.read().get(shard.stream()) == Some(&true)));
-        }
-        let is_stored = |(reply, (shard, _)): (Reply, &(ShardId, _))| {
-            let verdict = reply.number()?;
-            if verdict > 1 {
+        let verdicts = self.store(group, owner, positions.iter(), false).await?;
+        let mut are_stored = Vec::new();
+        for (mut verdict, position @ (shard, _)) in verdicts.into_iter().zip(positions) {
+            if verdict == 1 && self.awaits_its_key(position).await? {
+                verdict = self
+                    .store(group, owner, [position].into_iter(), true)
+                    .await?
+                    .pop()
+                    .unwrap_or(0);
+            }
+            if verdict > 2 {
                 tracing::warn!(
                     "group {group:?} had {} pending entries in {shard}, which their consumers no \
                      longer hold; to share a group with other clients, use balance=messages",
-                    verdict - 1
+                    verdict - 2
                 );
             }
-            Ok(verdict > 0)
-        };
-        self.control.run(&pipeline).await?.into_iter().zip(positions).map(is_stored).collect()
+            are_stored.push(verdict > 0);
+        }
+        Ok(are_stored)
     }
 }

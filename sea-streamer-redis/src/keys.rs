@@ -2,7 +2,10 @@
 
 use sea_streamer_types::{ShardId, StreamName};
 
-use crate::Redis;
+use crate::{
+    Redis,
+    slot::{self, Slot},
+};
 
 pub(crate) const PREFIX: &str = "sea-streamer:";
 
@@ -36,10 +39,14 @@ pub(crate) fn identity(stream: &str) -> String {
     beside("identity", stream)
 }
 
-/// A task's holder and version, its rows' values, and its rows by version.
-pub(crate) fn task(application: &str, task: &str) -> [String; 3] {
-    ["task", "rows", "versions"]
-        .map(|kind| format!("{}:{task}:{}", beside(kind, application), task.len()))
+/// A task's holder and version, its rows' values, and its rows by version. In a cluster they are in
+/// the slot that the task writes to.
+pub(crate) fn task(application: &str, task: &str, home: Option<Slot>) -> [String; 3] {
+    ["task", "rows", "versions"].map(|kind| {
+        let start =
+            home.map_or_else(|| beside(kind, application), |home| in_slot(kind, home, application));
+        format!("{start}:{task}:{}", task.len())
+    })
 }
 
 /// The length at the end keeps key and group apart, whatever they contain.
@@ -51,16 +58,45 @@ pub(crate) fn members(group: &str) -> String {
     beside("members", group)
 }
 
-/// The number of a producer's last batch.
-pub(crate) fn producer(name: &str) -> String {
-    beside("producer", name)
+/// The number of a producer's last batch: in a cluster, of its last batch for `key`.
+pub(crate) fn producer(name: &str, key: Option<&str>) -> String {
+    key.map_or_else(
+        || beside("producer", name),
+        |key| format!("{}:{name}", beside("producer", key)),
+    )
+}
+
+/// What a reader writes, to have something to wait for.
+pub(crate) fn barrier(slot: Slot) -> String {
+    format!("{PREFIX}barrier:{{{}}}", slot::tag_for(slot))
 }
 
 /// A key with the same hash slot as `key`, so that one script may use both.
 fn beside(kind: &str, key: &str) -> String {
-    let tag = key.split_once('{').and_then(|(_, rest)| rest.split_once('}'));
-    match tag.is_some_and(|(tag, _)| !tag.is_empty()) {
-        true => format!("{PREFIX}{kind}::{key}"),
-        false => format!("{PREFIX}{kind}:{{{key}}}"),
+    match slot::hash_tag(key) {
+        Some(_) => format!("{PREFIX}{kind}::{key}"),
+        // Such a key cannot be a hash tag itself.
+        None if key.contains('}') => in_slot(kind, slot::of(key), key),
+        None => format!("{PREFIX}{kind}:{{{key}}}"),
+    }
+}
+
+fn in_slot(kind: &str, slot: Slot, name: &str) -> String {
+    format!("{PREFIX}{kind}:{{{}}}:{name}", slot::tag_for(slot))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn side_keys_share_the_slot_of_any_key(key in "[{}ab]{1,6}", group in "[{}a]{1,4}") {
+            for side in [layout(&key), lease(&key, &group), producer(&group, Some(&key))] {
+                prop_assert_eq!(slot::of(&side), slot::of(&key), "{}", side);
+            }
+        }
     }
 }

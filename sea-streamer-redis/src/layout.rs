@@ -2,30 +2,34 @@
 
 use std::{hash::BuildHasher, time::Duration};
 
-use redis::Pipeline;
 use sea_streamer_types::{ErrorKind, Result, StreamName, StreamOptions};
 
-use crate::{Redis, keys, reply::Reply};
+use crate::{
+    Redis, keys,
+    wire::{Confirm, Pipeline, Reply},
+};
 
 const VERSION: u64 = 1;
 
-/// KEYS: the record, the record of the stream whose shard this name could be, the plain key, then
-/// the keys to create. ARGV: that shard's number or -1, then the record's fields.
-const CREATE: &str = "
-local parent = tonumber(redis.call('HGET', KEYS[2], 'shards') or 1)
-if ARGV[1] ~= '-1' and parent > 1 and parent > tonumber(ARGV[1]) then return {'shard', ''} end
-if tonumber(redis.call('HGET', KEYS[1], 'shards') or 1) > 1 then return {'exists', ''} end
-if tonumber(redis.call('HGET', KEYS[1], 'version') or 1) > 1 then return {'exists', ''} end
-for i = 3, #KEYS do
-  if redis.call('EXISTS', KEYS[i]) == 1 then return {i == 3 and 'exists' or 'key', KEYS[i]} end
-end
-for i = 4, #KEYS do
-  redis.call('XGROUP', 'CREATE', KEYS[i], 'sea-streamer', '$', 'MKSTREAM')
-  redis.call('XGROUP', 'DESTROY', KEYS[i], 'sea-streamer')
+/// Gives a stream its record, unless it exists. KEYS: the record and the plain key, which is made
+/// too if there is one shard. ARGV: the number of shards, then the record's fields.
+const CLAIM: &str = "
+local record = redis.call('HMGET', KEYS[1], 'shards', 'version')
+if tonumber(record[1] or 1) > 1 or tonumber(record[2] or 1) > 1 then return 0 end
+if redis.call('EXISTS', KEYS[2]) == 1 then return 0 end
+if ARGV[1] == '1' then
+  redis.call('XGROUP', 'CREATE', KEYS[2], 'sea-streamer', '$', 'MKSTREAM')
+  redis.call('XGROUP', 'DESTROY', KEYS[2], 'sea-streamer')
 end
 redis.call('DEL', KEYS[1])
 if #ARGV > 1 then redis.call('HSET', KEYS[1], unpack(ARGV, 2)) end
-return {'created', ''}";
+return 1";
+
+/// Makes an empty stream, unless there is one.
+const FILL_IN: &str = "
+if redis.call('EXISTS', KEYS[1]) == 1 then return redis.call('XLEN', KEYS[1]) end
+redis.call('XGROUP', 'CREATE', KEYS[1], 'sea-streamer', '$', 'MKSTREAM')
+redis.call('XGROUP', 'DESTROY', KEYS[1], 'sea-streamer')";
 
 /// ARGV: the greatest age in milliseconds, bytes and messages, each 0 for no limit.
 const RETAIN: &str = "
@@ -42,14 +46,17 @@ if used > bytes then
   redis.call('XTRIM', KEYS[1], 'MAXLEN', string.format('%.0f', keep))
 end";
 
-const IDENTIFY: &str =
-    "redis.call('SET', KEYS[1], '1 ' .. ARGV[1], 'NX') return redis.call('GET', KEYS[1])";
+/// It writes even an identity that exists, so that waiting for the replicas covers that too.
+const IDENTIFY: &str = "
+local identity = redis.call('GET', KEYS[1]) or '1 ' .. ARGV[1]
+redis.call('SET', KEYS[1], identity)
+return identity";
 
 /// Adds the command that applies a stream's retention to one of its keys, if it has any.
 pub(crate) fn retain(pipeline: &mut Pipeline, key: &str, options: &StreamOptions) {
     let limits = limits(options).map(|(_, limit)| limit.unwrap_or(0));
     if limits != [0; 3] {
-        pipeline.cmd("EVAL").arg(RETAIN).arg(1).arg(key).arg(&limits);
+        pipeline.eval(RETAIN, &[key]).arg(limits.to_vec());
     }
 }
 
@@ -59,6 +66,14 @@ fn limits(options: &StreamOptions) -> [(&'static str, Option<u64>); 3] {
 }
 
 impl Redis {
+    pub(crate) async fn layout(
+        &self,
+        stream: &StreamName,
+        assumed: Option<u32>,
+    ) -> Result<Option<StreamOptions>> {
+        Ok(self.layouts(std::slice::from_ref(stream), assumed).await?.pop().flatten())
+    }
+
     /// Each stream's shard count and retention, or `None` if it does not exist.
     pub(crate) async fn layouts(
         &self,
@@ -66,13 +81,13 @@ impl Redis {
         assumed: Option<u32>,
     ) -> Result<Vec<Option<StreamOptions>>> {
         let assumed = assumed.filter(|&shards| shards > 1);
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for stream in streams {
-            pipeline.cmd("HGETALL").arg(keys::layout(stream));
+            pipeline.cmd("HGETALL").key(&keys::layout(stream));
             // XLEN is here to let the server say WRONGTYPE.
-            pipeline.cmd("XLEN").arg(stream.as_str()).cmd("EXISTS").arg(stream.as_str());
-            if let Some(shards) = assumed {
-                pipeline.cmd("EXISTS").arg(shard_keys(stream, shards));
+            pipeline.cmd("XLEN").key(stream).cmd("EXISTS").key(stream);
+            for key in shard_keys(stream, assumed.unwrap_or(0)) {
+                pipeline.cmd("EXISTS").key(&key);
             }
         }
         let mut replies = self.control.run(&pipeline).await?.into_iter();
@@ -80,7 +95,8 @@ impl Redis {
         let mut layout = |stream: &StreamName| {
             let (record, length, exists) =
                 (self.read_record(next())?, next(), next().number()? > 0);
-            let has_assumed_keys = assumed.is_some() && next().number()? > 0;
+            let has_assumed_keys =
+                (0..assumed.unwrap_or(0)).map(|_| next().number()).sum::<Result<u64>>()? > 0;
             let is_assumed = record.shards < Some(2);
             let layout = match (record.shards, assumed) {
                 (Some(2..), _) => Some(record),
@@ -118,43 +134,72 @@ impl Redis {
     }
 
     /// Creates the stream's keys, empty. A plain stream gets no record.
+    ///
+    /// Shards may be on different nodes, so the record is what makes the stream exist. If their keys
+    /// do not follow, a producer makes them.
     pub(crate) async fn create(&self, stream: &StreamName, options: &StreamOptions) -> Result<()> {
+        let exists = |problem: String| {
+            self.server.address.error(ErrorKind::AlreadyExists, problem).with_stream(stream)
+        };
+        self.check_is_no_shard(stream).await?;
         let shards = options.shards.unwrap_or(1);
-        let created =
-            if shards > 1 { shard_keys(stream, shards) } else { vec![stream.to_string()] };
-        let parent = keys::as_shard(stream);
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("EVAL").arg(CREATE).arg(3 + created.len()).arg(keys::layout(stream));
-        pipeline.arg(keys::layout(parent.as_ref().map_or(stream, |(parent, _)| parent)));
-        pipeline.arg(stream.as_str()).arg(created);
-        pipeline.arg(parent.as_ref().map_or(-1, |(_, index)| i64::from(*index)));
+        if shards > 1
+            && let Some(key) = self.existing(shard_keys(stream, shards)).await?.first()
+            && self.layout(stream, None).await?.is_none()
+        {
+            return Err(exists(format!("its shards would take over the existing key {key:?}")));
+        }
+
+        let mut claim = Pipeline::confirming(Confirm::Writes);
+        claim.eval(CLAIM, &[&keys::layout(stream), stream.as_str()]).arg(shards);
         let limits = limits(options).into_iter().filter_map(|(name, limit)| Some((name, limit?)));
         let limits: Vec<_> = limits.collect();
         if shards > 1 || !limits.is_empty() {
-            pipeline
-                .arg(("version", VERSION, "name", stream.as_str(), "shards", shards))
-                .arg(limits);
+            claim.arg((
+                ("version", VERSION),
+                ("name", stream.as_str()),
+                ("shards", shards),
+                limits,
+            ));
         }
+        // Run twice, it would find its own work and call that somebody else's.
+        self.control.all_ok(Pipeline::new().cmd("EXISTS").key(stream)).await?;
+        match self.control.once(claim).await?.pop().unwrap_or_default().number()? {
+            0 => Err(exists("the stream exists already".into())),
+            _ if shards > 1 => self.fill_in_shards(stream, shards).await,
+            _ => Ok(()),
+        }
+    }
 
-        let [verdict, key] = self.control.one(&pipeline).await?.tuple()?;
-        let problem = match verdict.text()?.as_str() {
-            "created" => return Ok(()),
-            "shard" => return Err(self.named_like_a_shard(stream)),
-            "key" => format!("its shards would take over the existing key {:?}", key.text()?),
-            _ => "the stream exists already".to_owned(),
-        };
-        Err(self.server.address.error(ErrorKind::AlreadyExists, problem).with_stream(stream))
+    async fn existing(&self, keys: Vec<String>) -> Result<Vec<String>> {
+        let mut pipeline = Pipeline::new();
+        keys.iter().for_each(|key| _ = pipeline.cmd("EXISTS").key(key));
+        let found = keys.into_iter().zip(self.control.run(&pipeline).await?);
+        found
+            .filter_map(|(key, reply)| reply.number().map(|n| (n > 0).then_some(key)).transpose())
+            .collect()
+    }
+
+    pub(crate) async fn fill_in_shards(&self, stream: &StreamName, shards: u32) -> Result<()> {
+        let keys = shard_keys(stream, shards);
+        let is_complete = self.existing(keys.clone()).await?.len() == keys.len();
+        let mut pipeline = Pipeline::new();
+        for key in keys {
+            // XLEN is here to let the server say WRONGTYPE.
+            if is_complete {
+                pipeline.cmd("XLEN").key(&key)
+            } else {
+                pipeline.eval(FILL_IN, &[key])
+            };
+        }
+        self.control.all_ok(&pipeline).await.map_err(|error| error.with_stream(stream))
     }
 
     /// Redis gives a stream no identity, so the first to ask records a random one.
     pub(crate) async fn identity(&self, stream: &StreamName) -> Result<String> {
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("EVAL").arg((
-            IDENTIFY,
-            1,
-            keys::identity(stream),
-            std::hash::RandomState::new().hash_one(stream),
-        ));
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
+        let fresh = std::hash::RandomState::new().hash_one(stream);
+        pipeline.eval(IDENTIFY, &[keys::identity(stream)]).arg(fresh);
         self.control.one(&pipeline).await?.text()
     }
 
@@ -162,7 +207,7 @@ impl Redis {
     pub(crate) async fn check_is_no_shard(&self, stream: &StreamName) -> Result<()> {
         let Some((parent, index)) = keys::as_shard(stream) else { return Ok(()) };
         let record =
-            self.control.one(redis::pipe().cmd("HGETALL").arg(keys::layout(&parent))).await?;
+            self.control.one(Pipeline::new().cmd("HGETALL").key(&keys::layout(&parent))).await?;
         match self.read_record(record)?.shards {
             Some(shards @ 2..) if index < shards => Err(self.named_like_a_shard(stream)),
             _ => Ok(()),

@@ -1,17 +1,20 @@
-//! The `redis://` backend, on Redis Streams. It needs Redis 7.0 or later, or Valkey.
+//! The `redis://` and `rediss://` backend, on Redis Streams: standalone, behind Sentinel or as a
+//! cluster. It needs Redis 7.0 or later, or Valkey.
 
 mod admin;
-mod connection;
 mod entry;
 mod extent;
 mod group;
 mod keys;
 mod layout;
+mod loss;
+mod net;
 mod options;
 mod queue;
 mod reader;
-mod reply;
+mod slot;
 mod task;
+mod wire;
 mod writer;
 
 use std::{collections::HashMap, fmt, ops::Deref, sync::Arc};
@@ -27,7 +30,7 @@ use sea_streamer_types::{
     },
 };
 
-use connection::{Link, Server};
+use net::{Link, Server};
 
 /// Redis's default `proto-max-bulk-len`. Over it, the server just drops the connection.
 const MAX_MESSAGE_BYTES: usize = 512 << 20;
@@ -50,9 +53,8 @@ impl RedisStreamer {
     /// # Errors
     /// As for `connect`.
     pub async fn connect_with(url: StreamUrl, options: RedisOptions) -> Result<Self> {
-        let server = Arc::new(Server::new(url, options)?);
+        let server = Arc::new(Server::connect(url, options).await?);
         let control = Link::new(server.clone());
-        control.check_version().await?;
         Ok(Self(Redis(Arc::new(Client { server, control, sharded: RwLock::default() }))))
     }
 }
@@ -159,6 +161,10 @@ impl Backend for Redis {
 
     async fn stream_identity(&self, stream: &StreamName) -> Result<String> {
         self.identity(stream).await
+    }
+
+    async fn check_transaction(&self, streams: &[(StreamName, Option<u32>)]) -> Result<()> {
+        self.home_of(streams).await.map(drop)
     }
 
     async fn open_task(

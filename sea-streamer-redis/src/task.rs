@@ -1,24 +1,26 @@
 //! Transactions. Each is one script, which readers see all or nothing of.
 
-use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use bytes::Bytes;
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, Row, ShardId,
+    Error, ErrorKind, Record, Result, Row, ShardId, StreamName,
     backend::{TaskStore, Writer, WriterSettings, async_trait},
 };
 
 use crate::{
     Redis, keys,
-    reply::Reply,
-    writer::{RedisWriter, gone},
+    layout::shard_keys,
+    slot::{self, Slot},
+    wire::{Confirm, Pipeline, Reply},
+    writer::{RedisWriter, Targets, answer, gone},
 };
 
-/// Returns the format version. ARGV: the new holder.
+/// Returns the format version and the number of commits. ARGV: the new holder.
 const OPEN: &str = "
 local version = tonumber(redis.call('HGET', KEYS[1], 'version') or 1)
 if version == 1 then redis.call('HSET', KEYS[1], 'version', 1, 'holder', ARGV[1]) end
-return version";
+return {version, redis.call('HGET', KEYS[1], 'commits') or 0}";
 
 /// A page of key, version and value, of about a mebibyte at most. ARGV: the version before it.
 const ROWS: &str = "
@@ -32,14 +34,15 @@ for i = 1, #found, 2 do
 end
 return rows";
 
-/// KEYS: the task's three, then the streams'. ARGV: the holder and the number of changes; for each
-/// change its key, 1 or 0 for set or delete, and value; for each entry its key's index and four
-/// parts, of which the last two may be empty.
+/// KEYS: the task's three, then the streams'. ARGV: the holder, the commits that it knows of and the
+/// number of changes; for each change its key, 1 or 0 for set or delete, and value; then the entries.
 ///
 /// A script does not roll back, so all that could fail is checked first: the holder, each key's
 /// type, room for more IDs, and permissions. A lack of memory stops only a script's first write.
-const COMMIT: &str = "
+static COMMIT: LazyLock<String> = LazyLock::new(|| [Targets::APPEND, CHECK_AND_COMMIT].concat());
+const CHECK_AND_COMMIT: &str = "
 if redis.call('HGET', KEYS[1], 'holder') ~= ARGV[1] then return {'fenced', 0} end
+if (redis.call('HGET', KEYS[1], 'commits') or '0') ~= ARGV[2] then return {'behind', 0} end
 local version = tonumber(redis.call('HGET', KEYS[1], 'last') or 0)
 redis.call('HLEN', KEYS[2])
 redis.call('ZCARD', KEYS[3])
@@ -63,9 +66,9 @@ for i = 4, #KEYS do
   end
 end
 
-local changes = tonumber(ARGV[2])
-redis.call('HSET', KEYS[1], 'last', string.format('%.0f', version + changes))
-for i = 3, 2 + 3 * changes, 3 do
+local changes = tonumber(ARGV[3])
+redis.call('HSET', KEYS[1], 'last', string.format('%.0f', version + changes), 'commits', string.format('%.0f', ARGV[2] + 1))
+for i = 4, 3 + 3 * changes, 3 do
   version = version + 1
   if ARGV[i + 1] == '1' then
     redis.call('HSET', KEYS[2], ARGV[i], ARGV[i + 2])
@@ -74,20 +77,49 @@ for i = 3, 2 + 3 * changes, 3 do
   end
   redis.call('ZADD', KEYS[3], string.format('%.0f', version), ARGV[i])
 end
-for i = 3 + 3 * changes, #ARGV, 5 do
-  local key = KEYS[tonumber(ARGV[i])]
-  if ARGV[i + 3] == '' then
-    redis.call('XADD', key, '*', ARGV[i + 1], ARGV[i + 2])
-  else
-    redis.call('XADD', key, '*', ARGV[i + 1], ARGV[i + 2], ARGV[i + 3], ARGV[i + 4])
-  end
-end
+append(4 + 3 * changes, redis.call)
 return {'committed', version}";
 
 pub(crate) struct RedisTask {
     writer: RedisWriter,
     keys: [String; 3],
     holder: String,
+    /// A server that knows of fewer has lost some, and what follows them must not be written.
+    commits: u64,
+}
+
+impl Redis {
+    /// In a cluster, the one slot that all shards of these streams are in.
+    pub(crate) async fn home_of(
+        &self,
+        streams: &[(StreamName, Option<u32>)],
+    ) -> Result<Option<Slot>> {
+        let mut first: Option<String> = None;
+        for (stream, expected) in streams.iter().filter(|_| self.server.is_cluster()) {
+            let recorded = self.layout(stream, *expected).await?.and_then(|layout| layout.shards);
+            let keys = match recorded.or(*expected) {
+                Some(shards @ 2..) => shard_keys(stream, shards),
+                _ => vec![stream.to_string()],
+            };
+            for key in keys {
+                let first = first.get_or_insert_with(|| key.clone());
+                if slot::of(first) != slot::of(&key) {
+                    return Err(
+                        self.across_slots(format!("{first:?} and {key:?} are in two"), stream)
+                    );
+                }
+            }
+        }
+        Ok(first.as_deref().map(slot::of))
+    }
+
+    fn across_slots(&self, problem: String, stream: &StreamName) -> Error {
+        let message = format!(
+            "in a Redis cluster a transaction keeps to one slot, but {problem}; give the name of \
+             every stream that it writes the same hash tag, as in {{shop}}orders and {{shop}}invoices"
+        );
+        self.server.address.error(ErrorKind::Unsupported, message).with_stream(stream)
+    }
 }
 
 impl RedisTask {
@@ -97,12 +129,16 @@ impl RedisTask {
         task: &str,
         settings: &WriterSettings,
     ) -> Result<Self> {
-        let (keys, holder) = (keys::task(application, task), settings.producer.clone());
-        let opened =
-            redis.control.one(redis::pipe().cmd("EVAL").arg((OPEN, 1, &keys[0], &holder))).await?;
-        match opened.number()? {
-            1 => Ok(Self { writer: RedisWriter::unguarded(redis), keys, holder }),
-            version => {
+        let keys = keys::task(application, task, redis.home_of(&settings.streams).await?);
+        let holder = settings.producer.clone();
+        let mut open = Pipeline::confirming(Confirm::Writes);
+        let [version, commits] =
+            redis.control.one(open.eval(OPEN, &keys[..1]).arg(&holder)).await?.tuple()?;
+        match (version.number()?, commits.number()) {
+            (1, commits) => {
+                Ok(Self { commits: commits?, writer: RedisWriter::unguarded(redis), keys, holder })
+            }
+            (version, _) => {
                 let message =
                     format!("task {task:?} has format version {version}; upgrade this program");
                 Err(redis.server.address.error(ErrorKind::Unsupported, message))
@@ -118,14 +154,14 @@ impl TaskStore for RedisTask {
     }
 
     async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("EVAL").arg((ROWS, 3, &self.keys, version));
         let row = |row: Reply| {
             let [key, version, value] = row.tuple()?;
-            let value = (!value.is_nil()).then(|| value.bytes().map(Bytes::from)).transpose()?;
-            Ok(Row::new(key.bytes()?.into(), value, version.number()?))
+            let value = (!value.is_nil()).then(|| value.bytes()).transpose()?;
+            Ok(Row::new(key.bytes()?, value, version.number()?))
         };
-        self.writer.link.one(&pipeline).await?.list()?.map(row).collect()
+        let page =
+            self.writer.link.one(Pipeline::new().eval(ROWS, &self.keys).arg(version)).await?;
+        page.list()?.map(row).collect()
     }
 
     async fn commit(
@@ -133,42 +169,52 @@ impl TaskStore for RedisTask {
         records: Vec<(ShardId, Record)>,
         changes: Vec<(Bytes, Option<Bytes>)>,
     ) -> Result<Option<u64>> {
-        let connection = self.writer.link.connection().await?;
-        let mut keys: HashMap<&ShardId, String> = HashMap::new();
-        for run in records.chunk_by(|a, b| a.0 == b.0) {
-            keys.entry(&run[0].0).or_insert_with(|| self.writer.redis.key(&run[0].0));
+        let (redis, home) = (self.writer.redis.clone(), slot::of(&self.keys[0]));
+        let targets = Targets::of(&redis, &records);
+        if let Some(stray) =
+            targets.all.iter().find(|target| redis.server.is_cluster() && target.slot != home)
+        {
+            let problem = format!(
+                "{:?} is not in that of the streams that the task was opened for",
+                stray.key
+            );
+            return Err(redis.across_slots(problem, stray.shard.stream()));
         }
-        let places: HashMap<&ShardId, usize> = keys.keys().copied().zip(4..).collect();
 
-        let mut script = redis::cmd("EVAL");
-        script.arg((COMMIT, 3 + keys.len(), &self.keys, keys.values().collect::<Vec<_>>()));
-        script.arg((&self.holder, changes.len()));
-        for (key, value) in &changes {
-            script.arg((&key[..], u8::from(value.is_some()), value.as_deref().unwrap_or_default()));
-        }
-        for (shard, record) in &records {
-            let mut parts = 0;
-            script.arg(places[shard]);
-            self.writer.encoder.fields(record, |part| {
-                script.arg(part);
-                parts += 1;
-            });
-            (parts..4).for_each(|_| _ = script.arg(""));
-        }
-        let mut pipeline = redis::pipe();
-        pipeline.add_command(script);
-        self.writer.retain(&mut pipeline, &keys);
+        let keys: Vec<_> = self.keys.iter().map(String::as_str).chain(targets.keys()).collect();
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
+        pipeline.bytes.reserve(targets.encoded_size());
+        pipeline.eval(&COMMIT, &keys).arg((&self.holder, self.commits, changes.len())).args(
+            |each| {
+                for (key, value) in &changes {
+                    each(key);
+                    each(if value.is_some() { b"1" } else { b"0" });
+                    each(value.as_deref().unwrap_or_default());
+                }
+            },
+        );
+        targets.script_arguments(
+            &mut pipeline,
+            &mut self.writer.encoder,
+            0..records.len(),
+            |target| 4 + target,
+        );
+        self.writer.retain(&mut pipeline, &targets);
 
-        let unknown = |cause| {
-            Error::new(ErrorKind::OutcomeUnknown, "Redis did not answer a commit")
-                .with_source(cause)
-        };
-        let replies = connection.run(&pipeline).await.map_err(unknown)?;
-        let [verdict, version] = replies.into_iter().next().unwrap_or_default().tuple()?;
-        let address = &self.writer.redis.server.address;
+        let mut replies = answer(self.writer.link.start(pipeline).await?, 1, false).await?;
+        let [verdict, version] = replies.pop().unwrap_or_default().tuple()?;
+        let address = &redis.server.address;
         match verdict.text()?.as_str() {
-            "committed" => Ok(Some(version.number()?).filter(|_| !changes.is_empty())),
+            "committed" => {
+                self.commits += 1;
+                Ok(Some(version.number()?).filter(|_| !changes.is_empty()))
+            }
             "fenced" => Err(address.fenced()),
+            "behind" => {
+                let message =
+                    "Redis has lost this task's latest commits, in a failover or a restart";
+                Err(address.error(ErrorKind::OutcomeUnknown, message))
+            }
             "gone" => Err(gone()),
             _ => Err(address.error(ErrorKind::Backend, "a stream has used up its entry IDs")),
         }

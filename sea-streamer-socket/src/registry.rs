@@ -10,6 +10,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("kafka", "kafka"),
     ("memory", "sqlite"),
     ("redis", "redis"),
+    ("rediss", "redis"),
     ("sqlite", "sqlite"),
     ("stdio", "stdio"),
 ];
@@ -28,8 +29,10 @@ impl Default for Registry {
             sea_streamer_kafka::KafkaStreamer::connect_with(url, Default::default())
         });
         #[cfg(feature = "redis")]
-        let registry = registry.register("redis", |url| {
-            sea_streamer_redis::RedisStreamer::connect_with(url, Default::default())
+        let registry = ["redis", "rediss"].into_iter().fold(registry, |registry, scheme| {
+            registry.register(scheme, |url| {
+                sea_streamer_redis::RedisStreamer::connect_with(url, Default::default())
+            })
         });
         #[cfg(feature = "sqlite")]
         let registry = ["memory", "sqlite"].into_iter().fold(registry, |registry, scheme| {

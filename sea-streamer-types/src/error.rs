@@ -22,7 +22,8 @@ pub enum ErrorKind {
     TooLarge,
     /// The server cannot be reached or cannot serve the request now. Nothing was written.
     Unavailable,
-    /// The server refused the credentials, or they do not allow the request.
+    /// The server refused the credentials, they do not allow the request, or the server's own
+    /// certificate is not trusted.
     Unauthorized,
     /// The stream, shard or group does not exist.
     NotFound,

@@ -2,7 +2,7 @@
 //! [`Consumer`] that hold the send buffer, retries and acknowledgements.
 //!
 //! Programs depend on the `sea-streamer` crate, which re-exports this one. A new backend
-//! implements the traits in [`backend`]. This crate does no I/O of its own.
+//! implements the traits in [`backend`]. This crate talks to no server.
 
 mod admin;
 pub mod backend;
@@ -15,6 +15,7 @@ mod position;
 mod producer;
 mod record;
 mod retry;
+mod secret;
 mod sequence;
 mod stream;
 mod streamer;
@@ -31,6 +32,7 @@ pub use message::Message;
 pub use position::{Position, Until};
 pub use producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};
 pub use record::{Header, IntoBytes, Record};
+pub use secret::Secret;
 pub use sequence::Sequence;
 pub use stream::{ShardId, StreamName, shard_for_key};
 pub use streamer::Streamer;

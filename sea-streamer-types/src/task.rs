@@ -1,11 +1,6 @@
 //! Fenced transactions.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -23,7 +18,7 @@ const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How a [`Task`] writes.
 #[derive(Clone, Debug, Default)]
 pub struct TaskOptions {
-    shards: HashMap<StreamName, u32>,
+    streams: BTreeMap<StreamName, Option<u32>>,
 }
 
 impl TaskOptions {
@@ -32,10 +27,18 @@ impl TaskOptions {
         Self::default()
     }
 
-    /// [`ProducerOptions::shards`](crate::ProducerOptions::shards) for one stream.
+    /// Names a stream that the task will write to, as the URL's streams are taken to be. Only a
+    /// Redis cluster needs to be told: it keeps the task's table in these streams' slot.
+    #[must_use]
+    pub fn stream(mut self, stream: impl Into<StreamName>) -> Self {
+        self.streams.entry(stream.into()).or_default();
+        self
+    }
+
+    /// [`stream`](Self::stream), with its [`ProducerOptions::shards`](crate::ProducerOptions::shards).
     #[must_use]
     pub fn shards(mut self, stream: impl Into<StreamName>, shards: u32) -> Self {
-        self.shards.insert(stream.into(), shards);
+        self.streams.insert(stream.into(), Some(shards));
         self
     }
 }
@@ -83,13 +86,18 @@ impl Task {
         let address = backend.address();
         let in_url = address.url().option("shards")?;
         let mut router = Router::new(in_url.filter(|_| address.streams().is_empty()), true);
-        router.expected_by_stream = options.shards;
-        router
-            .expected_by_stream
-            .extend(address.streams().iter().filter_map(|s| Some((s.clone(), in_url?))));
+        let mut streams = options.streams;
+        for stream in address.streams() {
+            let shards = streams.entry(stream.clone()).or_default();
+            *shards = in_url.or(*shards);
+        }
+        let counted =
+            streams.iter().filter_map(|(stream, shards)| Some((stream.clone(), (*shards)?)));
+        router.expected_by_stream = counted.collect();
         router.expected_by_stream.values().try_for_each(|&shards| check_shard_count(shards))?;
-        let store =
-            backend.open_task(application, name, &WriterSettings::new(DELIVERY_TIMEOUT)).await?;
+        let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
+        settings.streams = streams.into_iter().collect();
+        let store = backend.open_task(application, name, &settings).await?;
         Ok(Self {
             backend,
             store,

@@ -1,10 +1,21 @@
 //! The conformance suite on every backend.
 
+use std::{
+    fmt::Debug,
+    sync::{Arc, Mutex, Weak},
+};
+
 use sea_streamer::{
-    SeaStreamer,
+    SeaStreamer, Streamer,
+    backend::Backend,
     stdio::{StdioOptions, StdioStreamer},
 };
-use sea_streamer_testkit::{conformance_tests, servers};
+use sea_streamer_testkit::{
+    conformance_tests,
+    servers::{self, Certificates, RedisCluster, RedisServer},
+};
+
+use crate::support::{PASSWORD, documented_redis_user};
 
 /// What it writes comes back as its input.
 async fn looped_stdio(url: &str) -> StdioStreamer {
@@ -36,6 +47,68 @@ mod redis_resp3_without_idempotence {
     use super::*;
     conformance_tests!(
         connect(servers::redis_url() + "/1?resp3=true&idempotent=false"),
+        [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount, Transactions]
+    );
+}
+
+/// Servers that tests share for as long as any is using them, and their URL.
+struct Shared<T>(Mutex<Weak<(T, String)>>);
+
+#[derive(Debug)]
+struct Borrowing<T>(SeaStreamer, #[expect(dead_code, reason = "keeps the servers")] Arc<T>);
+
+impl<T: Debug + Send + Sync> Streamer for Borrowing<T> {
+    fn backend(&self) -> Arc<dyn Backend> {
+        self.0.backend()
+    }
+}
+
+impl<T> Shared<T> {
+    async fn connect(&self, start: fn() -> (T, String)) -> Borrowing<(T, String)> {
+        let servers = {
+            let mut slot = self.0.lock().unwrap();
+            let servers = slot.upgrade().unwrap_or_else(|| Arc::new(start()));
+            *slot = Arc::downgrade(&servers);
+            servers
+        };
+        Borrowing(connect(servers.1.clone()).await, servers)
+    }
+}
+
+mod redis_cluster {
+    use super::*;
+
+    static CLUSTER: Shared<RedisCluster> = Shared(Mutex::new(Weak::new()));
+
+    fn start() -> (RedisCluster, String) {
+        let cluster = RedisCluster::start(0, &[]);
+        let url = cluster.url();
+        (cluster, url)
+    }
+
+    conformance_tests!(
+        CLUSTER.connect(start),
+        [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount, Transactions]
+    );
+}
+
+/// This also shows that the manual's list of commands is complete.
+mod redis_over_tls_as_the_documented_user {
+    use super::*;
+
+    static SERVER: Shared<(RedisServer, Certificates)> = Shared(Mutex::new(Weak::new()));
+
+    fn start() -> ((RedisServer, Certificates), String) {
+        let (certificates, user) = (Certificates::generate(), documented_redis_user("~*"));
+        let user: Vec<_> = user.iter().map(String::as_str).collect();
+        let (server, url) = crate::redis_security::with_tls(&certificates, "server", &user);
+        let [ca, client] = ["ca.crt", "client.pem"].map(|file| certificates.path(file));
+        let url = url.replace("//", &format!("//app:{PASSWORD}@")).replace("=3s", "=30s");
+        ((server, certificates), format!("{url}&tls_ca={ca}&tls_cert={client}"))
+    }
+
+    conformance_tests!(
+        SERVER.connect(start),
         [Replay, Positions, Shards, WorkQueue, Admin, RetentionByCount, Transactions]
     );
 }

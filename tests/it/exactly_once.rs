@@ -306,7 +306,7 @@ fn a_commit_whose_reply_is_lost_is_settled_from_the_checkpoint() {
     let relay = sea(&[
         "relay",
         &input,
-        &format!("redis://127.0.0.1:{}/out", proxy.port),
+        &format!("redis://127.0.0.1:{}/out", proxy.port()),
         "--group",
         "g",
         "--exactly-once",

@@ -124,7 +124,7 @@ fn an_idle_consumer_neither_times_out_nor_shares_a_producers_connection() {
         producer.send("busy").await.unwrap().await.unwrap();
         eventually(async || {
             let clients = redis_cli(&server.url(), &["CLIENT", "LIST"]);
-            clients.contains("cmd=exec") && clients.contains("cmd=xread")
+            clients.contains("cmd=eval") && clients.contains("cmd=xread")
         })
         .await;
         redis.send(&idle, ["at last"]).await;
@@ -271,7 +271,7 @@ fn lost_replies_cause_no_duplicate_and_no_disorder() {
     let server = RedisServer::start(&[]);
     let proxy = Proxy::to(server.port());
     proxy.cut_replies_after(100_000);
-    with(&format!("redis://127.0.0.1:{}", proxy.port), async |redis| {
+    with(&format!("redis://127.0.0.1:{}", proxy.port()), async |redis| {
         redis.send_numbers("s", 0..50_000).await;
         assert!(proxy.cuts() >= 10 && redis.log().contains("will be retried"));
         proxy.cut_replies_after(300_000);
@@ -284,7 +284,7 @@ fn lost_replies_cause_no_duplicate_and_no_disorder() {
 fn without_idempotence_a_lost_reply_is_an_unknown_outcome() {
     let server = RedisServer::start(&[]);
     let proxy = Proxy::to(server.port());
-    with(&format!("redis://127.0.0.1:{}?idempotent=false", proxy.port), async |redis| {
+    with(&format!("redis://127.0.0.1:{}?idempotent=false", proxy.port()), async |redis| {
         let producer = redis.writer("s").await;
         producer.send("first").await.unwrap().await.unwrap();
         proxy.cut_replies_after(0);

@@ -7,16 +7,19 @@
 //! its receipt.
 //!
 //! `test-worker fan-out IN IN OUT OUT` copies both inputs to both outputs.
+//!
+//! `test-worker churn URL` makes and drops as many consumers as each line of stdin says, on one thread.
 
 use anyhow::{Context, bail};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["hold", url] => hold(url).await,
+        ["churn", url] => churn(url).await,
         ["produce", url, name] => produce(url, name).await,
         ["fan-out", a, b, x, y] => {
             let processor = sea_streamer::Processor::new().input(*a).input(*b).concurrency(4);
@@ -57,6 +60,36 @@ async fn produce(url: &str, name: &str) -> anyhow::Result<()> {
         }
         producer.flush().await?;
         print!("{}", payloads.join("\n") + "\n");
+    }
+    Ok(())
+}
+
+async fn churn(url: &str) -> anyhow::Result<()> {
+    use sea_streamer::{ConsumerOptions, Mode, Position, Streamer};
+
+    let (sender, mut orders) = tokio::sync::mpsc::channel(1);
+    std::thread::spawn(move || {
+        std::io::stdin().lines().try_for_each(|line| sender.blocking_send(line))
+    });
+    let streamer = sea_streamer::SeaStreamer::connect(url).await?;
+    streamer.describe_stream(&streamer.url_stream()?).await?;
+    println!("connected");
+    while let Some(count) = orders.recv().await {
+        let one = async |number: u32| {
+            let (options, group) =
+                (ConsumerOptions::new(), sea_streamer_testkit::unique_name("group"));
+            let options = match number % 3 {
+                0 => options.from(Position::Earliest),
+                1 => options.group(group).mode(Mode::Resumable),
+                _ => options.group(group),
+            };
+            let mut consumer = streamer.url_consumer(options).await?;
+            let message = consumer.next().await?.context("no message")?;
+            consumer.ack(&message);
+            anyhow::Ok(())
+        };
+        futures::future::try_join_all((0..count?.parse()?).map(one)).await?;
+        println!("dropped");
     }
     Ok(())
 }

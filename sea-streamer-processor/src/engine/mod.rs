@@ -42,7 +42,7 @@ struct Engine {
 pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<Summary> {
     let starting = async {
         let plan = Plan::make(&processor).await?;
-        plan.check_guarantee()?;
+        plan.check_guarantee().await?;
         Ok::<_, Error>((Sink::open(&plan).await?, plan))
     };
     let Some(started) =

@@ -15,7 +15,12 @@ use sea_streamer_types::{
 use tokio::time::Instant;
 
 use crate::{
-    Redis, connection::Connection, entry, extent::id_before, group::entries_read, reply::Reply,
+    Redis,
+    entry::Entries,
+    extent::id_before,
+    group::entries_read,
+    net::{Link, Watcher},
+    wire::{Confirm, Pipeline, Reply},
 };
 use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, STATUS, TOUCH};
 
@@ -30,12 +35,13 @@ pub(crate) struct WorkQueue {
     group: String,
     member: String,
     lease: Duration,
+    /// Nothing that is sent here blocks.
+    link: Link,
+    watcher: tokio::sync::Mutex<Watcher>,
     progress: Mutex<Progress>,
 }
 
 struct Progress {
-    /// Absent during a read, so that cancelling one closes the socket that it is blocking.
-    idle: Option<Connection>,
     /// Where the search for abandoned entries goes on, in the shards where it is unfinished.
     scans: HashMap<ShardId, Sequence>,
     next_scan: Instant,
@@ -51,7 +57,6 @@ impl WorkQueue {
     pub(crate) fn new(redis: Redis, subscription: &Subscription) -> Self {
         let now = Instant::now();
         let progress = Progress {
-            idle: None,
             scans: HashMap::new(),
             next_scan: now,
             delivered: HashMap::new(),
@@ -59,6 +64,8 @@ impl WorkQueue {
             in_doubt_until: now,
         };
         Self {
+            link: Link::new(redis.server.clone()),
+            watcher: Watcher::new(redis.server.clone()).into(),
             redis,
             group: subscription.group.clone(),
             member: subscription.member.clone(),
@@ -67,8 +74,8 @@ impl WorkQueue {
         }
     }
 
-    fn script(&self, pipeline: &mut redis::Pipeline, script: &str, shard: &ShardId) {
-        pipeline.cmd("EVAL").arg((script, 1, self.redis.key(shard), &self.group, &self.member));
+    fn script(&self, pipeline: &mut Pipeline, script: &str, shard: &ShardId) {
+        pipeline.eval(script, &[self.redis.key(shard)]).arg((&self.group, &self.member));
     }
 
     fn loss(&self, shard: &ShardId, what: String) -> Result<Message> {
@@ -134,7 +141,6 @@ impl WorkQueue {
 
     async fn recover(
         &self,
-        connection: &Connection,
         sources: &[Source],
         limit: usize,
         found: &mut Vec<Result<Message>>,
@@ -151,14 +157,14 @@ impl WorkQueue {
         };
         let scanned: Vec<_> =
             sources.iter().filter(|(shard, _)| scans.contains_key(shard)).collect();
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for (shard, _) in &scanned {
-            pipeline.cmd("XAUTOCLAIM").arg((self.redis.key(shard), &self.group, &self.member));
+            pipeline.cmd("XAUTOCLAIM").key(&self.redis.key(shard)).arg((&self.group, &self.member));
             pipeline.arg((self.lease.as_millis() as u64, scans[shard].to_string()));
             pipeline.arg(("COUNT", limit.div_ceil(scanned.len())));
         }
         for (source @ (shard, end), reply) in
-            scanned.into_iter().zip(connection.run(&pipeline).await?)
+            scanned.into_iter().zip(self.link.once(pipeline).await?)
         {
             scans.remove(shard);
             if reply.says("NOGROUP") {
@@ -184,61 +190,54 @@ impl WorkQueue {
     /// whether every shard that is open was read.
     async fn claim_new(
         &self,
-        connection: &Connection,
         sources: &[Source],
         limit: usize,
         found: &mut Vec<Result<Message>>,
     ) -> Result<bool> {
         let open = self.open_shards(sources);
-        let keys: Vec<_> = open.iter().map(|((shard, _), _)| self.redis.key(shard)).collect();
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("MULTI");
-        sources.iter().for_each(|(shard, _)| self.script(&mut pipeline, STATUS, shard));
-        if !keys.is_empty() {
-            pipeline.cmd("XREADGROUP").arg((
-                "GROUP",
-                &self.group,
-                &self.member,
-                "COUNT",
-                limit.div_ceil(keys.len()),
-            ));
-            pipeline.arg("STREAMS").arg(&keys).arg(vec![">"; keys.len()]);
+        let is_open: HashSet<_> = open.iter().map(|((shard, _), _)| shard).collect();
+        let mut pipeline = Pipeline::new();
+        for (shard, _) in sources {
+            pipeline.transaction(|pipeline| {
+                self.script(pipeline, STATUS, shard);
+                if is_open.contains(shard) {
+                    pipeline.cmd(("XREADGROUP", ("GROUP", &self.group, &self.member)));
+                    pipeline.arg(("COUNT", limit.div_ceil(open.len()), "STREAMS"));
+                    pipeline.key(&self.redis.key(shard)).arg(">");
+                }
+            });
         }
-        let queued = connection.run(pipeline.cmd("EXEC")).await?.into_iter().map(Reply::ok);
-        let mut replies = queued.collect::<Result<Vec<_>>>()?.pop().unwrap_or_default().list()?;
-        for ((shard, _), status) in sources.iter().zip(&mut replies) {
-            self.note_status(shard, status, found)?;
+        // What one shard has given is claimed, whatever another says.
+        let mut outcome = Ok(());
+        for (source, reply) in sources.iter().zip(self.link.once(pipeline).await?) {
+            let taken = async {
+                let mut replies = reply.list()?;
+                self.note_status(&source.0, replies.next().unwrap_or_default(), found)?;
+                let read = replies.next().filter(|read| !read.says("NOGROUP"));
+                for entries in
+                    read.map(Reply::entries_by_key).transpose()?.unwrap_or_default().into_values()
+                {
+                    self.take(source, entries, found).await?;
+                }
+                Ok(())
+            };
+            outcome = outcome.and(taken.await);
         }
-        let mut pages = match replies.next() {
-            Some(reply) if reply.says("NOGROUP") => return Ok(false),
-            Some(reply) => reply.entries_by_key()?,
-            None => HashMap::new(),
-        };
-        for ((source, _), key) in open.iter().zip(&keys) {
-            if let Some(entries) = pages.remove(key) {
-                self.take(source, entries, found).await?;
-            }
-        }
-        Ok(self.open_shards(sources).len() <= open.len())
+        outcome.map(|()| {
+            self.open_shards(sources).iter().all(|((shard, _), _)| is_open.contains(shard))
+        })
     }
 
     /// Waits for a new entry without claiming it, or for a moment if only others' progress can help.
-    async fn wait(&self, connection: &Connection, sources: &[Source]) -> Result<()> {
+    async fn wait(&self, sources: &[Source]) -> Result<()> {
         let open = self.open_shards(sources);
         if open.iter().all(|((_, end), _)| end.is_some()) {
             tokio::time::sleep(WAIT_FOR_OTHERS).await;
             return Ok(());
         }
-        let (keys, ids): (Vec<_>, Vec<_>) =
-            open.iter().map(|((shard, _), last)| (self.redis.key(shard), last.to_string())).unzip();
-        let wait = ("COUNT", 1, "BLOCK", LONGEST_WAIT.as_millis() as u64, "STREAMS");
-        connection
-            .run(redis::pipe().cmd("XREAD").arg(wait).arg(keys).arg(ids))
-            .await?
-            .pop()
-            .unwrap_or_default()
-            .ok()
-            .map(drop)
+        let lasts = open.iter().map(|((shard, _), last)| (self.redis.key(shard), last.to_string()));
+        let (lasts, mut watcher) = (lasts.collect(), self.watcher.lock().await);
+        tokio::time::timeout(LONGEST_WAIT, watcher.wait(lasts)).await.unwrap_or(Ok(()))
     }
 
     /// Keeps the entries before the shard's end, and gives the others back.
@@ -249,8 +248,8 @@ impl WorkQueue {
         found: &mut Vec<Result<Message>>,
     ) -> Result<()> {
         let mut beyond = Vec::new();
-        for entry in entries.list()? {
-            match entry::decode(shard, &self.redis.server.options.field, entry) {
+        for entry in Entries::new(shard, &self.redis.server.options.field, entries)? {
+            match entry {
                 Ok(message) if end.is_some_and(|end| message.sequence() >= end.next) => {
                     beyond.push((shard.clone(), message.sequence()));
                 }
@@ -260,8 +259,8 @@ impl WorkQueue {
         self.touch(&beyond, GIVE_BACK).await
     }
 
-    async fn touch(&self, messages: &[(ShardId, Sequence)], how: (&str, u8)) -> Result<()> {
-        let mut pipeline = redis::pipe();
+    async fn touch(&self, messages: &[(ShardId, Sequence)], how: (&str, u32)) -> Result<()> {
+        let mut pipeline = Pipeline::new();
         for (shard, ids) in by_shard(messages) {
             self.script(&mut pipeline, TOUCH, shard);
             pipeline.arg(how).arg(ids);
@@ -270,7 +269,7 @@ impl WorkQueue {
     }
 
     async fn is_finished(&self, sources: &[Source]) -> Result<bool> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for (shard, end) in sources {
             let Some(end) = end else { return Ok(false) };
             self.script(&mut pipeline, OTHERS_HOLD, shard);
@@ -290,20 +289,13 @@ impl WorkQueue {
         limit: usize,
         found: &mut Vec<Result<Message>>,
     ) -> Result<bool> {
-        let idle = self.progress.lock().idle.take().filter(Connection::is_usable);
-        let connection = match idle {
-            Some(connection) => connection,
-            None => self.redis.server.connect().await?,
-        };
-        self.recover(&connection, sources, limit, found).await?;
-        let has_read_all =
-            found.is_empty() && self.claim_new(&connection, sources, limit, found).await?;
+        self.recover(sources, limit, found).await?;
+        let has_read_all = found.is_empty() && self.claim_new(sources, limit, found).await?;
         let is_dry = has_read_all && found.is_empty();
         let has_ended = is_dry && self.is_finished(sources).await?;
         if is_dry && !has_ended && self.progress.lock().scans.is_empty() {
-            self.wait(&connection, sources).await?;
+            self.wait(sources).await?;
         }
-        self.progress.lock().idle = Some(connection);
         Ok(has_ended)
     }
 }
@@ -338,14 +330,10 @@ impl Queue for WorkQueue {
     }
 
     async fn start_at(&self, positions: &[(ShardId, Cursor)]) -> Result<()> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
         for (shard, cursor) in positions {
-            pipeline.cmd("XGROUP").arg((
-                "CREATE",
-                self.redis.key(shard),
-                &self.group,
-                id_before(*cursor),
-            ));
+            pipeline.cmd(("XGROUP", "CREATE")).key(&self.redis.key(shard));
+            pipeline.arg((&self.group, id_before(*cursor)));
             pipeline.arg(("MKSTREAM", "ENTRIESREAD", entries_read(*cursor)));
         }
         let replies = self.redis.control.run(&pipeline).await?.into_iter();
@@ -353,9 +341,9 @@ impl Queue for WorkQueue {
     }
 
     async fn ack(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         for (shard, ids) in by_shard(messages) {
-            pipeline.cmd("XACK").arg(self.redis.key(shard)).arg(&self.group).arg(ids);
+            pipeline.cmd("XACK").key(&self.redis.key(shard)).arg(&self.group).arg(ids);
         }
         self.redis.control.all_ok(&pipeline).await
     }
@@ -365,7 +353,7 @@ impl Queue for WorkQueue {
     }
 
     async fn leave(&self, shards: &[ShardId]) -> Result<()> {
-        let mut pipeline = redis::pipe();
+        let mut pipeline = Pipeline::new();
         shards.iter().for_each(|shard| self.script(&mut pipeline, LEAVE, shard));
         self.redis.control.all_ok(&pipeline).await
     }

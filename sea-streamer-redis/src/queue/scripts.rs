@@ -45,8 +45,8 @@ for i = 5, #ARGV do
     redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[i], ARGV[3], ARGV[4], 'JUSTID')
   end
 end";
-pub(super) const KEEP: (&str, u8) = ("IDLE", 0);
-pub(super) const GIVE_BACK: (&str, u8) = ("TIME", 1);
+pub(super) const KEEP: (&str, u32) = ("IDLE", 0);
+pub(super) const GIVE_BACK: (&str, u32) = ("TIME", 1);
 
 /// Deleting a consumer would discard its pending entries, so one that has any stays.
 pub(super) const LEAVE: &str = "

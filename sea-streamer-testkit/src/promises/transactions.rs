@@ -2,8 +2,15 @@ use sea_streamer_types::backend::Cursor;
 
 use super::prelude::*;
 
-async fn open(fixture: &Fixture, application: &str, task: &str) -> Task {
-    soon(fixture.open_task(application, task, TaskOptions::new())).await.unwrap()
+async fn open(fixture: &Fixture, application: &str, task: &str, stream: &str) -> Task {
+    soon(fixture.open_task(application, task, TaskOptions::new().stream(stream))).await.unwrap()
+}
+
+/// Names of streams that one transaction may write, even in a Redis cluster.
+fn joint_names(fixture: &Fixture) -> [String; 2] {
+    let tagged = ["a", "b"].map(|name| unique_name(&format!("{{joint}}{name}")));
+    let is_legal = fixture.backend().check_stream(&tagged[0].as_str().into()).is_ok();
+    if is_legal { tagged } else { ["a", "b"].map(unique_name) }
 }
 
 /// Sends `number`, and stores it under the key `last`.
@@ -19,10 +26,12 @@ async fn last(task: &mut Task) -> Option<Bytes> {
 }
 
 pub async fn a_commit_writes_several_streams_and_the_table(fixture: &Fixture) {
-    let ([a, b], application) = (["a", "b"].map(unique_name), unique_name("app"));
+    let ([a, b], application) = (joint_names(fixture), unique_name("app"));
     let mut consumer = fixture.consumer(&[&a, &b], options()).await.unwrap();
-    let mut task =
-        fixture.open_task(&application, "task", TaskOptions::new().shards(&b, 3)).await.unwrap();
+    let mut task = fixture
+        .open_task(&application, "task", TaskOptions::new().stream(&a).shards(&b, 3))
+        .await
+        .unwrap();
     let keyed = Record::new("1").with_key("key").with_header("name", "value");
     let mut transaction = task.begin();
     transaction.send(&a, "0").unwrap();
@@ -42,7 +51,7 @@ pub async fn a_commit_writes_several_streams_and_the_table(fixture: &Fixture) {
         (messages[1].shard(), messages[1].headers()),
         (shard_for_key(b"key", 3), keyed.headers())
     );
-    let table = open(fixture, &application, "task").await.table().await.unwrap();
+    let table = open(fixture, &application, "task", &a).await.table().await.unwrap();
     let rows: Vec<_> = table.iter().map(|(key, value)| (&key[..], &value[..])).collect();
     assert_eq!(rows, [(&b"kept"[..], &b"new"[..]), (b"\xff\n", b"")]);
 }
@@ -50,7 +59,7 @@ pub async fn a_commit_writes_several_streams_and_the_table(fixture: &Fixture) {
 pub async fn an_aborted_or_failed_transaction_writes_nothing(fixture: &Fixture) {
     let stream = fixture.new_stream(1).await;
     let mut consumer = fixture.reader(&stream, options()).await;
-    let mut task = open(fixture, &unique_name("app"), "task").await;
+    let mut task = open(fixture, &unique_name("app"), "task", &stream).await;
     for is_aborted in [true, false] {
         let mut transaction = task.begin();
         transaction.send(&stream, "9").unwrap();
@@ -69,11 +78,13 @@ pub async fn an_aborted_or_failed_transaction_writes_nothing(fixture: &Fixture) 
 pub async fn opening_a_task_fences_its_earlier_holder_and_no_other_task(fixture: &Fixture) {
     let (stream, application) = (fixture.new_stream(1).await, unique_name("app"));
     let mut consumer = fixture.reader(&stream, options()).await;
-    let (mut earlier, mut other) =
-        (open(fixture, &application, "task").await, open(fixture, &application, "other").await);
+    let (mut earlier, mut other) = (
+        open(fixture, &application, "task", &stream).await,
+        open(fixture, &application, "other", &stream).await,
+    );
     commit(&mut earlier, &stream, 0).await.unwrap();
 
-    let mut later = open(fixture, &application, "task").await;
+    let mut later = open(fixture, &application, "task", &stream).await;
     for _ in 0..2 {
         assert_fails(commit(&mut earlier, &stream, 9).await, ErrorKind::Fenced, "later holder");
     }
@@ -84,7 +95,7 @@ pub async fn opening_a_task_fences_its_earlier_holder_and_no_other_task(fixture:
 }
 
 pub async fn a_table_is_read_in_pages_from_a_version(fixture: &Fixture) {
-    let mut task = open(fixture, &unique_name("app"), "task").await;
+    let mut task = open(fixture, &unique_name("app"), "task", "unwritten").await;
     let mut transaction = task.begin();
     (0..3000).for_each(|number| transaction.put(number.to_string(), vec![b'x'; 1000]).unwrap());
     let version = transaction.commit().await.unwrap().unwrap();

@@ -35,6 +35,18 @@ use crate::{
     Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
 };
 
+/// Runs a short call that blocks, such as reading a file, where it holds up no task.
+///
+/// # Errors
+/// The call's own, or [`Closed`](crate::ErrorKind::Closed) if it did not run to its end.
+pub async fn off_runtime<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let interrupted =
+        |_| crate::Error::new(crate::ErrorKind::Closed, "a blocking call was interrupted");
+    tokio::task::spawn_blocking(call).await.map_err(interrupted)?
+}
+
 /// A connection to one server. Wherever a method takes a list, its result has one entry for each,
 /// in the same order.
 #[async_trait]
@@ -116,6 +128,11 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Exactly-once processing needs it of its inputs.
     async fn stream_identity(&self, _stream: &StreamName) -> Result<String> {
         Err(self.address().cannot("tell a stream from one that replaced it"))
+    }
+
+    /// Refuses streams that one transaction cannot write together. Each comes with its `shards=`.
+    async fn check_transaction(&self, _streams: &[(StreamName, Option<u32>)]) -> Result<()> {
+        Ok(())
     }
 
     /// Fences the task's earlier holder, and settles any transaction that it left open.

@@ -12,11 +12,17 @@ pub struct WriterSettings {
     pub delivery_timeout: Duration,
     /// A name that no other producer has.
     pub producer: String,
+    /// For a task, the streams that it is opened for, each with its `shards=`.
+    pub streams: Vec<(StreamName, Option<u32>)>,
 }
 
 impl WriterSettings {
     pub(crate) fn new(delivery_timeout: Duration) -> Self {
-        Self { delivery_timeout, producer: uuid::Uuid::new_v4().simple().to_string() }
+        Self {
+            delivery_timeout,
+            producer: uuid::Uuid::new_v4().simple().to_string(),
+            streams: Vec::new(),
+        }
     }
 }
 

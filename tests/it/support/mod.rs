@@ -1,14 +1,16 @@
+mod access;
 mod process;
-mod proxy;
 
 use std::{ffi::OsStr, path::Path, process::Command, time::Duration, time::Instant};
 
+pub(crate) use access::{
+    PASSWORD, WRONG_PASSWORD, documented_redis_user, is_admitted, is_refused, secret_file,
+};
 pub(crate) use process::{Finished, Process, Run, example, sea, worker};
-pub(crate) use proxy::Proxy;
 use sea_streamer::{Message, SeaStreamer};
 pub(crate) use sea_streamer_testkit::{
     Fixture, PATIENCE,
-    servers::{kafka_url, redis_url},
+    servers::{Proxy, kafka_url, redis_url},
     soon, unique_name,
 };
 

@@ -1,0 +1,44 @@
+//! Reaching the right node of a standalone server, a Sentinel group or a cluster.
+
+mod cluster;
+mod connection;
+mod dial;
+mod durability;
+mod link;
+mod sentinel;
+mod server;
+mod tls;
+mod topology;
+mod watcher;
+
+use std::{fmt, sync::Arc};
+
+pub(crate) use link::{Link, Sent};
+pub(crate) use server::Server;
+pub(crate) use watcher::Watcher;
+
+/// The longest that any of our commands asks the server to block.
+pub(crate) const BLOCK_MILLIS: u64 = 2000;
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Node {
+    host: Arc<str>,
+    port: u16,
+}
+
+impl Node {
+    /// A node as `self` names it. One that does not know its host means the one that we reached it at.
+    fn names(&self, host: &str, port: u64) -> Option<Self> {
+        let host = if matches!(host, "" | "?") { self.host.clone() } else { host.into() };
+        Some(Self { host, port: port.try_into().ok()? })
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}

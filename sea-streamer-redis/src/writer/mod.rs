@@ -1,0 +1,151 @@
+//! Writes batches of `XADD`.
+
+mod guard;
+mod targets;
+
+use std::collections::HashMap;
+
+use sea_streamer_types::{
+    Error, ErrorKind, Result, StreamName, StreamOptions,
+    backend::{Batch, Pending, Writer, WriterSettings, Written, async_trait},
+};
+
+use crate::{
+    Redis,
+    entry::Encoder,
+    layout,
+    net::{Link, Sent},
+    wire::{Confirm, Pipeline, Reply},
+};
+use guard::Guard;
+pub(crate) use targets::Targets;
+
+pub(crate) struct RedisWriter {
+    pub(crate) redis: Redis,
+    pub(crate) link: Link,
+    pub(crate) encoder: Encoder,
+    /// Absent with `idempotent=false`.
+    guard: Option<Guard>,
+    /// The streams that have retention.
+    retention: HashMap<StreamName, StreamOptions>,
+}
+
+impl RedisWriter {
+    pub(crate) async fn open(redis: Redis, settings: &WriterSettings) -> Result<Self> {
+        let guard = redis.server.options.idempotent.then(|| Guard::new(&redis.server, settings));
+        let writer = Self { guard, ..Self::unguarded(redis) };
+        // What the server will refuse, or cannot wait for, is found out before anything is sent.
+        let mut trial = Pipeline::confirming(Confirm::Writes);
+        trial.cmd("PING");
+        writer.guard.iter().for_each(|guard| guard.try_out(&mut trial));
+        let refusal = writer.link.run(&trial).await?.into_iter().find_map(|reply| reply.ok().err());
+        match refusal {
+            None => Ok(writer),
+            // The trial's own key may be in a slot that is moving.
+            Some(error) if error.is_retryable() && writer.redis.server.is_cluster() => Ok(writer),
+            Some(error) if error.is_retryable() => Err(error),
+            Some(error) => Err(error
+                .context("safe retries need EVAL, WATCH and MULTI, or else set idempotent=false")),
+        }
+    }
+
+    pub(crate) fn unguarded(redis: Redis) -> Self {
+        let (link, encoder) =
+            (Link::new(redis.server.clone()), Encoder::new(&redis.server.options.field));
+        Self { redis, link, encoder, guard: None, retention: HashMap::new() }
+    }
+
+    /// Adds the commands that apply retention to these shards' keys.
+    pub(crate) fn retain(&self, pipeline: &mut Pipeline, targets: &Targets<'_>) {
+        for target in &targets.all {
+            if let Some(options) = self.retention.get(target.shard.stream()) {
+                layout::retain(pipeline, &target.key, options);
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Writer for RedisWriter {
+    /// Without the guard, a batch could overtake one that is being redirected.
+    fn depth(&self) -> usize {
+        if self.guard.is_none() && self.redis.server.is_cluster() { 1 } else { 2 }
+    }
+
+    async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
+        self.redis.check_is_no_shard(stream).await?;
+        let mut layout = self.redis.layout(stream, shards).await?;
+        if layout.is_none() {
+            let wanted = StreamOptions::new().with_shards(shards.unwrap_or(1));
+            let created = self.redis.create(stream, &wanted).await;
+            // Somebody else may have been quicker.
+            layout = self.redis.layout(stream, shards).await?;
+            if layout.is_none() {
+                return Err(created.err().unwrap_or_else(gone));
+            }
+        }
+        let layout = layout.unwrap_or_default();
+        let count = layout.shards.unwrap_or(1);
+        if count > 1 {
+            // The guard takes a missing key for a deleted stream, so every shard needs one.
+            self.redis.fill_in_shards(stream, count).await?;
+        }
+        match layout == StreamOptions::new().with_shards(count) {
+            true => self.retention.remove(stream),
+            false => self.retention.insert(stream.clone(), layout),
+        };
+        Ok(count)
+    }
+
+    async fn write(&mut self, batch: &Batch) -> Result<Pending> {
+        let targets = Targets::of(&self.redis, &batch.records);
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
+        pipeline.bytes.reserve(targets.encoded_size());
+        let guarded = match &mut self.guard {
+            Some(guard) => Some(guard.write(&mut pipeline, batch, &targets, &mut self.encoder)),
+            None => {
+                targets.xadd_all(&mut pipeline, &mut self.encoder);
+                None
+            }
+        };
+        let writes = pipeline.units.len();
+        self.retain(&mut pipeline, &targets);
+        let is_alone = self.depth() == 1;
+        let sent = self.link.start(pipeline).await?;
+        Ok(Box::pin(async move {
+            let replies = answer(sent, writes, guarded.is_some()).await?;
+            match (guarded, replies.first().and_then(Reply::error)) {
+                (Some(guarded), _) => guarded.outcome(replies),
+                (None, Some(refusal))
+                    if is_alone && replies.iter().all(|reply| reply.error().is_some()) =>
+                {
+                    Err(refusal.clone())
+                }
+                (None, _) => Ok(receipts(replies)),
+            }
+        }))
+    }
+}
+
+/// The replies to the first `writes` commands. The others applied retention.
+pub(crate) async fn answer(sent: Sent, writes: usize, may_repeat: bool) -> Result<Vec<Reply>> {
+    let mut replies = sent.replies().await.map_err(|cause| {
+        Error::new(ErrorKind::OutcomeUnknown, "Redis did not confirm a write")
+            .with_retryable(may_repeat && cause.is_retryable())
+            .with_source(cause)
+    })?;
+    let mut refusals = replies.iter().skip(writes).filter_map(Reply::error);
+    if let Some(error) = refusals.find(|error| !error.is_retryable()) {
+        tracing::warn!("retention was not applied: {error}");
+    }
+    replies.truncate(writes);
+    Ok(replies)
+}
+
+fn receipts(replies: impl IntoIterator<Item = Reply>) -> Written {
+    replies.into_iter().map(|reply| reply.id().map(Some)).collect()
+}
+
+pub(crate) fn gone() -> Error {
+    Error::new(ErrorKind::NotFound, "a stream was deleted while being written").with_retryable(true)
+}

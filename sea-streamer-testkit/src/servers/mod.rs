@@ -1,0 +1,69 @@
+//! Real servers for tests, on loopback. A missing one is a failure, never a skip, and whatever is
+//! started here is killed when it is dropped.
+
+mod certificates;
+mod daemon;
+mod kafka;
+mod proxy;
+mod redis;
+mod redis_cluster;
+mod sentinel;
+
+use std::{
+    collections::BTreeSet,
+    net::TcpListener,
+    time::{Duration, Instant},
+};
+
+pub use certificates::Certificates;
+pub use daemon::Daemon;
+pub use kafka::KafkaCluster;
+use parking_lot::Mutex;
+pub use proxy::Proxy;
+pub use redis::RedisServer;
+pub use redis_cluster::RedisCluster;
+pub use sentinel::SentinelGroup;
+
+use crate::PATIENCE;
+
+fn from_env(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| {
+        panic!("{name} is not set; run scripts/test, or first `export $(scripts/servers up)`")
+    })
+}
+
+/// The shared Redis server, from `REDIS_URL`.
+pub fn redis_url() -> String {
+    from_env("REDIS_URL")
+}
+
+/// The shared Kafka cluster, from `KAFKA_URL`.
+pub fn kafka_url() -> String {
+    from_env("KAFKA_URL")
+}
+
+/// A loopback port that nothing listens on, and that this process has not been given before.
+pub fn free_port() -> u16 {
+    static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+    // Below the range that the kernel hands to outgoing connections, so it stays free.
+    let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..30_000)).take(1000);
+    let is_free =
+        |&port: &u16| GIVEN.lock().insert(port) && TcpListener::bind(("127.0.0.1", port)).is_ok();
+    candidates.find(is_free).expect("a free port")
+}
+
+/// Several JVMs that start at once on a busy machine need longer than anything else does.
+fn wait_for(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < 3 * PATIENCE, "waited too long for {what}");
+        std::thread::sleep(
+            (started.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250)),
+        );
+    }
+}
+
+fn url_of(scheme: &str, ports: impl IntoIterator<Item = u16>) -> String {
+    let hosts: Vec<_> = ports.into_iter().map(|port| format!("127.0.0.1:{port}")).collect();
+    format!("{scheme}://{}", hosts.join(","))
+}

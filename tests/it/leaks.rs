@@ -1,0 +1,102 @@
+//! What clients leave behind, and what they do when their server is gone.
+#![cfg(target_os = "linux")]
+
+use std::time::Duration;
+
+use sea_streamer::*;
+use sea_streamer_testkit::servers::{KafkaCluster, RedisServer};
+
+use crate::support::*;
+
+on_each_server!(two_hundred_consumers_on_one_thread_leave_nothing_behind);
+
+fn two_hundred_consumers_on_one_thread_leave_nothing_behind(server: &str) {
+    let url = fresh_url(server);
+    sea(&["produce", &url]).output_for("hi\n").text();
+    let mut churn = worker(&["churn", &url]).start();
+    let id = churn.id();
+    let held = || {
+        ["task", "fd"].map(|kind| std::fs::read_dir(format!("/proc/{id}/{kind}")).unwrap().count())
+    };
+    assert_eq!(churn.line(), "connected");
+    let before = held();
+    for _ in 0..10 {
+        churn.write("20\n");
+        assert_eq!(churn.line(), "dropped");
+    }
+    // The runtime's own pool keeps an idle thread for ten seconds.
+    wait_until(|| held().iter().zip(before).all(|(now, before)| *now <= before));
+}
+
+/// The server freezes, so nothing fails quickly and only the deadline can end the wait.
+fn gives_up_by_the_deadline(url: &str, freeze: impl FnOnce()) {
+    with(&format!("{url}?close_timeout=500ms&buffer=1MiB"), async |server| {
+        let stream = server.new_stream(1).await;
+        let mut consumer = server.reader(&stream, ConsumerOptions::new().group("g")).await;
+        let producer = server.writer(&stream).await;
+        producer.send("first").await.unwrap().await.unwrap();
+        let message = soon(consumer.next()).await.unwrap().unwrap();
+        freeze();
+        consumer.ack(&message);
+
+        let mut taken = 0;
+        while tokio::time::timeout(Duration::from_secs(1), producer.send(&[0; 768])).await.is_ok() {
+            taken += 1;
+            assert!(taken <= 1024, "the buffer is not bounded");
+        }
+        let error = soon(producer.close()).await.unwrap_err();
+        assert!(
+            error.to_string().contains(&format!("{taken} messages unconfirmed after 500ms")),
+            "{error}"
+        );
+        let error = soon(consumer.close()).await.unwrap_err();
+        assert!(
+            error.to_string().contains("within 500ms; messages may be delivered again"),
+            "{error}"
+        );
+    });
+}
+
+#[test]
+fn close_reports_what_a_frozen_redis_did_not_confirm() {
+    let mut server = RedisServer::start(&[]);
+    gives_up_by_the_deadline(&server.url(), || server.freeze());
+}
+
+#[test]
+fn close_reports_what_a_frozen_kafka_did_not_confirm() {
+    let mut cluster = KafkaCluster::start(1);
+    gives_up_by_the_deadline(&cluster.url(), || cluster.brokers[0].freeze());
+}
+
+/// Were any drop to wait for the server, this thread would never come to thaw it.
+#[test]
+fn dropping_clients_does_not_wait_for_the_server() {
+    let (mut redis, mut kafka) = (RedisServer::start(&[]), KafkaCluster::start(1));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let mut clients = Vec::new();
+        for url in [redis.url(), kafka.url()] {
+            let producer = producer(&format!("{url}/s")).await.unwrap();
+            producer.send("first").await.unwrap().await.unwrap();
+            let mut member = consumer(&format!("{url}/s?group=g&lease=10m")).await.unwrap();
+            let message = soon(member.next()).await.unwrap().unwrap();
+            member.ack(&message);
+            clients.push((producer, member));
+        }
+        redis.freeze();
+        kafka.brokers[0].freeze();
+        clients.iter().for_each(|(producer, _)| _ = producer.try_send("second").unwrap());
+        soon(async {
+            drop(clients);
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        })
+        .await;
+        redis.thaw();
+        kafka.brokers[0].thaw();
+        for url in [redis.url(), kafka.url()] {
+            let mut next = consumer(&format!("{url}/s?group=g")).await.unwrap();
+            assert_eq!(soon(next.next()).await.unwrap().unwrap().text().unwrap(), "second");
+        }
+    });
+}
