@@ -220,3 +220,14 @@ pub(crate) fn with_metadata(list: &rdkafka::TopicPartitionList, wanted: &str) ->
             .collect()
     }
 }
+
+/// Whether a consumer's queue has more. rdkafka's poll returns nothing for an event that it has
+/// handled itself, such as a log line, just as it does for an empty queue.
+pub(crate) fn has_events<C: ClientContext>(client: &Client<C>) -> bool {
+    // SAFETY: the client is alive, and the queue's handle, if there is one, is destroyed after use.
+    unsafe {
+        let queue = sys::rd_kafka_queue_get_consumer(client.native_ptr());
+        !queue.is_null()
+            && (sys::rd_kafka_queue_length(queue) > 0, sys::rd_kafka_queue_destroy(queue)).0
+    }
+}

@@ -29,8 +29,8 @@ use crate::{
 const READ_MESSAGES: usize = 1000;
 const READ_BYTES: usize = 1 << 20;
 const ARENA_BYTES: usize = 64 << 10;
-/// An empty poll may hide a handled event, after which no wake-up comes for what is behind it.
-const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// How long after its last event the client is asked whether it has passed a gap.
+const SETTLING: Duration = Duration::from_millis(20);
 const PROBE_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) struct KafkaReader {
@@ -130,6 +130,7 @@ impl KafkaReader {
         let mut last = None;
         while count < READ_MESSAGES && bytes < READ_BYTES {
             let message = match fetcher.client.poll(Duration::ZERO) {
+                None if ffi::has_events(fetcher.client.client()) => continue,
                 None => break,
                 Some(Ok(message)) => message,
                 Some(Err(error)) => {
@@ -297,7 +298,8 @@ impl Reader for KafkaReader {
                 self.may_have_passed_gaps = true;
                 return Ok(fetched);
             }
-            if tokio::time::timeout(LONGEST_SLEEP, self.fetcher.stirred.notified()).await.is_ok() {
+            let sleep = if self.may_have_passed_gaps { SETTLING } else { PROBE_AFTER };
+            if tokio::time::timeout(sleep, self.fetcher.stirred.notified()).await.is_ok() {
                 self.may_have_passed_gaps = true;
             } else if self.may_have_passed_gaps {
                 let fetched = self.passed_gaps(wants).await?;

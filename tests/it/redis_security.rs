@@ -74,7 +74,7 @@ fn a_password_file_is_read_again_for_each_connection() {
 
 #[test]
 fn an_acl_user_reaches_its_own_streams_and_is_told_what_it_lacks() {
-    let user = documented_redis_user("~orders*");
+    let user = documented_redis_user("~orders* ~sea-streamer:*");
     let server = RedisServer::start(&user.iter().map(String::as_str).collect::<Vec<_>>());
     let url = |password| format!("redis://app:{password}@127.0.0.1:{}?shards=2", server.port());
     is_admitted(&url(PASSWORD), &[]);

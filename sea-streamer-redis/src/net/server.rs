@@ -111,7 +111,9 @@ async fn find(
     let authority = match mode.as_str() {
         "cluster" => Authority::Cluster(Cluster::new(to_data.clone(), seeds)),
         "sentinel" => {
-            return Err(wrong(format!("{node} is a sentinel; name its primary with sentinel=NAME")));
+            return Err(wrong(format!(
+                "{node} is a sentinel; name its primary with sentinel=NAME"
+            )));
         }
         _ if seeds.len() > 1 => {
             return Err(wrong(format!(

@@ -16,11 +16,13 @@ pub(crate) fn secret_file(secret: &str) -> NamedTempFile {
     file
 }
 
-/// The arguments that give `redis-server` the manual's user, with these keys in place of its streams'.
+/// The arguments that give `redis-server` the manual's user, with these keys.
 pub(crate) fn documented_redis_user(keys: &str) -> Vec<String> {
     let page = std::fs::read_to_string(repository().join("docs/security.md")).unwrap();
     let rule = page.split_once("ACL SETUSER ").unwrap().1.split_once("```").unwrap().0;
-    let rule = format!("--user {rule}").replace("PASSWORD", PASSWORD).replace("~orders*", keys);
+    let rule = format!("--user {rule}")
+        .replace("PASSWORD", PASSWORD)
+        .replace("~orders* ~sea-streamer:*", keys);
     rule.split_whitespace().map(str::to_owned).collect()
 }
 

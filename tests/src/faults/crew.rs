@@ -73,7 +73,7 @@ impl Crew {
         for (child, log) in &mut self.members {
             match child.try_wait()? {
                 Some(status) if !status.success() || child.stdin.is_some() => {
-                    let said = std::fs::read_to_string(&log)?;
+                    let said = std::fs::read_to_string(log)?;
                     bail!(
                         "a client ended with {status}: {}",
                         said.lines().last().unwrap_or_default()

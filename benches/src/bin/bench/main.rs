@@ -1,0 +1,109 @@
+//! Runs this library and hand-written clients in turns on the same servers.
+
+mod job;
+mod kafka;
+mod measure;
+mod ours;
+mod plan;
+mod redis;
+mod report;
+mod runner;
+mod sqlite;
+mod tools;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use clap::{Parser, value_parser};
+
+use job::{BATCH, Job, Payload, Program};
+use plan::Work;
+
+/// With large payloads, a run has fewer messages, so as to move about as many bytes as with these.
+const USUAL_PAYLOAD: usize = 256;
+
+/// Measures this library beside hand-written clients, and prints tables of medians.
+#[derive(Parser)]
+#[command(name = "scripts/bench")]
+struct Settings {
+    /// Run only the suites whose name has one of these, such as redis, consume or kafka-relay
+    only: Vec<String>,
+    /// Sizes, or files whose lines are the payloads
+    #[arg(long, value_delimiter = ',', default_value = "256B,32B,16KiB")]
+    payloads: Vec<String>,
+    /// Messages in a run; fewer if they are over 256 bytes
+    #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u32).range(1000..=20_000_000))]
+    messages: u32,
+    /// Shards in each stream; with more than one, only this library runs
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
+    shards: u32,
+    /// Runs of each program
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=25))]
+    runs: u32,
+    /// Leave out the baselines
+    #[arg(long)]
+    alone: bool,
+    /// Also run redis-benchmark, kcat and Kafka's own tools, at 256 bytes
+    #[arg(long)]
+    tools: bool,
+    /// Draw the first payload's ratios into this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    job: Option<String>,
+}
+
+impl Settings {
+    fn admits(&self, program: Program, payload: &Payload) -> bool {
+        match program {
+            Program::Ours(_) => true,
+            _ if self.alone || self.shards > 1 => false,
+            Program::Tool(tool) if tool != tools::Tool::Cat => {
+                self.tools && matches!(payload, Payload::Bytes(USUAL_PAYLOAD))
+            }
+            _ => true,
+        }
+    }
+}
+
+fn main() -> Result<()> {
+    let settings = Settings::parse();
+    if let Some(job) = &settings.job {
+        return serde_json::from_str::<Job>(job)?.run();
+    }
+    let mut suites = plan::suites();
+    suites.retain(|suite| {
+        settings.only.is_empty() || settings.only.iter().any(|part| suite.name.contains(part))
+    });
+    ensure!(!suites.is_empty(), "no suite has such a name");
+
+    let (mut ratios, mut names) = (Vec::new(), Vec::new());
+    println!("{}", report::RUNS_HEADER);
+    for given in &settings.payloads {
+        let payload = match given.parse::<ByteSize>() {
+            Ok(size) if size.0 > 512 << 10 => anyhow::bail!("a payload has 512 KiB at most"),
+            Ok(size) => Payload::Bytes(size.0 as usize),
+            Err(_) => Payload::Lines(given.into()),
+        };
+        let name =
+            std::path::Path::new(given).file_stem().context("no payload")?.display().to_string();
+        let size = payload.samples()?[0].len().max(USUAL_PAYLOAD);
+        let count = (settings.messages as usize * USUAL_PAYLOAD / size).next_multiple_of(BATCH);
+        for suite in
+            suites.iter().filter(|suite| names.is_empty() || !matches!(suite.work, Work::Figure(_)))
+        {
+            let runs =
+                runner::run(suite, &settings, &payload, count).context(suite.name.clone())?;
+            ratios.extend(report::summarise(suite, &name, count, &runs)?);
+        }
+        names.push(name);
+    }
+    if !ratios.is_empty() {
+        report::print_ratios(&ratios, &names);
+    }
+    if let Some(path) = &settings.chart {
+        std::fs::write(path, report::chart(&ratios)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! What is run beside what, and the ratio that we aim for.
+
+use crate::{job::Program, kafka, ours::Program::*, redis, sqlite, tools::Tool};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Work {
+    Produce,
+    Consume,
+    Relay,
+    /// Three processes in a row.
+    Pipe,
+    /// The program prints a figure in this unit, and lower is better.
+    Figure(&'static str),
+}
+
+/// Programs that take turns at the same work.
+pub(crate) struct Suite {
+    pub(crate) name: String,
+    pub(crate) backend: &'static str,
+    pub(crate) work: Work,
+    pub(crate) programs: Vec<(&'static str, Program)>,
+    /// The places of one program and its baseline, and the target.
+    pub(crate) ratios: Vec<(usize, usize, f64)>,
+}
+
+pub(crate) fn suites() -> Vec<Suite> {
+    let suite = |backend, task: &str, work, programs: &[_], ratios: &[_]| Suite {
+        name: format!("{backend}-{task}"),
+        backend,
+        work,
+        programs: programs.to_vec(),
+        ratios: ratios.to_vec(),
+    };
+    let us = |program| ("sea-streamer", Program::Ours(program));
+    let redis_rs = |program| ("redis-rs", Program::Redis(program));
+    let rusqlite = |program| ("rusqlite", Program::Sqlite(program));
+    let tool = |name, tool| (name, Program::Tool(tool));
+    let relays = [("loop", Loop), ("Processor", Processor), ("exactly-once", ExactlyOnce)];
+    let (relays, relay_ratios) =
+        (relays.map(|(name, ours)| (name, Program::Ours(ours))), [(1, 0, 0.9), (2, 1, 0.7)]);
+    let (kafka_ratios, sqlite_ratio) = ([(0, 1, 0.9), (0, 2, 1.1)], [(0, 1, 0.8)]);
+
+    let redis_writers = [
+        us(Produce),
+        ("idempotent=false", Program::Ours(ProduceWithoutRetries)),
+        redis_rs(redis::Program::Produce),
+        tool("redis-benchmark", Tool::RedisBenchmark),
+    ];
+    let redis_members = [us(ConsumeInGroup), redis_rs(redis::Program::ConsumeInGroup)];
+    let redis_relays = [&relays[..], &[redis_rs(redis::Program::Relay)]].concat();
+    let redis_latency = [us(Latency), redis_rs(redis::Program::Latency)];
+    let kafka_writers = [
+        us(Produce),
+        ("ThreadedProducer", Program::Kafka(kafka::Program::ThreadedProducer)),
+        ("FutureProducer", Program::Kafka(kafka::Program::FutureProducer)),
+        tool("kcat", Tool::KcatProduce),
+        tool("Java perf tool", Tool::JavaProduce),
+    ];
+    let kafka_readers = [
+        us(Consume),
+        ("BaseConsumer", Program::Kafka(kafka::Program::BaseConsumer)),
+        ("StreamConsumer", Program::Kafka(kafka::Program::StreamConsumer)),
+        tool("kcat", Tool::KcatConsume),
+        tool("Java perf tool", Tool::JavaConsume),
+    ];
+    let mut suites = vec![
+        suite("redis", "produce", Work::Produce, &redis_writers, &[(0, 2, 0.75), (1, 2, 0.95)]),
+        suite(
+            "redis",
+            "consume",
+            Work::Consume,
+            &[us(Consume), redis_rs(redis::Program::Consume)],
+            &[(0, 1, 1.0)],
+        ),
+        suite("redis", "group", Work::Consume, &redis_members, &[(0, 1, 1.3)]),
+        suite(
+            "redis",
+            "relay",
+            Work::Relay,
+            &redis_relays,
+            &[&[(0, 3, 0.75)], &relay_ratios[..]].concat(),
+        ),
+        suite("redis", "latency", Work::Figure("µs at p99"), &redis_latency, &[(0, 1, 1.3)]),
+        suite("kafka", "produce", Work::Produce, &kafka_writers, &kafka_ratios),
+        suite("kafka", "consume", Work::Consume, &kafka_readers, &kafka_ratios),
+        suite("kafka", "relay", Work::Relay, &relays, &relay_ratios),
+        suite(
+            "sqlite",
+            "produce",
+            Work::Produce,
+            &[us(Produce), rusqlite(sqlite::Program::Produce)],
+            &sqlite_ratio,
+        ),
+        suite(
+            "sqlite",
+            "consume",
+            Work::Consume,
+            &[us(Consume), rusqlite(sqlite::Program::Consume)],
+            &sqlite_ratio,
+        ),
+        suite("sqlite", "relay", Work::Relay, &relays, &relay_ratios),
+        suite("stdio", "pipe", Work::Pipe, &[us(Loop), tool("cat", Tool::Cat)], &[(0, 1, 0.25)]),
+    ];
+    let idle = |backend| suite(backend, "idle", Work::Figure("% of a core"), &[us(Idle)], &[]);
+    suites.extend(["redis", "kafka", "sqlite"].map(idle));
+    suites
+}

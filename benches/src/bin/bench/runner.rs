@@ -1,0 +1,159 @@
+//! Prepares a suite's streams, runs its programs in turns, and checks that every message arrived.
+
+use std::{
+    fs::File,
+    io::{BufWriter, Write},
+    path::Path,
+    process::Command,
+};
+
+use anyhow::{Result, ensure};
+use sea_streamer::{SeaStreamer, StreamOptions, Streamer};
+use sea_streamer_testkit::{servers, unique_name};
+use tokio::runtime::Runtime;
+
+use crate::{
+    Settings,
+    job::{Job, Payload, Program},
+    measure::{Measured, measure},
+    ours,
+    plan::{Suite, Work},
+    tools::{self, Tool},
+};
+
+/// The runs of each of the suite's programs; none for one that the settings leave out.
+pub(crate) fn run(
+    suite: &Suite,
+    settings: &Settings,
+    payload: &Payload,
+    count: usize,
+) -> Result<Vec<Vec<Measured>>> {
+    let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
+    let lines = directory.path().join("lines");
+    let template = Job {
+        program: suite.programs[0].1,
+        server: match suite.backend {
+            "redis" => servers::redis_url(),
+            "kafka" => servers::kafka_url(),
+            "sqlite" => format!("sqlite://{}/input.db", directory.path().display()),
+            _ => "stdio://".into(),
+        },
+        input: unique_name("in"),
+        output: String::new(),
+        payload: payload.clone(),
+        count,
+    };
+    let create = async |server: &str, stream: &str| {
+        let streamer = SeaStreamer::connect(server).await?;
+        streamer
+            .create_stream(stream, StreamOptions::new().with_shards(settings.shards))
+            .await
+            .map(|()| streamer)
+    };
+    let input = matches!(suite.work, Work::Consume | Work::Relay).then(|| {
+        let streamer = runtime.block_on(create(&template.server, &template.input))?;
+        runtime
+            .block_on(ours::produce(&format!("{}/{}", template.server, template.input), &template))
+            .map(|()| streamer)
+    });
+    let input = input.transpose()?;
+
+    let mut runs: Vec<_> = suite.programs.iter().map(|_| Vec::new()).collect();
+    for _ in 0..settings.runs {
+        for (&(_, program), runs) in suite
+            .programs
+            .iter()
+            .zip(&mut runs)
+            .filter(|((_, program), _)| settings.admits(*program, payload))
+        {
+            let mut job = Job { program, output: unique_name("out"), ..template.clone() };
+            if (suite.work == Work::Pipe || program == Program::Tool(Tool::KcatProduce))
+                && !lines.exists()
+            {
+                write_lines(&job, &lines, suite.work == Work::Pipe)?;
+            }
+            if suite.work == Work::Pipe {
+                (job.input, job.output) = ("s".into(), "s".into());
+                let run = measure(
+                    (0..3).map(|_| command(&job, &lines)).collect::<Result<_>>()?,
+                    Some(&lines),
+                )?;
+                ensure!(run.lines == count, "{program:?} passed on {} lines of {count}", run.lines);
+                runs.push(run);
+                continue;
+            }
+            // A file that has had a stream deleted writes into its free pages, which is slower.
+            let scratch = tempfile::tempdir()?;
+            if suite.backend == "sqlite" && suite.work != Work::Consume {
+                let file = scratch.path().join("run.db");
+                if input.is_some() {
+                    std::fs::copy(template.address(), &file)?;
+                    File::open(&file)?.sync_all()?;
+                }
+                job.server = format!("sqlite://{}", file.display());
+            }
+            let streamer = runtime.block_on(create(&job.server, &job.output))?;
+            let run = measure(vec![command(&job, &lines)?], None)?;
+            if let Program::Tool(tool) = program {
+                ensure!(tools::has_read_all(tool, &job, &run.printed), "{tool:?} missed messages");
+            }
+            if matches!(suite.work, Work::Produce | Work::Relay) {
+                runtime.block_on(ours::consume(
+                    &format!("{}/{}?until=end", job.server, job.output),
+                    &job,
+                ))?;
+            }
+            if suite.backend != "sqlite" {
+                runtime.block_on(streamer.delete_stream(&job.output))?;
+            }
+            settle(suite)?;
+            runs.push(run);
+        }
+    }
+    if let Some(streamer) = input.filter(|_| suite.backend != "sqlite") {
+        runtime.block_on(streamer.delete_stream(&template.input))?;
+        settle(suite)?;
+    }
+    Ok(runs)
+}
+
+/// Redis frees a deleted stream in the background, which would take a core from the next run.
+fn settle(suite: &Suite) -> Result<()> {
+    if suite.backend == "redis" {
+        let mut redis = redis::Client::open(servers::redis_url())?.get_connection()?;
+        while !redis::cmd("INFO")
+            .arg("memory")
+            .query::<String>(&mut redis)?
+            .contains("lazyfree_pending_objects:0")
+        {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+    Ok(())
+}
+
+fn command(job: &Job, lines: &Path) -> Result<Command> {
+    if let Program::Tool(tool) = job.program {
+        return tools::command(tool, job, lines);
+    }
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--job", &serde_json::to_string(job)?]);
+    Ok(command)
+}
+
+fn write_lines(job: &Job, path: &Path, has_headers: bool) -> Result<()> {
+    let mut file = BufWriter::new(File::create(path)?);
+    for (number, payload) in job.payloads(&job.payload.samples()?).enumerate() {
+        if has_headers {
+            write!(
+                file,
+                "[2026-01-31T09:30:{:02}.{:03} | s | {number} | 0] ",
+                number / 1_000_000 % 60,
+                number / 1000 % 1000
+            )?;
+        }
+        file.write_all(payload)?;
+        file.write_all(b"\n")?;
+    }
+    Ok(file.into_inner()?.sync_all()?)
+}
