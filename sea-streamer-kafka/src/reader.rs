@@ -20,7 +20,7 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    client::{Fetcher, blocking},
+    client::{Fetcher, blocking, spawn},
     error::{is_unknown_topic, kind},
     ffi,
     offsets::{cursor, list_at, list_of},
@@ -44,6 +44,8 @@ pub(crate) struct KafkaReader {
     suspects_loss: bool,
     may_have_passed_gaps: bool,
     arena: BytesMut,
+    /// The next read likely begins with as many messages of one partition.
+    last_run: usize,
 }
 
 struct Partition {
@@ -65,6 +67,7 @@ impl KafkaReader {
             suspects_loss: false,
             may_have_passed_gaps: false,
             arena: BytesMut::new(),
+            last_run: 0,
         }
     }
 
@@ -110,7 +113,11 @@ impl KafkaReader {
                 stopped.and_then(|()| fetcher.client.incremental_assign(&list_at(&start)));
             started.map_err(|error| {
                 fetcher.config.failure("assign partitions", error).with_retryable(false)
-            })
+            })?;
+            // A leader's thread can sleep through the assignment for a second, but not through a request.
+            let shards: Vec<_> = start.into_iter().map(|(shard, _)| shard).collect();
+            _ = spawn(move || _ = fetcher.locate(&shards, Position::Earliest));
+            Ok(())
         })));
         self.finish_reassigning().await
     }
@@ -149,10 +156,14 @@ impl KafkaReader {
             if cursor(message.offset()).next >= wants[want].from.next {
                 count += 1;
                 bytes += message.payload_len() + message.key_len();
+                if count == 1 {
+                    runs[want].reserve(self.last_run);
+                }
                 runs[want].push(self.convert(&wants[want].shard, &message));
             }
         }
         let mut fetched = Vec::new();
+        self.last_run = runs.iter().map(Vec::len).max().unwrap_or(0);
         for (index, run) in runs.into_iter().enumerate() {
             let Want { shard, from, .. } = &wants[index];
             let Some(last) = run.last() else { continue };

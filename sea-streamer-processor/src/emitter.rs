@@ -103,6 +103,8 @@ impl Emitter {
             backend.check_record(&record).map(|()| index).map_err(|error| error.with_stream(stream))
         });
         match checked {
+            // Most calls emit one record, and a vector would begin with room for four.
+            Ok(index) if self.records.is_empty() => self.records = vec![(index, record)],
             Ok(index) => self.records.push((index, record)),
             Err(error) => _ = self.refusal.get_or_insert(error),
         }

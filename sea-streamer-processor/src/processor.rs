@@ -80,7 +80,7 @@ impl Processor {
     }
 
     /// How many messages may be between receipt and acknowledgement. Their bytes are bounded too,
-    /// at 16 MiB. Default: 10,000.
+    /// at 16 MiB. Default: 20,000.
     pub fn max_in_flight(mut self, messages: usize) -> Self {
         self.settings.max_in_flight = messages.max(1);
         self

@@ -87,7 +87,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             concurrency: 1,
-            max_in_flight: 10_000,
+            max_in_flight: 20_000,
             batching: None,
             retries: 2,
             backoff: (Duration::from_millis(100), Duration::from_secs(10)),

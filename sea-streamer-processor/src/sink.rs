@@ -70,13 +70,14 @@ impl Sink {
         Ok(Self::Transactions(Transactions { server, options, outputs, inputs }))
     }
 
-    /// Writes the output of messages up to `last`. With transactions, `holding` is that of their shard.
+    /// Puts the output of messages up to `last` behind all earlier output, and returns the producers
+    /// that have yet to confirm it. With transactions, `holding` is that of their shard.
     pub(crate) async fn write(
         &self,
         holding: Option<&mut Holding>,
         records: Emitted,
         last: &Message,
-    ) -> Result<()> {
+    ) -> Result<Vec<Producer>> {
         match (self, holding) {
             (Self::Transactions(sink), Some(Holding { task, identity })) => {
                 let mut transaction = task.begin();
@@ -85,7 +86,7 @@ impl Sink {
                 }
                 transaction
                     .put(checkpoint::KEY, checkpoint::encode(identity, Cursor::after(last)))?;
-                transaction.commit().await.map(drop)
+                transaction.commit().await.map(|_| Vec::new())
             }
             (Self::Transactions(sink), None) => Err(sink.server.backend().address().fenced()),
             (Self::Producers(producers), _) => {
@@ -99,10 +100,8 @@ impl Sink {
                     producer.send(record).await?;
                     is_used[output] = true;
                 }
-                for (producer, _) in producers.iter().zip(is_used).filter(|(_, is_used)| *is_used) {
-                    producer.flush().await?;
-                }
-                Ok(())
+                let used = producers.iter().zip(is_used).filter(|(_, is_used)| *is_used);
+                Ok(used.map(|(producer, _)| producer.clone()).collect())
             }
         }
     }

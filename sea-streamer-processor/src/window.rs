@@ -18,7 +18,7 @@ use crate::{
 
 /// For input, and again for output that waits to be written.
 const MOST_BYTES: usize = 16 << 20;
-const BYTES_PER_WRITE: usize = 4 << 20;
+const BYTES_PER_WRITE: usize = 8 << 20;
 
 /// One stretch of reading one shard. A lane that is removed never comes back.
 pub(crate) type LaneId = u64;
@@ -263,7 +263,10 @@ impl Window {
     /// The finished jobs at the front of a lane. They count as load until they are [`written`](Self::written).
     pub(crate) fn take_done(&mut self, id: LaneId) -> Option<(Done, Load)> {
         let lane = self.lanes.get_mut(&id)?;
-        let (mut all, mut total) = (Done::default(), Load::default());
+        let done =
+            lane.jobs.iter().take_while(|(stage, _)| matches!(stage, Stage::Done(_))).count();
+        let (messages, records) = (Vec::with_capacity(done), Vec::with_capacity(done));
+        let (mut all, mut total) = (Done { messages, records, ..Done::default() }, Load::default());
         while total.output_bytes < BYTES_PER_WRITE
             && let Some((Stage::Done(done), load)) = lane.jobs.front_mut()
         {

@@ -33,6 +33,8 @@ struct Sieve {
     decoder: Decoder,
     /// The sequence for a line that has none.
     lines_seen: u64,
+    /// Room for the messages of the last piece, and a few more.
+    last_count: usize,
     skipped: HashSet<StreamName>,
 }
 
@@ -58,6 +60,7 @@ impl LineQueue {
                 subscription: subscription.clone(),
                 decoder: Decoder::new(options.format),
                 lines_seen: 0,
+                last_count: 0,
                 skipped: HashSet::new(),
             }),
         }
@@ -90,14 +93,18 @@ impl Sieve {
         let failed = |number: u64, error: Error| error.context(format_args!("input line {number}"));
         match piece {
             Piece::TooLong(number) => vec![Err(failed(number, self.too_long()))],
-            Piece::Lines(first, lines) => (first..)
-                .zip(each_line(lines))
-                .filter_map(|(number, line)| {
-                    self.message(line, share, now)
-                        .map_err(|error| failed(number, error))
-                        .transpose()
-                })
-                .collect(),
+            Piece::Lines(first, lines) => {
+                let mut messages = Vec::with_capacity(self.last_count);
+                for (number, line) in (first..).zip(each_line(lines)) {
+                    match self.message(line, share, now) {
+                        Ok(Some(message)) => messages.push(Ok(message)),
+                        Ok(None) => {}
+                        Err(error) => messages.push(Err(failed(number, error))),
+                    }
+                }
+                self.last_count = messages.len() + messages.len() / 16;
+                messages
+            }
         }
     }
 
@@ -107,6 +114,7 @@ impl Sieve {
         Error::new(ErrorKind::TooLarge, message)
     }
 
+    #[inline]
     fn message(&mut self, line: Bytes, share: Share, now: Timestamp) -> Result<Option<Message>> {
         if line.len() > self.options.max_line {
             return Err(self.too_long());

@@ -22,6 +22,7 @@ pub struct Message {
 impl Message {
     /// The message that `record` becomes when it is stored, for backends and tests. It keeps the
     /// record's timestamp if there is one, and otherwise takes `stored_at`.
+    #[inline]
     pub fn new(shard: ShardId, sequence: Sequence, stored_at: Timestamp, record: Record) -> Self {
         Self {
             shard,
@@ -35,6 +36,7 @@ impl Message {
 
     /// Like [`new`](Self::new), for a source that keeps no time. Without a timestamp in `record`, the
     /// message shows `read_at`, and a record made from it has none.
+    #[inline]
     pub fn unstamped(
         shard: ShardId,
         sequence: Sequence,
@@ -73,11 +75,13 @@ impl Message {
     }
 
     /// The key, if there is one.
+    #[inline]
     pub fn key(&self) -> Option<&[u8]> {
         self.content.key.as_deref()
     }
 
     /// The payload; `None` for a tombstone.
+    #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
         self.content.payload.as_deref()
     }
@@ -96,6 +100,7 @@ impl Message {
     }
 
     /// The headers, in order.
+    #[inline]
     pub fn headers(&self) -> &[Header] {
         self.content.headers()
     }

@@ -14,18 +14,21 @@ pub trait IntoBytes {
 }
 
 impl IntoBytes for Bytes {
+    #[inline]
     fn into_bytes(self) -> Bytes {
         self
     }
 }
 
 impl IntoBytes for String {
+    #[inline]
     fn into_bytes(self) -> Bytes {
         self.into()
     }
 }
 
 impl IntoBytes for Vec<u8> {
+    #[inline]
     fn into_bytes(self) -> Bytes {
         self.into()
     }
@@ -34,6 +37,7 @@ impl IntoBytes for Vec<u8> {
 macro_rules! copied_into_bytes {
     ($($borrowed:ty),*) => {$(
         impl IntoBytes for $borrowed {
+            #[inline]
             fn into_bytes(self) -> Bytes {
                 Bytes::copy_from_slice(self.as_ref())
             }
@@ -44,6 +48,7 @@ macro_rules! copied_into_bytes {
 copied_into_bytes!(&str, &String, &[u8], &Vec<u8>);
 
 impl<const N: usize> IntoBytes for &[u8; N] {
+    #[inline]
     fn into_bytes(self) -> Bytes {
         Bytes::copy_from_slice(self)
     }
@@ -58,6 +63,7 @@ pub struct Header {
 
 impl Header {
     /// A header. `None` is a null value, which differs from an empty one.
+    #[inline]
     pub fn new(name: impl Into<String>, value: Option<Bytes>) -> Self {
         let name = name.into();
         Self { name, value }
@@ -83,10 +89,12 @@ pub(crate) struct Content {
 }
 
 impl Content {
+    #[inline]
     pub(crate) fn headers(&self) -> &[Header] {
         self.headers.as_deref().map_or(&[], Vec::as_slice)
     }
 
+    #[inline]
     fn len(&self) -> usize {
         let len = |bytes: &Option<Bytes>| bytes.as_ref().map_or(0, Bytes::len);
         let headers = self.headers().iter();
@@ -96,6 +104,7 @@ impl Content {
     }
 
     /// An estimate of the memory that holding this takes.
+    #[inline]
     pub(crate) fn footprint(&self) -> usize {
         self.len() + OVERHEAD_BYTES + size_of_val(self.headers())
     }
@@ -121,17 +130,20 @@ pub struct Record {
 
 impl Record {
     /// A record with this payload.
+    #[inline]
     pub fn new(payload: impl IntoBytes) -> Self {
         Self::tombstone().with_payload(payload)
     }
 
     /// A record whose payload is null, which differs from an empty one.
+    #[inline]
     pub fn tombstone() -> Self {
         Self { content: Content::default(), stream: None, shard: None, timestamp: None }
     }
 
     /// Replaces the payload.
     #[must_use]
+    #[inline]
     pub fn with_payload(mut self, payload: impl IntoBytes) -> Self {
         self.content.payload = Some(payload.into_bytes());
         self
@@ -139,6 +151,7 @@ impl Record {
 
     /// Sets the key, which picks the shard. Records with equal keys stay in order.
     #[must_use]
+    #[inline]
     pub fn with_key(mut self, key: impl IntoBytes) -> Self {
         self.content.key = Some(key.into_bytes());
         self
@@ -152,6 +165,7 @@ impl Record {
 
     /// Appends headers.
     #[must_use]
+    #[inline]
     pub fn with_headers(mut self, headers: impl IntoIterator<Item = Header>) -> Self {
         for header in headers {
             Arc::make_mut(self.content.headers.get_or_insert_default()).push(header);
@@ -161,6 +175,7 @@ impl Record {
 
     /// Sets the timestamp, which otherwise is the time of writing.
     #[must_use]
+    #[inline]
     pub fn with_timestamp(mut self, timestamp: Timestamp) -> Self {
         self.timestamp = Some(timestamp);
         self
@@ -168,6 +183,7 @@ impl Record {
 
     /// Sends the record to this stream, whatever stream the producer is anchored to.
     #[must_use]
+    #[inline]
     pub fn with_stream(mut self, stream: impl Into<StreamName>) -> Self {
         self.stream = Some(stream.into());
         self
@@ -175,22 +191,26 @@ impl Record {
 
     /// Sends the record to this shard, whatever its key.
     #[must_use]
+    #[inline]
     pub fn with_shard(mut self, shard: u32) -> Self {
         self.shard = Some(shard);
         self
     }
 
     /// The payload, unless it is null.
+    #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
         self.content.payload.as_deref()
     }
 
     /// The key, if there is one.
+    #[inline]
     pub fn key(&self) -> Option<&[u8]> {
         self.content.key.as_deref()
     }
 
     /// The headers, in order.
+    #[inline]
     pub fn headers(&self) -> &[Header] {
         self.content.headers()
     }
@@ -211,18 +231,21 @@ impl Record {
     }
 
     /// The bytes in the key, headers and payload together.
+    #[inline]
     pub fn size(&self) -> usize {
         self.content.len()
     }
 }
 
 impl<T: IntoBytes> From<T> for Record {
+    #[inline]
     fn from(payload: T) -> Self {
         Self::new(payload)
     }
 }
 
 impl From<Message> for Record {
+    #[inline]
     fn from(message: Message) -> Self {
         Self {
             timestamp: message.is_stamped.then_some(message.timestamp()),
@@ -234,6 +257,7 @@ impl From<Message> for Record {
 }
 
 impl From<&Message> for Record {
+    #[inline]
     fn from(message: &Message) -> Self {
         Self {
             timestamp: message.is_stamped.then_some(message.timestamp()),

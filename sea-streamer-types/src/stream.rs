@@ -6,8 +6,22 @@ const MAX_NAME_BYTES: usize = 1024;
 pub(crate) const MAX_SHARDS: u32 = 10_000;
 
 /// The name of a stream: a Kafka topic, a Redis key. Cheap to clone.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Eq, PartialOrd, Ord)]
 pub struct StreamName(Arc<str>);
+
+/// Nearly every comparison is with a clone.
+impl PartialEq for StreamName {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
+
+impl std::hash::Hash for StreamName {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
 
 impl StreamName {
     /// The name as text.

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use sea_streamer_types::{Error, ErrorKind, Message, Mode, Result, ShardId, backend::Cursor};
+use futures::future::{BoxFuture, try_join_all};
+use sea_streamer_types::{
+    Error, ErrorKind, Message, Mode, Producer, Result, ShardId, backend::Cursor,
+};
 use tokio::task::JoinSet;
 
 use super::{Engine, inputs::Input};
@@ -18,6 +21,7 @@ use crate::{
 
 /// Long enough for a member that has lost its shard to hear so, and not fence the new owner in turn.
 const PAUSE_BEFORE_REOPENING: Duration = Duration::from_secs(1);
+const MOST_UNCONFIRMED_WRITES: usize = 32;
 
 struct Lane {
     input: usize,
@@ -25,13 +29,25 @@ struct Lane {
     /// Under exactly-once, here unless it is being opened or written through.
     holding: Option<Holding>,
     is_writing: bool,
+    /// Writes that have begun and are not confirmed.
+    unconfirmed: usize,
     is_revoking: bool,
 }
 
 /// What a background task has done for a lane.
 pub(super) enum Report {
     Opened(LaneId, Result<(Holding, Option<Cursor>)>),
-    Written { lane: LaneId, holding: Option<Holding>, load: Load, result: Result<Summary> },
+    /// The lane's next write may begin, while this one is confirmed and acknowledged.
+    Sent {
+        lane: LaneId,
+        holding: Option<Holding>,
+        confirming: BoxFuture<'static, Report>,
+    },
+    Written {
+        lane: LaneId,
+        load: Load,
+        result: Result<Summary>,
+    },
     Rested(LaneId),
     Panicked,
 }
@@ -95,7 +111,14 @@ impl Lanes {
         self.by_shard.insert((input, shard.clone()), self.last_id);
         self.lanes.insert(
             self.last_id,
-            Lane { input, shard, holding: None, is_writing: false, is_revoking: false },
+            Lane {
+                input,
+                shard,
+                holding: None,
+                is_writing: false,
+                unconfirmed: 0,
+                is_revoking: false,
+            },
         );
         self.last_id
     }
@@ -177,40 +200,53 @@ impl Engine {
         }
     }
 
-    /// Each lane has one write under way, and what is done meanwhile makes up the next.
+    /// A lane's writes begin one after the other, and what is done meanwhile makes up the next.
     pub(super) fn write_what_is_done(&mut self) {
-        for (&id, lane) in self.lanes.lanes.iter_mut().filter(|(_, lane)| !lane.is_writing) {
+        let is_free = |lane: &Lane| !lane.is_writing && lane.unconfirmed < MOST_UNCONFIRMED_WRITES;
+        for (&id, lane) in self.lanes.lanes.iter_mut().filter(|(_, lane)| is_free(lane)) {
             let consumer = &self.inputs[lane.input].consumer;
             let Some((Done { messages, records, summary }, load)) = self.window.take_done(id)
             else {
-                if lane.is_revoking && self.window.is_drained(id) {
+                if lane.is_revoking && lane.unconfirmed == 0 && self.window.is_drained(id) {
                     consumer.hand_over(&lane.shard);
                 }
                 continue;
             };
-            lane.is_writing = true;
+            (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
             self.lanes.writes += 1;
             let (sink, acker, mut holding) =
                 (self.lanes.sink.clone(), consumer.acker(), lane.holding.take());
             self.lanes.tasks.spawn(async move {
-                let written = match messages.last() {
+                let sent = match messages.last() {
                     Some(last) => sink.write(holding.as_mut(), records, last).await,
-                    None => Ok(()),
+                    None => Ok(Vec::new()),
                 };
-                let result = written.map(|()| acker.ack_all(&messages)).map(|()| summary);
-                Report::Written { lane: id, holding, load, result }
+                let producers = match sent {
+                    Ok(producers) => producers,
+                    Err(error) => return Report::Written { lane: id, load, result: Err(error) },
+                };
+                let confirming = Box::pin(async move {
+                    let flushed = try_join_all(producers.iter().map(Producer::flush)).await;
+                    let result = flushed.map(|_| acker.ack_all(&messages)).map(|()| summary);
+                    Report::Written { lane: id, load, result }
+                });
+                Report::Sent { lane: id, holding, confirming }
             });
         }
     }
 
     pub(super) fn take_report(&mut self, report: Report) {
         match report {
-            Report::Written { lane: id, holding, load, result } => {
-                self.lanes.writes -= 1;
-                self.window.written(load);
+            Report::Sent { lane: id, holding, confirming } => {
+                self.lanes.tasks.spawn(confirming);
                 if let Some(lane) = self.lanes.lanes.get_mut(&id) {
                     (lane.holding, lane.is_writing) = (holding, false);
                 }
+            }
+            Report::Written { lane: id, load, result } => {
+                self.lanes.writes -= 1;
+                self.window.written(load);
+                self.lanes.lanes.entry(id).and_modify(|lane| lane.unconfirmed -= 1);
                 match result {
                     Ok(summary) => self.summary += summary,
                     Err(error) => self.recover(id, error),

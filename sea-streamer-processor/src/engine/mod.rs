@@ -3,7 +3,7 @@
 mod inputs;
 mod lanes;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use sea_streamer_types::{Error, ErrorKind, Event, Message, Result};
@@ -96,21 +96,35 @@ async fn work<H: Handler>(
 
 impl Engine {
     async fn serve<H: Handler>(&mut self, caller: &Caller<H>, mut stop: Stop) {
-        let mut running = FuturesUnordered::new();
+        let (mut running, mut spare) = (FuturesUnordered::new(), None);
         let mut was_asked_to_stop = false;
         loop {
             let slice_end = Instant::now() + TIME_SLICE;
-            let mut batch_due = None;
+            let (mut batch_due, mut is_cut_short) = (None, false);
             loop {
-                while running.len() < self.settings.concurrency && self.may_start(running.len()) {
+                if running.len() < self.settings.concurrency && self.may_start(running.len()) {
                     match self.window.start(self.window.room() > 0 && !self.inputs.have_ended()) {
                         Ok((job, messages)) => {
-                            running.push(work(caller, self.lanes.input_of(job.lane), job, messages))
+                            // Most calls never wait, and so can all run in the same box.
+                            let call = work(caller, self.lanes.input_of(job.lane), job, messages);
+                            let mut boxed = match spare.take() {
+                                Some(mut boxed) => {
+                                    Pin::set(&mut boxed, call);
+                                    boxed
+                                }
+                                None => Box::pin(call),
+                            };
+                            match boxed.as_mut().now_or_never() {
+                                Some((job, result)) => {
+                                    self.finish_job(job, result);
+                                    spare = Some(boxed);
+                                }
+                                None => running.push(boxed),
+                            }
+                            is_cut_short = Instant::now() >= slice_end;
+                            if is_cut_short { break } else { continue }
                         }
-                        Err(due) => {
-                            batch_due = due;
-                            break;
-                        }
+                        Err(due) => batch_due = due,
                     }
                 }
                 match (Instant::now() < slice_end).then(|| running.next().now_or_never()) {
@@ -138,6 +152,7 @@ impl Engine {
                     true => self.deadline = Some(Instant::now()),
                 },
                 () = sleep_until(wake_at.unwrap_or(slice_end)), if wake_at.is_some() => {}
+                () = tokio::task::yield_now(), if is_cut_short => {}
             }
             if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 let message = format!(

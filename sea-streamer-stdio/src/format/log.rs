@@ -3,7 +3,7 @@
 use std::{borrow::Cow, io::Write};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use sea_streamer_types::{Header, Record, Sequence, ShardId, StreamName, Timestamp};
 
@@ -34,8 +34,17 @@ impl Encoder {
     ) {
         let time = self.time.get(&timestamp, || timestamp.to_string().replace('Z', ""));
         let stream = self.stream.get(shard.stream(), || escape_stream(shard.stream()));
+        let (mut digits, (major, minor)) = (itoa::Buffer::new(), sequence.parts());
+        for part in ["[", time, " | ", stream, " | ", digits.format(major)] {
+            line.extend_from_slice(part.as_bytes());
+        }
+        if sequence.as_u64().is_none() {
+            line.push(b'-');
+            line.extend_from_slice(digits.format(minor).as_bytes());
+        }
+        line.extend_from_slice(b" | ");
+        line.extend_from_slice(digits.format(shard.index()).as_bytes());
         // Writing to a vector cannot fail.
-        _ = write!(line, "[{time} | {stream} | {sequence} | {}", shard.index());
         let escape = |bytes| percent_encode(bytes, ESCAPED_IN_FIELDS);
         if let Some(key) = record.key() {
             _ = write!(line, " | key={}", escape(key));
@@ -58,7 +67,10 @@ impl Encoder {
 }
 
 fn fits_on_a_line(payload: &[u8]) -> bool {
-    memchr::memchr3(b'\n', b'\r', 0, payload).is_none() && str::from_utf8(payload).is_ok()
+    // One pass without an early exit is vectorised, and settles nearly every payload.
+    let is_plain = payload.iter().fold(true, |is_plain, &byte| is_plain & (byte as i8 >= 0x20));
+    is_plain
+        || memchr::memchr3(b'\n', b'\r', 0, payload).is_none() && str::from_utf8(payload).is_ok()
 }
 
 fn escape_stream(name: &str) -> String {
@@ -73,6 +85,8 @@ fn escape_stream(name: &str) -> String {
 pub(super) struct Decoder {
     time: Last<String, Option<Timestamp>>,
     stream: Last<String, Option<StreamName>>,
+    /// A header up to its sequence, and what that says.
+    lead: Option<(Vec<u8>, Timestamp, StreamName)>,
 }
 
 enum Payload {
@@ -82,10 +96,37 @@ enum Payload {
 }
 
 impl Decoder {
-    pub(super) fn read(&mut self, line: Bytes) -> Result<Line, String> {
+    #[inline]
+    pub(super) fn read(&mut self, mut line: Bytes) -> Result<Line, String> {
+        if let Some((lead, time, stream)) = &self.lead
+            && let Some((sequence, rest)) =
+                line.strip_prefix(&lead[..]).and_then(|rest| number_before(rest, b" | "))
+            && let Some((shard, text)) = number_before(rest, b"] ")
+            && let Ok(shard) = shard.try_into()
+        {
+            line.advance(line.len() - text.len());
+            let record =
+                Record::new(line).with_timestamp(*time).with_stream(stream).with_shard(shard);
+            return Ok(Line { record, sequence: Some(sequence.into()) });
+        }
+        self.read_in_full(line)
+    }
+
+    fn read_in_full(&mut self, line: Bytes) -> Result<Line, String> {
         let Some((mut parsed, payload, start)) = self.header(&line) else {
             return Ok(Line::bare(line));
         };
+        if let (Some(time), Some(stream), Some(_), Some(bar)) = (
+            parsed.record.timestamp(),
+            parsed.record.stream(),
+            parsed.sequence,
+            memchr::memchr_iter(b'|', &line).nth(1),
+        ) && line.get(bar + 1) == Some(&b' ')
+        {
+            let mut lead = self.lead.take().map(|(lead, ..)| lead).unwrap_or_default();
+            line[..bar + 2].clone_into(&mut lead);
+            self.lead = Some((lead, time, stream.clone()));
+        }
         let text = line.slice(start..);
         parsed.record = match payload {
             Payload::Plain => parsed.record.with_payload(text),
@@ -148,6 +189,15 @@ impl Decoder {
         }
         Some((Line { record, sequence }, payload, start))
     }
+}
+
+/// The digits at the start, and what follows the `end` behind them.
+#[inline]
+fn number_before<'a>(text: &'a [u8], end: &[u8]) -> Option<(u64, &'a [u8])> {
+    let length = text.iter().take(19).take_while(|byte| byte.is_ascii_digit()).count();
+    let number =
+        text[..length].iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0'));
+    Some((number, text[length..].strip_prefix(end).filter(|_| length > 0)?))
 }
 
 /// Only the form with a `T`: `[2022-01-01 09:30:00]` starts the lines of many ordinary logs.

@@ -113,6 +113,7 @@ impl Decoder {
     }
 
     /// `line` comes without its line ending. An error is the problem in words.
+    #[inline]
     pub(crate) fn read(&mut self, line: Bytes) -> Result<Line, String> {
         match self.format {
             Format::Raw => Ok(Line::bare(line)),

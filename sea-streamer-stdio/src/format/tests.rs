@@ -132,6 +132,19 @@ proptest! {
     }
 
     #[test]
+    fn a_line_reads_the_same_after_any_other(
+        lines in prop::collection::vec(
+            r"\[(2022-01-01T00:00:0[01] \| )?(a|b) ?\| ?([0-9]|1-2|9{19,20}|) \| (0|7|9{10})?( \| key=k)?\] ?x?",
+            2..6,
+        )
+    ) {
+        let mut decoder = Decoder::new(Format::Log);
+        for line in lines {
+            prop_assert_eq!(decoder.read(line.clone().into()), read(Format::Log, &line));
+        }
+    }
+
+    #[test]
     fn no_line_loses_its_tail(line in "[\\[\\] |aT1:%-]{0,16}") {
         let read = log(&line);
         let payload = read.record.payload().unwrap();

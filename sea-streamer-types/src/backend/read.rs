@@ -18,6 +18,7 @@ pub struct Cursor {
 
 impl Cursor {
     /// The place just before `next`.
+    #[inline]
     pub fn new(next: Sequence, ordinal: Option<u64>) -> Self {
         Self { next, ordinal, is_mirror: false }
     }
@@ -35,6 +36,7 @@ impl Cursor {
 
     /// The place after the first message ahead, which has this `sequence`.
     #[must_use]
+    #[inline]
     pub fn past(self, sequence: Sequence) -> Self {
         Self::new(sequence.successor(), self.ordinal.map(|n| n.saturating_add(1)))
     }

@@ -226,13 +226,13 @@ async fn drop_those_past_the_end(items: &mut Vec<Result<Message>>, sources: &Sou
 fn enqueue(state: &mut State, items: Vec<Result<Message>>) {
     let mut items = items.into_iter();
     while items.len() > 0 {
-        let mut run = Vec::with_capacity(items.len());
+        let mut run =
+            Vec::with_capacity(items.as_slice().iter().take_while(|item| item.is_ok()).count());
         let error = items.try_for_each(|item| item.map(|message| run.push(message))).err();
         if let Tracking::Claims(claims) = &mut state.tracking {
             run.iter_mut().for_each(|message| claims.hold(message));
         }
         if !run.is_empty() {
-            run.shrink_to_fit();
             state.inbox.push(Item::Messages(Epoch::default(), run.into_iter()));
         }
         error.into_iter().for_each(|error| state.inbox.push(Item::Error(error)));

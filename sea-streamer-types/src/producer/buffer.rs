@@ -56,6 +56,7 @@ impl Buffer {
 
     /// Any room admits a record of any size, so a large one is neither starved nor stuck.
     /// `reserved` is for a sink that has already promised room.
+    #[inline]
     pub(super) fn push(&self, record: Record, reserved: bool) -> Result<Delivery, Refusal> {
         let bytes = record.content.footprint();
         let mut state = self.state.lock();
@@ -69,10 +70,13 @@ impl Buffer {
         let pump_is_idle = state.batches.len() == state.taken;
         let has_room = |slot: &Slot| slot.count < BATCH_RECORDS && slot.bytes < BATCH_BYTES;
         if pump_is_idle || !state.batches.back().is_some_and(has_room) {
+            let expected =
+                state.batches.back().filter(|_| !pump_is_idle).map_or(0, |full| full.count);
             state.newest += 1;
             let outcome = Outcome::new(state.newest, self.failures.clone());
             state.batches.push_back(Slot {
-                records: Vec::new(),
+                // Behind a full batch, this one is likely to fill too.
+                records: Vec::with_capacity(expected),
                 count: 0,
                 bytes: 0,
                 opened: Instant::now(),

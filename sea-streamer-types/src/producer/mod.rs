@@ -176,6 +176,7 @@ impl Producer {
         result
     }
 
+    #[inline]
     fn addressed(&self, record: Record) -> Result<Record> {
         address(&*self.shared.backend, record, self.anchor.as_ref())
     }
@@ -202,6 +203,7 @@ impl Producer {
 }
 
 /// Gives a record its stream, and refuses it if the backend would.
+#[inline]
 pub(crate) fn address(
     backend: &dyn Backend,
     mut record: Record,

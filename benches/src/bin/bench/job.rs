@@ -4,6 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Builder;
 
 use crate::{kafka, ours, redis, sqlite};
 
@@ -89,8 +90,16 @@ impl Job {
     }
 
     /// A program that measures something other than its own run prints that figure.
-    #[tokio::main]
-    pub(crate) async fn run(self) -> Result<()> {
+    pub(crate) fn run(self) -> Result<()> {
+        // The server takes the other core, and redis-rs is quicker when it frees what it allocates.
+        let mut runtime = match self.program {
+            Program::Redis(_) => Builder::new_current_thread(),
+            _ => Builder::new_multi_thread(),
+        };
+        runtime.enable_all().build()?.block_on(self.work())
+    }
+
+    async fn work(self) -> Result<()> {
         match self.program {
             Program::Ours(program) => ours::run(program, &self).await,
             Program::Redis(program) => redis::run(program, &self).await,

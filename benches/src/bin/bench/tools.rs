@@ -38,7 +38,7 @@ pub(crate) fn command(tool: Tool, job: &Job, lines: &Path) -> Result<Command> {
         Tool::KcatConsume => (
             "kcat",
             format!(
-                "-C -b {address} -t {input} -o 0 -c {count} -q -X fetch.queue.backoff.ms=5 -f ."
+                "-C -b {address} -t {input} -o 0 -c {count} -q -X queued.min.messages=10000000 -X queued.max.messages.kbytes=2097151 -f ."
             ),
         ),
         Tool::JavaProduce => (
