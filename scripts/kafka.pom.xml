@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- The jars of an Apache Kafka broker and its console tools, for scripts/servers. -->
+<!-- The jars of an Apache Kafka broker, its console tools and Kafka Streams, for scripts/servers. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>sea-streamer</groupId>
@@ -21,6 +21,16 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-tools</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-streams</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-streams-test-utils</artifactId>
       <version>${kafka.version}</version>
     </dependency>
     <!-- Kafka's artifacts leave out the logging binding. -->

@@ -43,6 +43,7 @@ pub(crate) struct KafkaReader {
     /// The client has said that some offset is out of range, or some topic gone, but not which.
     suspects_loss: bool,
     may_have_passed_gaps: bool,
+    looked_for_gaps: Instant,
     arena: BytesMut,
     /// The next read likely begins with as many messages of one partition.
     last_run: usize,
@@ -66,6 +67,7 @@ impl KafkaReader {
             reassigning: None,
             suspects_loss: false,
             may_have_passed_gaps: false,
+            looked_for_gaps: Instant::now(),
             arena: BytesMut::new(),
             last_run: 0,
         }
@@ -246,7 +248,7 @@ impl KafkaReader {
                 fetched.push(Fetched::Skipped(partition.want, to));
             }
         }
-        self.may_have_passed_gaps = false;
+        (self.may_have_passed_gaps, self.looked_for_gaps) = (false, Instant::now());
         Ok(fetched)
     }
 }
@@ -303,6 +305,14 @@ impl Reader for KafkaReader {
         }
         self.follow(wants).await?;
         let began = Instant::now();
+        // A busy partition must not keep a quiet one's gap from being noticed.
+        if self.looked_for_gaps.elapsed() >= PROBE_AFTER / 4 {
+            let fetched = self.passed_gaps(wants).await?;
+            self.may_have_passed_gaps = true;
+            if !fetched.is_empty() {
+                return Ok(fetched);
+            }
+        }
         loop {
             let fetched = self.drain(wants)?;
             if !fetched.is_empty() || self.suspects_loss {

@@ -16,7 +16,7 @@ use rdkafka::{
     producer::Producer,
 };
 use sea_streamer_types::{
-    Error, ErrorKind, Position, Record, Result, Row, ShardId, StreamName, StreamOptions,
+    Error, ErrorKind, Position, Record, Result, Row, ShardId, StreamName, StreamOptions, Timestamp,
     backend::{Cursor, TaskStore, Writer, WriterSettings, async_trait},
     shard_for_key,
 };
@@ -34,6 +34,8 @@ pub(crate) const TABLE_PREFIX: &str = "__sea-streamer.";
 /// Fixed, so that a task finds its rows even if somebody adds partitions.
 const TABLE_PARTITIONS: u32 = 8;
 const PAGE_BYTES: usize = 1 << 20;
+/// Half of the default `delete.retention.ms`.
+const DELETIONS_KEPT: Duration = Duration::from_secs(12 * 3600);
 /// Longer than another task's abandoned transaction stays open, by default.
 const PATIENCE: Duration = Duration::from_secs(90);
 
@@ -230,6 +232,16 @@ impl TaskStore for KafkaTask {
         .await?;
         self.scan = Some(scan).filter(|_| !rows.is_empty());
         Ok(rows)
+    }
+
+    async fn horizon(&mut self) -> Result<u64> {
+        let (config, table) = (self.writer.config.clone(), self.table.clone());
+        blocking(move || {
+            let old = Position::Time(Timestamp::ago(DELETIONS_KEPT));
+            let found = Fetcher::new(&config, &config.for_control())?.locate(&[table], old)?;
+            Ok(found.first().map_or(0, |first_recent| first_recent.next.parts().0))
+        })
+        .await
     }
 
     async fn commit(

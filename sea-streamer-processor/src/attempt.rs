@@ -1,6 +1,6 @@
 //! Calling the handler: retries first, then the failure policy.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{any::Any, fmt::Display, panic::AssertUnwindSafe, sync::Arc};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::FutureExt;
@@ -113,13 +113,7 @@ impl<H: Handler> Caller<H> {
                 .map_err(|_| format!("it took longer than {limit:?}"))?,
             None => call.await,
         };
-        returned.map_err(|panic| {
-            let words = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref().copied());
-            format!("it panicked: {}", words.unwrap_or("without a message"))
-        })??;
+        returned.map_err(|panic| panic_words(&*panic))??;
         Ok(out.finish()?)
     }
 
@@ -137,16 +131,7 @@ impl<H: Handler> Caller<H> {
                 Ok((Emitted::new(), Summary { skipped: 1, ..Summary::default() }))
             }
             (OnFailure::DeadLetter(_), [message]) => {
-                let letter = Record::from(message)
-                    .with_header("sea-streamer.origin.server", &self.input_servers[input])
-                    .with_header("sea-streamer.origin.stream", message.stream().as_str())
-                    .with_header("sea-streamer.origin.shard", message.shard().to_string())
-                    .with_header("sea-streamer.origin.sequence", message.sequence().to_string())
-                    .with_header("sea-streamer.attempts", attempts.to_string())
-                    .with_header(
-                        "sea-streamer.cause",
-                        cause.to_string().chars().take(LONGEST_CAUSE).collect::<String>(),
-                    );
+                let letter = dead_letter(message, &self.input_servers[input], attempts, &cause);
                 let index = self.outputs.len() - 1;
                 let checked = self.outputs[index].backend.check_record(&letter);
                 checked.map_err(|error| {
@@ -160,6 +145,30 @@ impl<H: Handler> Caller<H> {
                 .with_source(cause)),
         }
     }
+}
+
+pub(crate) fn dead_letter(
+    message: &Message,
+    server: &str,
+    attempts: usize,
+    cause: &dyn Display,
+) -> Record {
+    Record::from(message)
+        .with_header("sea-streamer.origin.server", server)
+        .with_header("sea-streamer.origin.stream", message.stream().as_str())
+        .with_header("sea-streamer.origin.shard", message.shard().to_string())
+        .with_header("sea-streamer.origin.sequence", message.sequence().to_string())
+        .with_header("sea-streamer.attempts", attempts.to_string())
+        .with_header(
+            "sea-streamer.cause",
+            cause.to_string().chars().take(LONGEST_CAUSE).collect::<String>(),
+        )
+}
+
+pub(crate) fn panic_words(panic: &dyn Any) -> String {
+    let words =
+        panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    format!("it panicked: {}", words.unwrap_or("without a message"))
 }
 
 /// The same bytes would fail in the same way again.

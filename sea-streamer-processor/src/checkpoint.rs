@@ -9,7 +9,9 @@ use sea_streamer_types::{
 
 pub(crate) const KEY: &str = "checkpoint";
 pub(crate) const RESET_ADVICE: &str =
-    "reset the application, with `sea-streamer reset` or Processor::reset";
+    "reset the application, with `sea-streamer reset` or its reset method";
+/// Long enough for a member that has lost its shard to hear so, and not fence the new owner in turn.
+pub(crate) const PAUSE_BEFORE_REOPENING: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub(crate) fn task_name(shard: &ShardId) -> String {
     format!("{}/{}", shard.stream(), shard.index())

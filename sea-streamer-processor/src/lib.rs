@@ -1,5 +1,6 @@
 //! Runs a handler between streams. You write the function; this owns the loop, the order of flushing
-//! and acknowledging, concurrency, retries and shutdown. Start at [`Processor`].
+//! and acknowledging, concurrency, retries and shutdown. Start at [`Processor`], or for state, windows
+//! and joins at the module `topology`.
 
 mod attempt;
 mod checkpoint;
@@ -12,6 +13,8 @@ mod reset;
 mod settings;
 mod sink;
 mod stop;
+#[cfg(feature = "topology")]
+pub mod topology;
 mod window;
 
 pub use emitter::Emitter;

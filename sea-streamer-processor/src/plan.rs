@@ -124,12 +124,6 @@ impl Plan {
         let Some(first) = self.output_streamers.first() else {
             return Some("keeps its checkpoints with its output, so it needs one".into());
         };
-        let settings = |streamer: &SeaStreamer| {
-            let url = streamer.backend().address().url().clone();
-            let own = url.options().filter(|(name, _)| !PER_STREAM_OPTIONS.contains(name));
-            own.map(|(name, value)| format!("{name}={value}"))
-                .collect::<std::collections::BTreeSet<_>>()
-        };
         self.output_streamers.iter().find_map(|other| {
             Some(if !other.capabilities().has(Capability::Transactions) {
                 format!("needs output with transactions, and {} has none; use a sqlite:// file, or at-least-once", other.server())
@@ -140,7 +134,7 @@ impl Plan {
                     first.server(),
                     other.server()
                 )
-            } else if settings(other) != settings(first) {
+            } else if !share_a_connection(other, first) {
                 "writes all outputs over one connection; give their URLs the same options".into()
             } else {
                 return None;
@@ -157,11 +151,25 @@ impl Plan {
     }
 
     pub(crate) fn task_options(&self) -> Result<TaskOptions> {
-        Ok(self.written_streams()?.into_iter().fold(TaskOptions::new(), |options, written| {
-            match written {
-                (stream, Some(shards)) => options.shards(stream, shards),
-                (stream, None) => options.stream(stream),
-            }
-        }))
+        self.written_streams().map(task_options)
     }
+}
+
+/// For a task that writes these streams, each with its `shards=`.
+pub(crate) fn task_options(streams: Vec<(StreamName, Option<u32>)>) -> TaskOptions {
+    streams.into_iter().fold(TaskOptions::new(), |options, written| match written {
+        (stream, Some(shards)) => options.shards(stream, shards),
+        (stream, None) => options.stream(stream),
+    })
+}
+
+/// Whether one transaction can serve both.
+pub(crate) fn share_a_connection(one: &SeaStreamer, other: &SeaStreamer) -> bool {
+    let settings = |streamer: &SeaStreamer| {
+        let url = streamer.backend().address().url().clone();
+        let own = url.options().filter(|(name, _)| !PER_STREAM_OPTIONS.contains(name));
+        own.map(|(name, value)| format!("{name}={value}"))
+            .collect::<std::collections::BTreeSet<_>>()
+    };
+    one.server() == other.server() && settings(one) == settings(other)
 }

@@ -2,12 +2,15 @@
 
 use futures::{StreamExt, TryStreamExt};
 use sea_streamer_socket::SeaStreamer;
-use sea_streamer_types::{Capability, Mode, Position, Result, ShardId, Streamer, TaskOptions};
+use sea_streamer_types::{
+    Capability, Mode, Position, Result, Streamer, TaskOptions, backend::Subscription,
+};
 
 use crate::{Processor, checkpoint, plan::Plan, sink::existing_shards, wrong};
 
 /// Tasks that share a Kafka partition wait for each other's open transactions, so they open together.
 const TASKS_AT_ONCE: usize = 32;
+const ROWS_PER_COMMIT: usize = 20_000;
 
 pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> {
     let plan = Plan::make(&processor).await?;
@@ -15,8 +18,18 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
         .output_streamers
         .first()
         .filter(|server| server.capabilities().has(Capability::Transactions));
+    let options = plan.task_options()?;
+    reset(&plan.inputs, server.map(|server| (server, options)), position).await
+}
+
+/// `home` is the server with the checkpoints, and how to open tasks there.
+pub(crate) async fn reset(
+    inputs: &[(SeaStreamer, Subscription)],
+    home: Option<(&SeaStreamer, TaskOptions)>,
+    position: Position,
+) -> Result<()> {
     let mut moves = Vec::new();
-    for (streamer, subscription) in &plan.inputs {
+    for (streamer, subscription) in inputs {
         if subscription.mode == Mode::RealTime
             || !streamer.capabilities().has(Capability::Positions)
         {
@@ -37,7 +50,7 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
         // Storing the present positions again changes nothing, but fails if any member is alive.
         let stored = backend.positions(group, &shards).await?;
         let has_checkpoints = stored.iter().flatten().any(|position| position.is_mirror);
-        if has_checkpoints && server.is_none() {
+        if has_checkpoints && home.is_none() {
             return Err(wrong(format!(
                 "group {group:?} is exactly-once; name the output that has its checkpoints"
             )));
@@ -56,18 +69,18 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
         ));
     }
 
-    let options = plan.task_options()?;
+    let mut cleared = std::collections::HashSet::new();
     for (backend, group, has_checkpoints, positions) in moves {
-        if let Some(server) = server {
-            let clearings: Vec<_> = positions
-                .iter()
-                .map(|(shard, _)| clear_table(server, group, shard, &options))
-                .collect();
-            let cleared: Vec<_> = futures::stream::iter(clearings)
-                .buffer_unordered(TASKS_AT_ONCE)
-                .try_collect()
-                .await?;
-            if has_checkpoints && !cleared.contains(&true) {
+        if let Some((server, options)) = &home {
+            #[cfg(feature = "topology")]
+            if crate::topology::reset(server, group, options).await? {
+                cleared.insert(group);
+            }
+            let tasks = positions.iter().map(|(shard, _)| checkpoint::task_name(shard)).collect();
+            if clear_tables(server, group, tasks, options).await? {
+                cleared.insert(group);
+            }
+            if has_checkpoints && !cleared.contains(group) {
                 tracing::warn!(
                     "group {group:?} has no checkpoint on {}; if it has ever written, that is not \
                      its output, and it must be reset again with the right one",
@@ -81,21 +94,45 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
 }
 
 /// Returns whether there was anything to clear.
+pub(crate) async fn clear_tables(
+    server: &SeaStreamer,
+    group: &str,
+    tasks: Vec<String>,
+    options: &TaskOptions,
+) -> Result<bool> {
+    let clearings: Vec<_> =
+        tasks.iter().map(|task| clear_table(server, group, task, options)).collect();
+    let cleared: Vec<_> =
+        futures::stream::iter(clearings).buffer_unordered(TASKS_AT_ONCE).try_collect().await?;
+    Ok(cleared.contains(&true))
+}
+
 async fn clear_table(
     server: &SeaStreamer,
     group: &str,
-    shard: &ShardId,
+    name: &str,
     options: &TaskOptions,
 ) -> Result<bool> {
-    let mut task = server.open_task(group, &checkpoint::task_name(shard), options.clone()).await?;
-    let table = task.table().await?;
-    if let Some(row) = table.get(checkpoint::KEY.as_bytes()) {
-        checkpoint::decode(row)?;
+    let mut task = server.open_task(group, name, options.clone()).await?;
+    let (mut version, mut live, mut has_cleared) = (0, std::collections::HashSet::new(), false);
+    loop {
+        let page = task.rows_after(version).await?;
+        let is_last = page.is_empty();
+        for row in page {
+            row.value
+                .iter()
+                .filter(|_| row.key == checkpoint::KEY)
+                .try_for_each(|row| checkpoint::decode(row).map(drop))?;
+            _ = if row.value.is_some() { live.insert(row.key) } else { live.remove(&row.key) };
+            version = row.version;
+        }
+        if !live.is_empty() && (is_last || live.len() >= ROWS_PER_COMMIT) {
+            let mut transaction = task.begin();
+            live.drain().try_for_each(|key| transaction.delete(key))?;
+            has_cleared = transaction.commit().await.map(|_| true)?;
+        }
+        if is_last {
+            return Ok(has_cleared);
+        }
     }
-    if table.is_empty() {
-        return Ok(false);
-    }
-    let mut transaction = task.begin();
-    table.into_keys().try_for_each(|key| transaction.delete(key))?;
-    transaction.commit().await.map(|_| true)
 }

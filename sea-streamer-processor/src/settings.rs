@@ -55,10 +55,14 @@ pub struct Summary {
     pub processed: u64,
     /// Messages that it emitted.
     pub emitted: u64,
-    /// Input messages that failed and were skipped.
+    /// Input messages that failed and were skipped; in a topology, also records that lacked a key.
     pub skipped: u64,
     /// Input messages that failed and went to the dead-letter stream.
     pub dead_lettered: u64,
+    /// Records of a topology that came too late for a window.
+    pub late: u64,
+    /// Rows of a topology's state that were read from its server.
+    pub restored: u64,
 }
 
 impl AddAssign for Summary {
@@ -67,6 +71,8 @@ impl AddAssign for Summary {
         self.emitted += other.emitted;
         self.skipped += other.skipped;
         self.dead_lettered += other.dead_lettered;
+        self.late += other.late;
+        self.restored += other.restored;
     }
 }
 

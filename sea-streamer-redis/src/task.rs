@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use sea_streamer_types::{
     Error, ErrorKind, Record, Result, Row, ShardId, StreamName,
-    backend::{TaskStore, Writer, WriterSettings, async_trait},
+    backend::{REMEMBERED_VERSIONS, TaskStore, Writer, WriterSettings, async_trait},
 };
 
 use crate::{
@@ -39,7 +39,9 @@ return rows";
 ///
 /// A script does not roll back, so all that could fail is checked first: the holder, each key's
 /// type, room for more IDs, and permissions. A lack of memory stops only a script's first write.
-static COMMIT: LazyLock<String> = LazyLock::new(|| [Targets::APPEND, CHECK_AND_COMMIT].concat());
+static COMMIT: LazyLock<String> = LazyLock::new(|| {
+    format!("local REMEMBERED = {REMEMBERED_VERSIONS}{}{CHECK_AND_COMMIT}", Targets::APPEND)
+});
 const CHECK_AND_COMMIT: &str = "
 if redis.call('HGET', KEYS[1], 'holder') ~= ARGV[1] then return {'fenced', 0} end
 if (redis.call('HGET', KEYS[1], 'commits') or '0') ~= ARGV[2] then return {'behind', 0} end
@@ -54,7 +56,10 @@ end
 need('HSET', KEYS[1], 'f', 'v')
 need('HSET', KEYS[2], 'f', 'v')
 need('HDEL', KEYS[2], 'f')
+need('HEXISTS', KEYS[2], 'f')
+need('ZRANGEBYSCORE', KEYS[3], '0', '0')
 need('ZADD', KEYS[3], '1', 'f')
+need('ZREM', KEYS[3], 'f')
 for i = 4, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 then return {'gone', 0} end
   need('XADD', KEYS[i], '*', 'f', 'v')
@@ -68,6 +73,17 @@ end
 
 local changes = tonumber(ARGV[3])
 redis.call('HSET', KEYS[1], 'last', string.format('%.0f', version + changes), 'commits', string.format('%.0f', ARGV[2] + 1))
+local swept = tonumber(redis.call('HGET', KEYS[1], 'swept') or 0)
+if version - REMEMBERED > swept then
+  local old = string.format('%.0f', version - REMEMBERED)
+  for _, key in ipairs(redis.call('ZRANGEBYSCORE', KEYS[3], string.format('(%.0f', swept), old)) do
+    if redis.call('HEXISTS', KEYS[2], key) == 0 then
+      redis.call('ZREM', KEYS[3], key)
+      redis.call('HSET', KEYS[1], 'horizon', old)
+    end
+  end
+  redis.call('HSET', KEYS[1], 'swept', old)
+end
 for i = 4, 3 + 3 * changes, 3 do
   version = version + 1
   if ARGV[i + 1] == '1' then
@@ -162,6 +178,15 @@ impl TaskStore for RedisTask {
         let page =
             self.writer.link.one(Pipeline::new().eval(ROWS, &self.keys).arg(version)).await?;
         page.list()?.map(row).collect()
+    }
+
+    async fn horizon(&mut self) -> Result<u64> {
+        let horizon = self
+            .writer
+            .link
+            .one(Pipeline::new().cmd("HGET").key(&self.keys[0]).arg("horizon"))
+            .await?;
+        if horizon.is_nil() { Ok(0) } else { horizon.number() }
     }
 
     async fn commit(

@@ -96,10 +96,11 @@ CREATE TABLE tasks (
     name TEXT NOT NULL,
     holder TEXT NOT NULL,
     version INTEGER NOT NULL DEFAULT 0,
+    horizon INTEGER NOT NULL DEFAULT 0,
     UNIQUE (application, name)
 );
 
--- A null value is a deleted row.
+-- A null value is a deleted row. Those up to the task's horizon have been removed.
 CREATE TABLE task_rows (
     task_id INTEGER NOT NULL,
     key BLOB NOT NULL,
@@ -108,3 +109,5 @@ CREATE TABLE task_rows (
     UNIQUE (task_id, key),
     UNIQUE (task_id, version)
 );
+
+CREATE INDEX deletions ON task_rows (task_id, version) WHERE value IS NULL;

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use rusqlite::Connection;
 use sea_streamer_types::{
     Record, Result, Row, ShardId,
-    backend::{TaskStore, Writer, WriterSettings, async_trait},
+    backend::{REMEMBERED_VERSIONS, TaskStore, Writer, WriterSettings, async_trait},
 };
 
 use crate::{Sqlite, database::Sql, log, reader::READ_BYTES, writer::SqliteWriter};
@@ -58,6 +58,16 @@ impl TaskStore for SqliteTask {
         self.writer.sqlite.database.read(page).await
     }
 
+    async fn horizon(&mut self) -> Result<u64> {
+        let id = self.id;
+        let horizon = self
+            .writer
+            .sqlite
+            .database
+            .read(move |db| db.value::<i64>("SELECT horizon FROM tasks WHERE id = ?", [id]));
+        Ok(horizon.await?.unwrap_or(0).unsigned_abs())
+    }
+
     async fn commit(
         &mut self,
         records: Vec<(ShardId, Record)>,
@@ -71,6 +81,11 @@ impl TaskStore for SqliteTask {
             let mut version: i64 = version.ok_or_else(|| address.fenced())?;
             if let Some(gone) = log::append(db, &records)?.into_iter().find_map(Result::err) {
                 return Err(gone.with_retryable(true).into());
+            }
+            let old = (id, version - REMEMBERED_VERSIONS as i64);
+            let sql = "DELETE FROM task_rows INDEXED BY deletions WHERE task_id = ? AND version <= ? AND value IS NULL";
+            if db.run(sql, old)? > 0 {
+                db.run("UPDATE tasks SET horizon = ?2 WHERE id = ?1", old)?;
             }
             for (key, value) in &changes {
                 version += 1;

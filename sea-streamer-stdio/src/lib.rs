@@ -10,6 +10,7 @@ mod queue;
 
 use std::{
     fmt,
+    fs::File,
     io::{Read, Write},
     sync::{Arc, LazyLock},
 };
@@ -18,7 +19,9 @@ pub use format::Format;
 pub use options::StdioOptions;
 use sea_streamer_types::{
     Capabilities, Error, ErrorKind, Mode, Result, StreamName, StreamUrl, Streamer,
-    backend::{Address, Backend, Queue, Subscription, Writer, WriterSettings, async_trait},
+    backend::{
+        Address, Backend, Queue, Subscription, Writer, WriterSettings, async_trait, off_runtime,
+    },
 };
 
 use input::Input;
@@ -51,9 +54,15 @@ impl StdioStreamer {
     /// [`connect`](Self::connect) with options, which the URL's own override.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`] for a bad URL.
+    /// [`ErrorKind::Config`] for a bad URL, and [`ErrorKind::Backend`] if its `file=` cannot be opened.
     pub async fn connect_with(url: StreamUrl, options: StdioOptions) -> Result<Self> {
-        Self::new(url, options, STDIN.clone(), STDOUT.clone())
+        let Some(path) = url.option::<String>("file")? else {
+            return Self::new(url, options, STDIN.clone(), STDOUT.clone());
+        };
+        let file = off_runtime(move || {
+            File::open(&path).map_err(|cause| io_error(&format!("open {path:?}"), cause))
+        });
+        Self::new(url, options, Input::new(Box::new(file.await?)), STDOUT.clone())
     }
 
     /// Uses `input` and `output`, such as files or pipes, in place of the standard ones. Each is
@@ -114,6 +123,12 @@ impl Backend for Stdio {
     }
 
     async fn writer(&self, _: &WriterSettings) -> Result<Box<dyn Writer>> {
+        if self.address.url().option::<String>("file")?.is_some() {
+            return Err(Error::new(
+                ErrorKind::Config,
+                "file= is only read; to write a file, redirect stdout",
+            ));
+        }
         Ok(Box::new(LineWriter::open(self.output.clone(), self.options.format)?))
     }
 

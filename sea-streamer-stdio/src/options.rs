@@ -2,7 +2,7 @@ use sea_streamer_types::{Error, ErrorKind, Result, StreamUrl, backend::OptionVal
 
 use crate::Format;
 
-pub(crate) const NAMES: &[&str] = &["any_stream", "blank", "format", "max_line"];
+pub(crate) const NAMES: &[&str] = &["any_stream", "blank", "file", "format", "max_line"];
 
 /// How lines are read and written. Each option is also a URL option, and the URL wins.
 #[derive(Clone, Debug)]

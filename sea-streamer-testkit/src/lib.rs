@@ -145,6 +145,7 @@ macro_rules! promises_of {
             an_aborted_or_failed_transaction_writes_nothing
             opening_a_task_fences_its_earlier_holder_and_no_other_task
             a_table_is_read_in_pages_from_a_version
+            a_deletion_is_reported_unless_it_is_behind_the_horizon
             a_recreated_stream_has_another_identity
             a_mirror_group_refuses_a_reset_and_resumes_at_a_checkpoint
         );

@@ -8,14 +8,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const WARN_EVERY: u32 = 20;
 
 /// Paces the retries of one activity, and logs an outage without flooding the log.
-pub(crate) struct Backoff {
+#[derive(Debug)]
+pub struct Backoff {
     activity: &'static str,
     pauses: ExponentialBackoff,
     failures: u32,
 }
 
 impl Backoff {
-    pub(crate) fn new(activity: &'static str) -> Self {
+    /// `activity` is for the log, as in "reading".
+    pub fn new(activity: &'static str) -> Self {
         let pauses = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(20))
             .with_max_delay(LONGEST_PAUSE)
@@ -25,19 +27,22 @@ impl Backoff {
         Self { activity, pauses, failures: 0 }
     }
 
-    pub(crate) fn failed(&mut self, error: &Error) {
+    /// Notes a failure.
+    pub fn failed(&mut self, error: &Error) {
         if self.failures.is_multiple_of(WARN_EVERY) {
             tracing::warn!("{} failed and will be retried: {error}", self.activity);
         }
         self.failures = self.failures.wrapping_add(1);
     }
 
-    pub(crate) async fn pause_after(&mut self, error: &Error) {
+    /// Notes a failure, and waits: longer each time, up to about a second.
+    pub async fn pause_after(&mut self, error: &Error) {
         self.failed(error);
         tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE)).await;
     }
 
-    pub(crate) fn succeeded(&mut self) {
+    /// Ends an outage, if there was one.
+    pub fn succeeded(&mut self) {
         if self.failures > 0 {
             tracing::info!("{} works again", self.activity);
             *self = Self::new(self.activity);
@@ -46,7 +51,10 @@ impl Backoff {
 }
 
 /// Repeats `attempt` while it fails in a way that a retry can help, for up to `patience`.
-pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
+///
+/// # Errors
+/// The last attempt's.
+pub async fn persist<T, F: Future<Output = Result<T>>>(
     activity: &'static str,
     patience: Duration,
     mut attempt: impl FnMut() -> F,

@@ -120,6 +120,18 @@ impl Task {
         self.store.rows_after(version).await
     }
 
+    /// Deletions up to this version may have been forgotten, so a copy of the table that is older has to
+    /// be read again from the start.
+    ///
+    /// # Errors
+    /// The server's.
+    ///
+    /// # Cancel safety
+    /// Safe.
+    pub async fn horizon(&mut self) -> Result<u64> {
+        self.store.horizon().await
+    }
+
     /// The whole table, for one that fits in memory.
     ///
     /// # Errors

@@ -19,3 +19,4 @@ mod redis_nodes;
 mod redis_security;
 mod sqlite;
 mod support;
+mod topology;

@@ -47,9 +47,7 @@ fn peak_mebibytes_of_a_stalled(mut relay: Process) -> u64 {
             .count(),
         messages() - 1
     );
-    let status = proc(&relay, "status");
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak = peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024;
+    let peak = peak_mebibytes(&relay);
     println!("peak resident memory: {peak} MiB");
     peak
 }

@@ -9,6 +9,9 @@
 //! `test-worker fan-out IN IN OUT OUT` copies both inputs to both outputs.
 //!
 //! `test-worker churn URL` makes and drops as many consumers as each line of stdin says, on one thread.
+//!
+//! `test-worker totals IN OUT` counts the messages of each second, and `test-worker table IN OUT` keeps
+//! the last for each key.
 
 use anyhow::{Context, bail};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -19,6 +22,21 @@ async fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["hold", url] => hold(url).await,
+        [kind @ ("totals" | "table"), input, output] => {
+            use sea_streamer::{codec::*, topology::*};
+            let (topology, second) =
+                (Topology::new(), Windows::tumbling(std::time::Duration::from_secs(1)));
+            let stream = topology.stream(Source::new(*input, Text));
+            match *kind {
+                "totals" => stream
+                    .key_by(|_| "all")
+                    .windowed(second.emit_on_close())
+                    .count("totals")
+                    .to(*output, Json),
+                _ => stream.to_table("last").to_stream().map(|value| value.len()).to(*output, Json),
+            }
+            Ok(Application::new(&topology).run().await.map(drop)?)
+        }
         ["churn", url] => churn(url).await,
         ["produce", url, name] => produce(url, name).await,
         ["fan-out", a, b, x, y] => {

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
 use futures::future::{BoxFuture, try_join_all};
@@ -15,12 +14,11 @@ use tokio::task::JoinSet;
 use super::{Engine, inputs::Input};
 use crate::{
     Summary,
+    checkpoint::PAUSE_BEFORE_REOPENING,
     sink::{Holding, Sink},
     window::{Done, LaneId, Load},
 };
 
-/// Long enough for a member that has lost its shard to hear so, and not fence the new owner in turn.
-const PAUSE_BEFORE_REOPENING: Duration = Duration::from_secs(1);
 const MOST_UNCONFIRMED_WRITES: usize = 32;
 
 struct Lane {

@@ -1,4 +1,4 @@
-use sea_streamer_types::backend::Cursor;
+use sea_streamer_types::backend::{Cursor, REMEMBERED_VERSIONS};
 
 use super::prelude::*;
 
@@ -112,6 +112,29 @@ pub async fn a_table_is_read_in_pages_from_a_version(fixture: &Fixture) {
     let rows: Vec<_> = changed.iter().map(|row| (row.key.clone(), row.value.clone())).collect();
     assert_eq!(rows, [("7".into(), None), ("8".into(), Some("new".into()))]);
     assert_eq!((changed[1].version, task.rows_after(newest).await.unwrap()), (newest, Vec::new()));
+}
+
+pub async fn a_deletion_is_reported_unless_it_is_behind_the_horizon(fixture: &Fixture) {
+    let mut task = open(fixture, &unique_name("app"), "task", "unwritten").await;
+    let mut commit = async |keys: std::ops::Range<u64>, is_kept: bool| {
+        let mut transaction = task.begin();
+        for key in keys.map(|key| key.to_string()) {
+            if is_kept { transaction.put(key, "") } else { transaction.delete(key) }.unwrap();
+        }
+        transaction.commit().await.unwrap().unwrap()
+    };
+    let copied = commit(0..2, true).await;
+    commit(0..1, false).await;
+    let recent = commit(2..2 + REMEMBERED_VERSIONS, true).await;
+    commit(2..3, false).await;
+    commit(3..4, true).await;
+
+    let (horizon, next) =
+        (task.horizon().await.unwrap(), task.rows_after(copied).await.unwrap().remove(0));
+    assert_eq!(next.key == "0" && next.value.is_none(), horizon <= copied);
+    assert!(horizon <= recent);
+    assert_eq!(task.rows_after(recent).await.unwrap()[0].value, None);
+    assert_eq!(task.table().await.unwrap().len() as u64, REMEMBERED_VERSIONS);
 }
 
 pub async fn a_recreated_stream_has_another_identity(fixture: &Fixture) {

@@ -27,12 +27,15 @@ pub use group::{Change, Membership, Queue, Subscription};
 pub use lease::LeaseStore;
 pub(crate) use lease::{Attendance, describe_members};
 pub use read::{Cursor, Fetched, Reader, Want};
-pub use task::TaskStore;
+pub use task::{REMEMBERED_VERSIONS, TaskStore};
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
-pub use crate::url::{OptionValue, nearest};
 use crate::{
     Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
+};
+pub use crate::{
+    retry::{Backoff, persist},
+    url::{OptionValue, nearest},
 };
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.

@@ -64,6 +64,13 @@ pub struct Want {
     pub until: Option<Cursor>,
 }
 
+impl Want {
+    /// For programs that drive a [`Reader`] themselves.
+    pub fn new(shard: ShardId, from: Cursor, until: Option<Cursor>) -> Self {
+        Self { shard, from, until }
+    }
+}
+
 /// Progress in one shard. Each variant starts with the index of its [`Want`].
 #[derive(Debug)]
 #[non_exhaustive]

@@ -12,14 +12,19 @@ pub(crate) const CONSUMER_OPTIONS: &[&str] = &[
     "assign",
     "balance",
     "commit_interval",
+    "finish",
     "from",
     "group",
     "guarantee",
     "handover",
+    "idle",
     "lease",
     "max_unacked",
     "mode",
     "prefetch",
+    "state",
+    "state_cache",
+    "state_dir",
     "until",
 ];
 pub(crate) const PRODUCER_OPTIONS: &[&str] = &["buffer", "delivery_timeout"];
@@ -85,9 +90,11 @@ pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> O
 /// Errs on the side of hiding, and so covers misspelt names too.
 pub(super) fn is_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    ["pas", "pw", "secret", "token", "key", "jaas", "credential", "auth", "assertion"]
-        .iter()
-        .any(|sign| name.contains(sign))
+    // That is a URL, and may have a password of its own.
+    name == "state"
+        || ["pas", "pw", "secret", "token", "key", "jaas", "credential", "auth", "assertion"]
+            .iter()
+            .any(|sign| name.contains(sign))
 }
 
 pub(crate) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {

@@ -109,3 +109,10 @@ pub(crate) fn lag(url: &str, group: &str) -> u64 {
     let described = sea(&["group", "describe", url, group, "--json"]).output_for("").json();
     described["lag"].as_u64().unwrap()
 }
+
+#[cfg(target_os = "linux")]
+pub(crate) fn peak_mebibytes(process: &Process) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024
+}

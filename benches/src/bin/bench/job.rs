@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Builder;
 
-use crate::{kafka, ours, redis, sqlite};
+use crate::{kafka, ours, redis, sqlite, stateful};
 
 /// Messages in a pipeline, a page or a transaction.
 pub(crate) const BATCH: usize = 1000;
@@ -19,6 +19,8 @@ pub(crate) enum Program {
     Kafka(kafka::Program),
     Sqlite(sqlite::Program),
     Tool(crate::tools::Tool),
+    Topology(stateful::Task),
+    KafkaStreams(stateful::Task),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -105,7 +107,10 @@ impl Job {
             Program::Redis(program) => redis::run(program, &self).await,
             Program::Kafka(program) => kafka::run(program, &self).await,
             Program::Sqlite(program) => sqlite::run(program, &self),
-            Program::Tool(_) => anyhow::bail!("a tool is a program of its own"),
+            Program::Topology(task) => stateful::run(task, &self).await,
+            Program::Tool(_) | Program::KafkaStreams(_) => {
+                anyhow::bail!("a tool is a program of its own")
+            }
         }
     }
 }

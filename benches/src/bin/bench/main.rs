@@ -9,6 +9,7 @@ mod redis;
 mod report;
 mod runner;
 mod sqlite;
+mod stateful;
 mod tools;
 
 use std::path::PathBuf;
@@ -57,7 +58,7 @@ struct Settings {
 impl Settings {
     fn admits(&self, program: Program, payload: &Payload) -> bool {
         match program {
-            Program::Ours(_) => true,
+            Program::Ours(_) | Program::Topology(_) => true,
             _ if self.alone || self.shards > 1 => false,
             Program::Tool(tool) if tool != tools::Tool::Cat => {
                 self.tools && matches!(payload, Payload::Bytes(USUAL_PAYLOAD))
@@ -90,9 +91,9 @@ fn main() -> Result<()> {
             std::path::Path::new(given).file_stem().context("no payload")?.display().to_string();
         let size = payload.samples()?[0].len().max(USUAL_PAYLOAD);
         let count = (settings.messages as usize * USUAL_PAYLOAD / size).next_multiple_of(BATCH);
-        for suite in
-            suites.iter().filter(|suite| names.is_empty() || !matches!(suite.work, Work::Figure(_)))
-        {
+        for suite in suites.iter().filter(|suite| {
+            names.is_empty() || !matches!(suite.work, Work::Figure(_) | Work::Stateful(_))
+        }) {
             let runs =
                 runner::run(suite, &settings, &payload, count).context(suite.name.clone())?;
             ratios.extend(report::summarise(suite, &name, count, &runs)?);

@@ -1,6 +1,6 @@
 //! What is run beside what, and the ratio that we aim for.
 
-use crate::{job::Program, kafka, ours::Program::*, redis, sqlite, tools::Tool};
+use crate::{job::Program, kafka, ours::Program::*, redis, sqlite, stateful, tools::Tool};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Work {
@@ -9,6 +9,7 @@ pub(crate) enum Work {
     Relay,
     /// Three processes in a row.
     Pipe,
+    Stateful(stateful::Task),
     /// The program prints a figure in this unit, and lower is better.
     Figure(&'static str),
 }
@@ -101,6 +102,21 @@ pub(crate) fn suites() -> Vec<Suite> {
         suite("sqlite", "relay", Work::Relay, &relays, &relay_ratios),
         suite("stdio", "pipe", Work::Pipe, &[us(Loop), tool("cat", Tool::Cat)], &[(0, 1, 0.25)]),
     ];
+    suites.extend([stateful::Task::Count, stateful::Task::Window, stateful::Task::Join].map(
+        |task| {
+            let programs = [
+                ("sea-streamer", Program::Topology(task)),
+                ("Kafka Streams", Program::KafkaStreams(task)),
+            ];
+            suite(
+                "kafka",
+                &format!("state-{task:?}").to_lowercase(),
+                Work::Stateful(task),
+                &programs,
+                &[(0, 1, 2.0)],
+            )
+        },
+    ));
     let idle = |backend| suite(backend, "idle", Work::Figure("% of a core"), &[us(Idle)], &[]);
     suites.extend(["redis", "kafka", "sqlite"].map(idle));
     suites

@@ -18,6 +18,7 @@ use crate::{
     measure::{Measured, measure},
     ours,
     plan::{Suite, Work},
+    stateful,
     tools::{self, Tool},
 };
 
@@ -43,18 +44,25 @@ pub(crate) fn run(
         payload: payload.clone(),
         count,
     };
+    let is_stateful = matches!(suite.work, Work::Stateful(_));
+    let shards = if is_stateful { stateful::SHARDS } else { settings.shards };
     let create = async |server: &str, stream: &str| {
         let streamer = SeaStreamer::connect(server).await?;
         streamer
-            .create_stream(stream, StreamOptions::new().with_shards(settings.shards))
+            .create_stream(stream, StreamOptions::new().with_shards(shards))
             .await
             .map(|()| streamer)
     };
-    let input = matches!(suite.work, Work::Consume | Work::Relay).then(|| {
+    let input = (is_stateful || matches!(suite.work, Work::Consume | Work::Relay)).then(|| {
         let streamer = runtime.block_on(create(&template.server, &template.input))?;
-        runtime
-            .block_on(ours::produce(&format!("{}/{}", template.server, template.input), &template))
-            .map(|()| streamer)
+        match is_stateful {
+            true => runtime.block_on(stateful::fill(&template))?,
+            false => runtime.block_on(ours::produce(
+                &format!("{}/{}", template.server, template.input),
+                &template,
+            ))?,
+        }
+        anyhow::Ok(streamer)
     });
     let input = input.transpose()?;
 
@@ -93,7 +101,15 @@ pub(crate) fn run(
                 job.server = format!("sqlite://{}", file.display());
             }
             let streamer = runtime.block_on(create(&job.server, &job.output))?;
-            let run = measure(vec![command(&job, &lines)?], None)?;
+            let mut run = measure(vec![command(&job, &lines)?], None)?;
+            if let Program::KafkaStreams(_) = program {
+                // It has done the job twice, and timed the second.
+                (run.seconds, run.cpu_seconds) =
+                    (run.printed.trim().parse()?, run.cpu_seconds / 2.0);
+            }
+            if let Work::Stateful(task) = suite.work {
+                runtime.block_on(stateful::check(task, &job))?;
+            }
             if let Program::Tool(tool) = program {
                 ensure!(tools::has_read_all(tool, &job, &run.printed), "{tool:?} missed messages");
             }
@@ -133,8 +149,12 @@ fn settle(suite: &Suite) -> Result<()> {
 }
 
 fn command(job: &Job, lines: &Path) -> Result<Command> {
-    if let Program::Tool(tool) = job.program {
-        return tools::command(tool, job, lines);
+    match job.program {
+        Program::Tool(tool) => return tools::command(tool, job, lines),
+        Program::KafkaStreams(task) => {
+            return stateful::java(task, job, &lines.with_file_name("state"));
+        }
+        _ => {}
     }
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["--job", &serde_json::to_string(job)?]);

@@ -1,0 +1,148 @@
+use std::{fmt, ops::Range, time::Duration};
+
+use sea_streamer_types::{
+    Bytes, Error, ErrorKind, Message, Record, Result, ShardId, StreamName, StreamUrl, Timestamp,
+};
+
+use super::{
+    Data, Topology, Window,
+    context::Context,
+    event::{NO_TIME, millis},
+    graph::{Graph, NodeId, Role, SourceKind},
+    program::{Destinations, Program},
+    query,
+    state::{Clock, Store},
+};
+use crate::Summary;
+
+/// Runs a topology in a test: at once, in memory, with no server and a clock that moves only when told.
+///
+/// Streams are known by the last part of their URL. All sources share one event time, as on stdin.
+/// Each method returns the error that would have stopped the application, or
+/// [`ErrorKind::NotFound`] for a stream or store that the topology does not have.
+pub struct TestDriver {
+    graph: Graph,
+    names: Destinations,
+    program: Program,
+    cx: Context,
+    seen: i64,
+    sent: u64,
+}
+
+impl TestDriver {
+    /// Its clock starts at 1970-01-01.
+    pub fn new(topology: &Topology) -> Result<Self> {
+        let (graph, mut names) = (topology.checked()?, Destinations::new());
+        for (id, node) in graph.nodes.iter().enumerate() {
+            if let Role::Source(url, _) | Role::Sink(url) = &node.role {
+                names.insert(
+                    id,
+                    url.parse::<StreamUrl>()?.segments().pop().unwrap_or_default().into(),
+                );
+            }
+        }
+        let program = Program::wire(&graph, names.clone());
+        let mut cx = Context::new(&program, 0, usize::MAX);
+        cx.wall_clock = 0;
+        Ok(Self { graph, names, program, cx, seen: NO_TIME, sent: 0 })
+    }
+
+    fn nodes_called(&self, stream: &str, has_role: fn(&Role) -> bool) -> Result<Vec<NodeId>> {
+        let called = self
+            .names
+            .iter()
+            .filter(|(id, name)| **name == *stream && has_role(&self.graph.nodes[**id].role));
+        Some(called.map(|(id, _)| *id).collect::<Vec<_>>())
+            .filter(|nodes| !nodes.is_empty())
+            .ok_or_else(|| {
+                Error::new(ErrorKind::NotFound, "the topology has no such stream")
+                    .with_stream(&stream.into())
+            })
+    }
+
+    /// Processes a record of a source. Without a timestamp it gets the clock's.
+    pub fn send(&mut self, stream: &str, record: impl Into<Record>) -> Result<()> {
+        let (shard, clock) =
+            (ShardId::new(StreamName::from(stream), 0), Timestamp::from_millis(self.cx.wall_clock));
+        let message = Message::new(shard, self.sent.into(), clock, record.into());
+        self.sent += 1;
+        for node in self.nodes_called(stream, |role| matches!(role, Role::Source(..)))? {
+            let decoded = self.program.inlets[&node](&message)?;
+            if !matches!(self.graph.nodes[node].role, Role::Source(_, SourceKind::Global)) {
+                self.seen = self.seen.max(decoded.time.unwrap_or(NO_TIME));
+                self.cx.summary.processed += 1;
+            }
+            self.cx.advance(&self.program, self.seen)?;
+            (decoded.deliver)(&mut self.cx, self.seen)?;
+        }
+        self.advance_clock(Duration::ZERO)
+    }
+
+    /// Moves the clock, which fires [clock timers](super::Timer::Clock). Event time stays.
+    pub fn advance_clock(&mut self, by: Duration) -> Result<()> {
+        self.cx.wall_clock = self.cx.wall_clock.saturating_add(millis(by));
+        self.cx.fire(&self.program, Clock::Wall, self.cx.wall_clock)?;
+        self.cx.advance(&self.program, self.seen)?;
+        self.cx.release_held(&self.program)
+    }
+
+    /// Closes all windows, as the end of stdin does.
+    pub fn finish(&mut self) -> Result<()> {
+        self.cx.is_finishing = true;
+        let finished = self.cx.advance(&self.program, i64::MAX);
+        self.cx.is_finishing = false;
+        finished.and_then(|_| self.cx.release_held(&self.program))
+    }
+
+    /// Takes what has been written to an output.
+    pub fn receive(&mut self, stream: &str) -> Result<Vec<Message>> {
+        let nodes = self.nodes_called(stream, |role| matches!(role, Role::Sink(_)))?;
+        let written = self.cx.output.extract_if(.., |(node, _)| nodes.contains(node));
+        let message = |((_, record), place): ((NodeId, Record), u64)| {
+            Message::new(ShardId::new(stream, 0), place.into(), Timestamp::from_millis(0), record)
+        };
+        Ok(written.zip(0..).map(message).collect())
+    }
+
+    /// What has been done so far.
+    pub fn summary(&self) -> Summary {
+        self.cx.summary
+    }
+
+    fn store(&self, name: &str) -> Result<&Store> {
+        let mut stores = self.graph.nodes.iter().filter_map(|node| node.store.as_ref());
+        stores.find(|store| store.name() == name).ok_or_else(|| query::no_such_store(name))
+    }
+
+    /// As [`StateReader::get`](super::StateReader::get).
+    pub fn get<V: Data>(&self, store: &str, key: impl AsRef<[u8]>) -> Result<Option<V>> {
+        query::get(&self.cx.rows, self.store(store)?, key.as_ref())
+    }
+
+    /// As [`StateReader::range`](super::StateReader::range).
+    pub fn range<V: Data>(
+        &self,
+        store: &str,
+        from: &[u8],
+        to: Option<&[u8]>,
+        limit: usize,
+    ) -> Result<Vec<(Bytes, V)>> {
+        query::range(&self.cx.rows, self.store(store)?, from, to, limit)
+    }
+
+    /// As [`StateReader::windows`](super::StateReader::windows).
+    pub fn windows<V: Data>(
+        &self,
+        store: &str,
+        key: impl AsRef<[u8]>,
+        starts: Range<Timestamp>,
+    ) -> Result<Vec<(Window, V)>> {
+        query::windows(&self.cx.rows, self.store(store)?, key.as_ref(), starts)
+    }
+}
+
+impl fmt::Debug for TestDriver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TestDriver").field("summary", &self.cx.summary).finish_non_exhaustive()
+    }
+}

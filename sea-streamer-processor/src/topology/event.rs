@@ -1,0 +1,120 @@
+//! What flows between operators.
+
+use std::{borrow::Cow, sync::Arc, time::Duration};
+
+use sea_streamer_types::{Bytes, Header, Message, Timestamp};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Before every record.
+pub(super) const NO_TIME: i64 = i64::MIN;
+
+/// What a stream can carry.
+pub trait Value: Clone + Send + Sync + 'static {}
+
+impl<T: Clone + Send + Sync + 'static> Value for T {}
+
+/// What can also be stored or repartitioned, which is as MessagePack with named fields. So a field
+/// that has a default can be added later.
+pub trait Data: Value + Serialize + DeserializeOwned {}
+
+impl<T: Value + Serialize + DeserializeOwned> Data for T {}
+
+/// A stretch of event time. It includes its end if it is a sliding window or a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Window {
+    pub(super) start: i64,
+    pub(super) end: i64,
+}
+
+impl Window {
+    /// Its first moment.
+    pub fn start(self) -> Timestamp {
+        Timestamp::from_millis(self.start)
+    }
+
+    /// Its end.
+    pub fn end(self) -> Timestamp {
+        Timestamp::from_millis(self.end)
+    }
+}
+
+/// All of a record but its value.
+#[derive(Clone, Debug)]
+pub struct Meta {
+    pub(super) key: Option<Bytes>,
+    pub(super) time: i64,
+    /// The event time of the shard that it came from, so that being late does not depend on others.
+    pub(super) seen: i64,
+    pub(super) window: Option<Window>,
+    pub(super) headers: Option<Arc<[Header]>>,
+}
+
+impl Meta {
+    /// For what a timer emits.
+    pub(super) fn bare(key: &[u8], time: i64) -> Self {
+        Self {
+            key: Some(Bytes::copy_from_slice(key)),
+            time,
+            seen: NO_TIME,
+            window: None,
+            headers: None,
+        }
+    }
+
+    pub(super) fn of(message: &Message) -> Self {
+        Self {
+            key: message.key().map(Bytes::copy_from_slice),
+            time: message.timestamp().as_millis(),
+            seen: NO_TIME,
+            window: None,
+            headers: (!message.headers().is_empty()).then(|| message.headers().into()),
+        }
+    }
+
+    /// For a result that this record has caused.
+    pub(super) fn result(&self, time: i64, window: Option<Window>) -> Self {
+        Self { time, window, ..self.clone() }
+    }
+
+    /// The key, if there is one.
+    pub fn key(&self) -> Option<&[u8]> {
+        self.key.as_deref()
+    }
+
+    /// The key as text: empty if there is none, and with U+FFFD for bytes that are not UTF-8.
+    pub fn key_text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.key().unwrap_or_default())
+    }
+
+    /// Its event time.
+    pub fn timestamp(&self) -> Timestamp {
+        Timestamp::from_millis(self.time)
+    }
+
+    /// The window that it is the result of.
+    pub fn window(&self) -> Option<Window> {
+        self.window
+    }
+
+    /// The headers of the message that caused it. What a timer or a closing window emits has none.
+    pub fn headers(&self) -> &[Header] {
+        self.headers.as_deref().unwrap_or_default()
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Event<V> {
+    pub(super) meta: Meta,
+    /// `None` for a tombstone.
+    pub(super) value: Option<V>,
+}
+
+/// Rounds up, and stays so far from the limits that a sum of many cannot overflow.
+pub(super) fn millis(duration: Duration) -> i64 {
+    duration.as_nanos().div_ceil(1_000_000).min(1 << 50) as i64
+}
+
+/// Keeps event times as far from the limits, some 146 million years from now.
+pub(super) fn bounded(time: Timestamp) -> i64 {
+    time.as_millis().clamp(-(1 << 62), 1 << 62)
+}

@@ -1,0 +1,210 @@
+//! The nodes of a topology, and its division into stages.
+
+use std::collections::HashSet;
+
+use sea_streamer_types::Result;
+
+use super::{
+    Topology,
+    context::Context,
+    event::{Event, Value},
+    program::{Scope, Wiring},
+    state::Store,
+};
+use crate::wrong;
+
+pub(super) type NodeId = usize;
+
+/// One of a node's two outputs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Port {
+    pub(super) node: NodeId,
+    pub(super) is_late: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum SourceKind {
+    /// First, so that a row is there for a record with the same timestamp.
+    Table,
+    Stream,
+    Global,
+}
+
+#[derive(Clone, Default)]
+pub(super) enum Role {
+    #[default]
+    Operator,
+    Source(String, SourceKind),
+    /// A repartitioning, which begins a stage.
+    Link(String),
+    Sink(String),
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Node {
+    /// With a store, this says how its rows are to be read, and must never change.
+    pub(super) label: String,
+    pub(super) role: Role,
+    pub(super) parents: Vec<Port>,
+    /// A global table that it looks into.
+    pub(super) global: Option<NodeId>,
+    pub(super) store: Option<Store>,
+    /// How far behind event time its results may be.
+    pub(super) hold: i64,
+    pub(super) wires: Vec<std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>>,
+}
+
+impl Node {
+    pub(super) fn new(label: impl Into<String>, parents: &[Port]) -> Self {
+        Self { label: label.into(), parents: parents.to_vec(), ..Self::default() }
+    }
+
+    pub(super) fn with_store(self, store: &Store) -> Self {
+        Self { store: Some(store.clone()), ..self }
+    }
+}
+
+/// Every node comes after its parents.
+#[derive(Clone, Default)]
+pub(super) struct Graph {
+    pub(super) nodes: Vec<Node>,
+    pub(super) mistake: Option<String>,
+}
+
+impl Topology {
+    pub(super) fn add(&self, node: Node) -> Port {
+        let nodes = &mut self.0.lock().nodes;
+        nodes.push(node);
+        Port { node: nodes.len() - 1, is_late: false }
+    }
+
+    pub(super) fn refuse(&self, mistake: impl Into<String>) {
+        self.0.lock().mistake.get_or_insert(mistake.into());
+    }
+
+    /// Whether `other` is this one, as it must be for their nodes to meet.
+    pub(super) fn admits(&self, other: &Self) -> bool {
+        let is_same = std::sync::Arc::ptr_eq(&self.0, &other.0);
+        if !is_same {
+            self.refuse("it uses a stream or a table of another topology");
+        }
+        is_same
+    }
+
+    pub(super) fn wire(&self, at: Port, wire: impl Fn(&mut Wiring) + Send + Sync + 'static) {
+        self.0.lock().nodes[at.node].wires.push(std::sync::Arc::new(wire));
+    }
+
+    /// Has the node `at` handle what comes `from` a parent.
+    pub(super) fn handle<V: Value, U: Value>(
+        &self,
+        at: Port,
+        from: Port,
+        handler: impl Fn(&mut Context, Event<V>, &Scope<V, U>) -> Result<()> + Send + Sync + 'static,
+    ) {
+        let handler = std::sync::Arc::new(handler);
+        self.wire(at, move |wiring| {
+            let (handler, scope) = (handler.clone(), wiring.scope());
+            wiring.connect(from, move |cx, event| handler(cx, event, &scope));
+        });
+    }
+
+    /// A name for a repartitioning that the program has not named.
+    pub(super) fn unused_link_name(&self, wanted: &str) -> String {
+        let graph = self.0.lock();
+        let is_free = |name: &String| {
+            !graph.nodes.iter().any(|node| matches!(&node.role, Role::Link(used) if used == name))
+        };
+        let names = (2..).map(|number| format!("{wanted}-{number}"));
+        std::iter::once(wanted.to_owned()).chain(names).find(is_free).unwrap_or_default()
+    }
+
+    /// The graph as it is now, unless it has a mistake.
+    pub(super) fn checked(&self) -> Result<Graph> {
+        let graph = self.0.lock().clone();
+        match graph.mistake.clone().or_else(|| graph.find_mistake()) {
+            Some(mistake) => Err(wrong(format!("the topology cannot run: {mistake}"))),
+            None => Ok(graph),
+        }
+    }
+}
+
+impl Graph {
+    fn find_mistake(&self) -> Option<String> {
+        let stores =
+            self.nodes.iter().filter_map(|node| Some(("store", node.store.as_ref()?.name())));
+        let links = self.links().map(|(_, name)| ("repartitioning", name));
+        let mut seen = HashSet::new();
+        for (what, name) in stores.chain(links) {
+            let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+            if !(1..=100).contains(&name.len()) || !name.bytes().all(is_legal) {
+                return Some(format!(
+                    "{name:?} is no name for a {what}; use up to 100 ASCII letters, digits, '.', '_' and '-'"
+                ));
+            } else if !seen.insert((what, name)) {
+                return Some(format!("the name {name:?} is given to more than one {what}"));
+            }
+        }
+        if !self.nodes.iter().any(|node| {
+            matches!(node.role, Role::Source(_, SourceKind::Stream | SourceKind::Table))
+        }) {
+            return Some("it has no stream or table to read".into());
+        }
+        self.find_loop().map(|name| {
+            format!(
+                "the repartitioning {name:?} leads back to where it came from, so event time could not \
+                 advance; call repartition() on the other input of the join or merge too"
+            )
+        })
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = (NodeId, &str)> {
+        self.nodes.iter().enumerate().filter_map(|(id, node)| match &node.role {
+            Role::Link(name) => Some((id, name.as_str())),
+            _ => None,
+        })
+    }
+
+    /// For each node, the first of those that it is connected to without a repartitioning.
+    pub(super) fn stages(&self) -> Vec<NodeId> {
+        let mut stages: Vec<_> = (0..self.nodes.len()).collect();
+        for (id, node) in
+            self.nodes.iter().enumerate().filter(|(_, node)| !matches!(node.role, Role::Link(_)))
+        {
+            for parent in &node.parents {
+                let (ours, theirs) = (stages[id], stages[parent.node]);
+                stages
+                    .iter_mut()
+                    .filter(|stage| **stage == ours.max(theirs))
+                    .for_each(|stage| *stage = ours.min(theirs));
+            }
+        }
+        stages
+    }
+
+    fn find_loop(&self) -> Option<&str> {
+        let stages = self.stages();
+        let mut edges: Vec<_> = self
+            .links()
+            .map(|(id, name)| (stages[self.nodes[id].parents[0].node], stages[id], name))
+            .collect();
+        let is_loose = |edges: &[(_, _, _)], &(from, to, _): &(_, _, _)| {
+            edges.iter().all(|edge| edge.1 != from) || edges.iter().all(|edge| edge.0 != to)
+        };
+        while let Some(place) = edges.iter().position(|edge| is_loose(&edges, edge)) {
+            edges.remove(place);
+        }
+        edges.first().map(|(.., name)| *name)
+    }
+
+    /// How far each node's event time is behind its task's, so that what others held back is on time.
+    pub(super) fn delays(&self) -> Vec<i64> {
+        let mut delays: Vec<i64> = Vec::new();
+        for node in &self.nodes {
+            let behind =
+                |parent: &Port| delays[parent.node].saturating_add(self.nodes[parent.node].hold);
+            delays.push(node.parents.iter().map(behind).max().unwrap_or(0));
+        }
+        delays
+    }
+}

@@ -1,0 +1,46 @@
+//! State, tables, windows and joins, on every backend. Start at [`Topology`].
+
+mod context;
+mod describe;
+mod driver;
+mod event;
+mod graph;
+mod link;
+mod operators;
+mod program;
+mod query;
+mod run;
+mod state;
+
+use std::sync::Arc;
+
+pub use driver::TestDriver;
+pub use event::{Data, Meta, Value, Window};
+pub use operators::{
+    Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, Sessions, Source, Step, Stream,
+    Table, Timer, Windowed, Windows,
+};
+use parking_lot::Mutex;
+pub use query::StateReader;
+pub use run::Application;
+pub(crate) use run::reset;
+
+/// Sources, the operators on them, and outputs. Nothing is connected or read until it is run as an
+/// [`Application`] or a [`TestDriver`], and mistakes are reported then.
+///
+/// It prints as text, and as [Mermaid](Self::to_mermaid). Clones are the same topology.
+#[derive(Clone, Default)]
+pub struct Topology(Arc<Mutex<graph::Graph>>);
+
+impl Topology {
+    /// An empty topology.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl std::fmt::Debug for Topology {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Topology").finish_non_exhaustive()
+    }
+}

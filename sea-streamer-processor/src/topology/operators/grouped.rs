@@ -1,0 +1,87 @@
+//! Aggregating a table under other keys.
+
+use sea_streamer_types::IntoBytes;
+
+use super::{
+    Stream, Table,
+    stream::{Fold, aggregating, counting, reducing},
+    table::Change,
+};
+use crate::topology::{Data, Meta, event::Event};
+
+/// A table's rows under new keys. When a row changes, its old value is subtracted from its old group
+/// before the new one is added. A group that has become empty stays.
+#[must_use]
+pub struct GroupedTable<V>(Stream<Change<V>>);
+
+impl<V: Data> Table<V> {
+    /// Groups the rows by a key that is taken from their values.
+    pub fn group_by<K: IntoBytes>(
+        &self,
+        key: impl Fn(&V) -> K + Send + Sync + 'static,
+    ) -> GroupedTable<V> {
+        let mut grouped = self.changes.then(
+            self.changes.node("group-by"),
+            move |cx, Event { meta, value }, scope| {
+                let (old, new) = Change::parts(value);
+                let [from, to] = [&old, &new].map(|row| Meta {
+                    key: row.as_ref().map(|row| key(row).into_bytes()),
+                    ..meta.clone()
+                });
+                if from.key == to.key {
+                    return Change::emit(&scope.out, cx, to, old, new);
+                }
+                Change::emit(&scope.out, cx, from, old, None)?;
+                Change::emit(&scope.out, cx, to, None, new)
+            },
+        );
+        grouped.is_rekeyed = true;
+        GroupedTable(grouped)
+    }
+}
+
+impl<V: Data> GroupedTable<V> {
+    /// The number of rows in each group, in the store `name`.
+    pub fn count(&self, name: &str) -> Table<u64> {
+        self.fold("regrouped count", name, counting(), |count, _| count.saturating_sub(1))
+    }
+
+    /// Each group's rows, combined by `add`, in the store `name`.
+    pub fn reduce(
+        &self,
+        name: &str,
+        add: impl Fn(V, V) -> V + Send + Sync + 'static,
+        subtract: impl Fn(V, V) -> V + Send + Sync + 'static,
+    ) -> Table<V> {
+        self.fold("regrouped reduce", name, reducing(add), subtract)
+    }
+
+    /// Each group's rows, added to `initial`, in the store `name`.
+    pub fn aggregate<A: Data>(
+        &self,
+        name: &str,
+        initial: A,
+        add: impl Fn(A, V) -> A + Send + Sync + 'static,
+        subtract: impl Fn(A, V) -> A + Send + Sync + 'static,
+    ) -> Table<A> {
+        self.fold("regrouped aggregate", name, aggregating(initial, add), subtract)
+    }
+
+    fn fold<A: Data>(
+        &self,
+        label: &str,
+        name: &str,
+        add: Fold<V, A>,
+        subtract: impl Fn(A, V) -> A + Send + Sync + 'static,
+    ) -> Table<A> {
+        self.0.by_key(name).upsert(label, name, move |so_far: Option<&(A, i64)>, meta, change| {
+            meta.time = so_far.map_or(meta.time, |(_, time)| meta.time.max(*time));
+            let (old, new) = Change::parts(change);
+            let rest = so_far.map(|(so_far, _)| old.into_iter().fold(so_far.clone(), &subtract));
+            Some(match new {
+                Some(new) => Some(add(rest, new)),
+                None => rest,
+            })
+        })
+    }
+}

@@ -1,0 +1,34 @@
+//! The typed handles that build a topology, and what each operator does.
+
+mod grouped;
+mod join;
+mod lookup;
+mod session;
+mod sink;
+mod sliding;
+mod source;
+mod step;
+mod stream;
+mod table;
+mod windows;
+
+pub use grouped::GroupedTable;
+pub use join::JoinWindow;
+pub use lookup::GlobalTable;
+pub use session::Sessions;
+pub use source::Source;
+pub use step::{Keyed, Step, Timer};
+pub use stream::Stream;
+pub use table::Table;
+pub use windows::{Aggregated, Windowed, Windows};
+
+macro_rules! opaque_debug {
+    ($($name:ident<$($parameter:ident),*>),*) => {$(
+        impl<$($parameter),*> std::fmt::Debug for $name<$($parameter),*> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+opaque_debug!(Aggregated<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, Sessions<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);

@@ -1,0 +1,125 @@
+//! Session windows.
+
+use std::{sync::Arc, time::Duration};
+
+use sea_streamer_types::Result;
+
+use super::{
+    Aggregated, Stream, Windows,
+    stream::{Fold, aggregating, counting, reducing},
+    windows::{Arrival, Panes, Shape},
+};
+use crate::topology::{
+    Data, Window,
+    event::{NO_TIME, millis},
+    state::{Clock, Store, Tag, split_key},
+};
+
+/// A stream whose records are to be aggregated by key and session. Tombstones are ignored.
+///
+/// When a session grows or is merged, a tombstone is emitted for its old window before the new result.
+#[must_use]
+pub struct Sessions<V> {
+    stream: Stream<V>,
+    gap: i64,
+    windows: Windows,
+}
+
+impl<V: Data> Stream<V> {
+    /// Cuts each key's records into sessions, wherever two are more than `gap` apart.
+    pub fn sessions(&self, gap: Duration) -> Sessions<V> {
+        Sessions {
+            stream: self.clone(),
+            gap: millis(gap),
+            windows: Windows::of(Shape::Session { gap: millis(gap) }),
+        }
+    }
+}
+
+impl<V: Data> Sessions<V> {
+    /// As [`Windows::grace`].
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { windows: self.windows.grace(grace), ..self }
+    }
+
+    /// As [`Windows::emit_on_close`].
+    pub fn emit_on_close(self) -> Self {
+        Self { windows: self.windows.emit_on_close(), ..self }
+    }
+
+    /// The number of values in each session, in the store `name`.
+    pub fn count(&self, name: &str) -> Aggregated<V, u64> {
+        self.fold("count", name, counting(), reducing(|earlier, later| earlier + later))
+    }
+
+    /// Each session's values, combined by `add`, in the store `name`. It merges sessions too.
+    pub fn reduce(
+        &self,
+        name: &str,
+        add: impl Fn(V, V) -> V + Send + Sync + 'static,
+    ) -> Aggregated<V, V> {
+        let add = reducing(add);
+        self.fold("reduce", name, Arc::clone(&add), add)
+    }
+
+    /// Each session's values, added to `initial`, in the store `name`. `merge` gets the earlier first.
+    pub fn aggregate<A: Data>(
+        &self,
+        name: &str,
+        initial: A,
+        add: impl Fn(A, V) -> A + Send + Sync + 'static,
+        merge: impl Fn(A, A) -> A + Send + Sync + 'static,
+    ) -> Aggregated<V, A> {
+        self.fold("aggregate", name, aggregating(initial, add), reducing(merge))
+    }
+
+    fn fold<A: Data>(
+        &self,
+        verb: &str,
+        name: &str,
+        fold: Fold<V, A>,
+        merge: Fold<A, A>,
+    ) -> Aggregated<V, A> {
+        let (gap, panes) =
+            (self.gap, Panes { windows: self.windows, store: Store::new(name), fold });
+        let label = format!("{verb} in sessions with a gap of {gap} ms");
+        panes.attach(&self.stream, label, move |panes, arrival| place(panes, arrival, gap, &merge))
+    }
+}
+
+/// Returns whether the session that the record ends up in is open.
+fn place<V: Data, A: Data>(
+    panes: &Panes<V, A>,
+    arrival: &mut Arrival<V, A>,
+    gap: i64,
+    merge: &Fold<A, A>,
+) -> Result<bool> {
+    let (store, time) = (&panes.store, arrival.meta.time);
+    let open = store
+        .between(&arrival.cx.rows, Tag::Window, &arrival.key, NO_TIME, time + gap)?
+        .into_iter();
+    let open = open.map(|(row, result)| (split_key(store.name_in(&row)).1, row, result));
+    let touched: Vec<_> = open.filter(|(window, ..)| window.end >= time - gap).collect();
+    let merged = touched.iter().fold(Window { start: time, end: time }, |merged, (window, ..)| {
+        Window { start: merged.start.min(window.start), end: merged.end.max(window.end) }
+    });
+    if arrival.now >= panes.closing(merged) {
+        return Ok(false);
+    }
+    let (mut so_far, mut is_new) = (None, true);
+    for (window, row, result) in touched {
+        so_far = Some(merge(so_far, store.decode(&result)?.0));
+        is_new &= window != merged;
+        if window != merged {
+            arrival.cx.rows.delete(&row)?;
+            arrival.cx.rows.delete(&store.timer(
+                Clock::Event,
+                panes.closing(window),
+                store.name_in(&row),
+            ))?;
+            panes.announce(arrival, window, None, time)?;
+        }
+    }
+    panes.save(arrival, merged, (panes.fold)(so_far, arrival.value.clone()), merged.end, is_new)?;
+    Ok(true)
+}

@@ -1,0 +1,87 @@
+use std::sync::Arc;
+
+use sea_streamer_types::{
+    Bytes, IntoBytes, Message, Result, Timestamp,
+    codec::{Decoder, decode},
+};
+
+use super::{Stream, Table};
+use crate::topology::{
+    Data, Meta, Topology, Value,
+    event::{NO_TIME, bounded},
+    graph::{Node, Role, SourceKind},
+    program::{Decoded, Outlet, complete},
+};
+
+type Extractor<V, T> = Option<Box<dyn Fn(&V) -> T + Send + Sync>>;
+type Decode<V> = Box<dyn Fn(&Message) -> Result<Option<V>> + Send + Sync>;
+
+/// A URL that names one stream, and how to read its messages.
+#[must_use]
+pub struct Source<V> {
+    url: String,
+    decode: Decode<V>,
+    key: Extractor<V, Bytes>,
+    time: Extractor<V, Timestamp>,
+}
+
+impl<V: Value> Source<V> {
+    /// By default, keys and event times are the messages' own.
+    pub fn new(url: impl Into<String>, codec: impl Decoder<V> + 'static) -> Self {
+        let decode = Box::new(move |message: &Message| complete(decode(&codec, message)));
+        Self { url: url.into(), decode, key: None, time: None }
+    }
+
+    /// Takes the key from the value. A tombstone keeps its message's key.
+    pub fn key_by<K: IntoBytes>(self, key: impl Fn(&V) -> K + Send + Sync + 'static) -> Self {
+        Self { key: Some(Box::new(move |value| key(value).into_bytes())), ..self }
+    }
+
+    /// Takes the event time from the value. A tombstone gets its shard's event time.
+    pub fn timestamp(self, time: impl Fn(&V) -> Timestamp + Send + Sync + 'static) -> Self {
+        Self { time: Some(Box::new(time)), ..self }
+    }
+
+    fn read(&self, message: &Message, out: Arc<Outlet<V>>) -> Result<Decoded> {
+        let (value, mut meta) = ((self.decode)(message)?, Meta::of(message));
+        if let (Some(key), Some(value)) = (&self.key, &value) {
+            meta.key = Some(key(value));
+        }
+        let time = match &self.time {
+            Some(time) => value.as_ref().map(time),
+            None => Some(message.timestamp()),
+        };
+        let time = time.map(bounded);
+        let deliver = Box::new(move |cx: &mut _, seen| {
+            let otherwise = if seen == NO_TIME { bounded(meta.timestamp()) } else { seen };
+            out.emit(cx, Meta { time: time.unwrap_or(otherwise), seen, ..meta }, value)
+        });
+        Ok(Decoded { time, deliver })
+    }
+}
+
+impl Topology {
+    /// The records of a source. Each stream can be read once; use the result as often as needed.
+    pub fn stream<V: Value>(&self, source: Source<V>) -> Stream<V> {
+        self.source(source, SourceKind::Stream)
+    }
+
+    /// The last value for each key of a changelog, in the store `name`. A tombstone deletes its key.
+    pub fn table<V: Data>(&self, name: &str, source: Source<V>) -> Table<V> {
+        self.source(source, SourceKind::Table).to_table(name)
+    }
+
+    pub(super) fn source<V: Value>(&self, source: Source<V>, kind: SourceKind) -> Stream<V> {
+        let port = self
+            .add(Node { role: Role::Source(source.url.clone(), kind), ..Node::new("source", &[]) });
+        let (is_rekeyed, source) = (source.key.is_some(), Arc::new(source));
+        self.wire(port, move |wiring| {
+            let (source, out) = (source.clone(), Arc::new(wiring.outlet(false)));
+            wiring
+                .program
+                .inlets
+                .insert(port.node, Box::new(move |message| source.read(message, out.clone())));
+        });
+        Stream::at(self, port, is_rekeyed)
+    }
+}

@@ -1,0 +1,249 @@
+//! Tables, and the aggregations without windows that make them.
+
+use std::sync::Arc;
+
+use sea_streamer_types::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Stream,
+    stream::{Fold, aggregating, counting, reducing},
+};
+use crate::topology::{
+    Data, Meta, Value, context::Context, event::Event, program::Outlet, state::Store,
+};
+
+/// An update of one row. `Option` would not survive storage if `V` were one too.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Change<V> {
+    Add(V),
+    Remove(V),
+    Replace(V, V),
+}
+
+impl<V: Value> Change<V> {
+    pub(super) fn parts(change: Option<Self>) -> (Option<V>, Option<V>) {
+        match change {
+            Some(Self::Add(new)) => (None, Some(new)),
+            Some(Self::Remove(old)) => (Some(old), None),
+            Some(Self::Replace(old, new)) => (Some(old), Some(new)),
+            None => (None, None),
+        }
+    }
+
+    /// Emits nothing for a row that neither was nor is.
+    pub(super) fn emit(
+        out: &Outlet<Self>,
+        cx: &mut Context,
+        meta: Meta,
+        old: Option<V>,
+        new: Option<V>,
+    ) -> Result<()> {
+        let change = match (old, new) {
+            (None, Some(new)) => Self::Add(new),
+            (Some(old), None) => Self::Remove(old),
+            (Some(old), Some(new)) => Self::Replace(old, new),
+            (None, None) => return Ok(()),
+        };
+        out.emit(cx, meta, Some(change))
+    }
+}
+
+/// Finds a key's value and its time.
+pub(super) type View<V> = Arc<dyn Fn(&Context, &[u8]) -> Result<Option<(V, i64)>> + Send + Sync>;
+
+/// The current value for each key. Updates apply in their shard's order, whatever their timestamps.
+pub struct Table<V> {
+    pub(super) changes: Stream<Change<V>>,
+    pub(super) view: View<V>,
+    pub(super) store: Store,
+}
+
+impl<V> Clone for Table<V> {
+    fn clone(&self) -> Self {
+        Self { changes: self.changes.clone(), view: self.view.clone(), store: self.store.clone() }
+    }
+}
+
+impl<V: Value> Stream<V> {
+    /// A table of what `update` makes of each key's row and a record. It may also move the record's time.
+    pub(super) fn upsert<A: Data>(
+        &self,
+        label: &str,
+        name: &str,
+        update: impl Fn(Option<&(A, i64)>, &mut Meta, Option<V>) -> Option<Option<A>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Table<A> {
+        let store = Store::new(name);
+        let (written, read) = (store.clone(), store.clone());
+        let changes = self.then(
+            self.node(label).with_store(&store),
+            move |cx, Event { mut meta, value }, scope| {
+                let Some(key) = cx.key_for(&written, &meta) else { return Ok(()) };
+                let row = written.row(&key);
+                let old = written.get(&cx.rows, &row)?;
+                let Some(new) = update(old.as_ref(), &mut meta, value) else { return Ok(()) };
+                match &new {
+                    Some(new) => written.put(&mut cx.rows, &row, new, meta.time)?,
+                    None => cx.rows.delete(&row)?,
+                }
+                Change::emit(
+                    &scope.out,
+                    cx,
+                    Meta { window: None, ..meta },
+                    old.map(|(old, _)| old),
+                    new,
+                )
+            },
+        );
+        Table { changes, view: Arc::new(move |cx, key| read.get(&cx.rows, &read.row(key))), store }
+    }
+}
+
+impl<V: Data> Stream<V> {
+    /// The last value for each key, in the store `name`. A tombstone deletes its key.
+    pub fn to_table(&self, name: &str) -> Table<V> {
+        self.by_key(name).upsert("table", name, |_, _, value| Some(value))
+    }
+
+    /// The number of values for each key, in the store `name`.
+    pub fn count(&self, name: &str) -> Table<u64> {
+        self.without_values().fold("count", name, counting())
+    }
+
+    /// Each key's values, combined by `add`, in the store `name`.
+    pub fn reduce(&self, name: &str, add: impl Fn(V, V) -> V + Send + Sync + 'static) -> Table<V> {
+        self.fold("reduce", name, reducing(add))
+    }
+
+    /// Each key's values, added to `initial`, in the store `name`.
+    pub fn aggregate<A: Data>(
+        &self,
+        name: &str,
+        initial: A,
+        add: impl Fn(A, V) -> A + Send + Sync + 'static,
+    ) -> Table<A> {
+        self.fold("aggregate", name, aggregating(initial, add))
+    }
+
+    /// Spares a count the repartitioning of its values.
+    fn without_values(&self) -> Stream<()> {
+        self.then(self.node("keys"), |cx, Event { meta, value }, scope| {
+            scope.out.emit(cx, meta, value.map(drop))
+        })
+    }
+
+    fn fold<A: Data>(&self, label: &str, name: &str, fold: Fold<V, A>) -> Table<A> {
+        self.by_key(name).upsert(label, name, move |old: Option<&(A, i64)>, meta, value| {
+            meta.time = old.map_or(meta.time, |(_, time)| meta.time.max(*time));
+            Some(Some(fold(old.map(|(old, _)| old.clone()), value?)))
+        })
+    }
+}
+
+impl<V: Value> Table<V> {
+    /// Each update as a record, and each deletion as a tombstone.
+    pub fn to_stream(&self) -> Stream<V> {
+        self.changes.then(self.changes.node("updates"), |cx, Event { meta, value }, scope| {
+            scope.out.emit(cx, meta, Change::parts(value).1)
+        })
+    }
+
+    /// The rows that `keep` accepts. One that it accepts no longer is deleted.
+    pub fn filter(&self, keep: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
+        self.derive("filter", move |value| Some(value).filter(&keep))
+    }
+
+    /// Changes each value, whenever it is needed, and stores nothing.
+    pub fn map<U: Value>(&self, change: impl Fn(V) -> U + Send + Sync + 'static) -> Table<U> {
+        self.derive("map", move |value| Some(change(value)))
+    }
+
+    fn derive<U: Value>(
+        &self,
+        label: &str,
+        derive: impl Fn(V) -> Option<U> + Send + Sync + 'static,
+    ) -> Table<U> {
+        let (derive, view) = (Arc::new(derive), self.view.clone());
+        let on_update = derive.clone();
+        let changes =
+            self.changes.then(self.changes.node(label), move |cx, Event { meta, value }, scope| {
+                let (old, new) = Change::parts(value);
+                Change::emit(
+                    &scope.out,
+                    cx,
+                    meta,
+                    old.and_then(&*on_update),
+                    new.and_then(&*on_update),
+                )
+            });
+        let view: View<U> = Arc::new(move |cx, key| {
+            Ok(view(cx, key)?.and_then(|(value, time)| Some((derive(value)?, time))))
+        });
+        Table { changes, view, store: self.store.clone() }
+    }
+
+    /// Joins the keys that both tables have, into the store `name`. An update of either side counts.
+    pub fn join<W: Value, R: Data>(
+        &self,
+        name: &str,
+        other: &Table<W>,
+        join: impl Fn(V, W) -> R + Send + Sync + 'static,
+    ) -> Table<R> {
+        self.combine("table join", name, other, move |left, right| Some(join(left?, right?)))
+    }
+
+    /// Like [`join`](Self::join), for all keys of this table.
+    pub fn left_join<W: Value, R: Data>(
+        &self,
+        name: &str,
+        other: &Table<W>,
+        join: impl Fn(V, Option<W>) -> R + Send + Sync + 'static,
+    ) -> Table<R> {
+        self.combine("table left join", name, other, move |left, right| Some(join(left?, right)))
+    }
+
+    /// Like [`join`](Self::join), for all keys of either table.
+    pub fn outer_join<W: Value, R: Data>(
+        &self,
+        name: &str,
+        other: &Table<W>,
+        join: impl Fn(Option<V>, Option<W>) -> R + Send + Sync + 'static,
+    ) -> Table<R> {
+        self.combine("table outer join", name, other, move |left, right| {
+            (left.is_some() || right.is_some()).then(|| join(left, right))
+        })
+    }
+
+    fn combine<W: Value, R: Data>(
+        &self,
+        label: &str,
+        name: &str,
+        other: &Table<W>,
+        join: impl Fn(Option<V>, Option<W>) -> Option<R> + Send + Sync + 'static,
+    ) -> Table<R> {
+        let (join, left, right) = (Arc::new(join), self.view.clone(), other.view.clone());
+        let from_right = join.clone();
+        let joined = self.changes.then(
+            self.changes.node_with("look up both", &other.changes),
+            move |cx, Event { mut meta, value }, scope| {
+                let right = look_up(&right, cx, &mut meta)?;
+                scope.out.emit(cx, meta, join(Change::parts(value).1, right))
+            },
+        );
+        joined.also(&other.changes, move |cx, Event { mut meta, value }, scope| {
+            let left = look_up(&left, cx, &mut meta)?;
+            scope.out.emit(cx, meta, from_right(left, Change::parts(value).1))
+        });
+        joined.upsert(label, name, |_, _, value| Some(value))
+    }
+}
+
+/// A join's result has the later of its two sides' times.
+fn look_up<V>(view: &View<V>, cx: &Context, meta: &mut Meta) -> Result<Option<V>> {
+    let found = view(cx, meta.key().unwrap_or_default())?;
+    meta.time = found.as_ref().map_or(meta.time, |(_, time)| meta.time.max(*time));
+    Ok(found.map(|(value, _)| value))
+}

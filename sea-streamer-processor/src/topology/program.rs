@@ -1,0 +1,156 @@
+//! A topology's operators, wired into functions that call each other. All tasks share them.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    pin::pin,
+    sync::Arc,
+    task::{Poll, Waker},
+};
+
+use sea_streamer_types::{Message, Result, StreamName};
+
+use super::{
+    context::Context,
+    event::{Event, Meta, Value},
+    graph::{Graph, NodeId, Port},
+    state::{Clock, Store},
+};
+
+type Handler<V> = Arc<dyn Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync>;
+type Inlet = Box<dyn Fn(&Message) -> Result<Decoded> + Send + Sync>;
+type OnTimer = Box<dyn Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync>;
+type OnCommit = Box<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;
+
+/// A message that is ready to enter the topology.
+pub(super) struct Decoded {
+    /// `None` if it has no event time of its own.
+    pub(super) time: Option<i64>,
+    /// Takes its shard's event time.
+    pub(super) deliver: Box<dyn FnOnce(&mut Context, i64) -> Result<()> + Send>,
+}
+
+/// The handlers of a port.
+pub(super) struct Outlet<V>(Vec<Handler<V>>);
+
+impl<V: Value> Outlet<V> {
+    #[inline]
+    pub(super) fn emit(&self, cx: &mut Context, meta: Meta, value: Option<V>) -> Result<()> {
+        let Some((last, others)) = self.0.split_last() else { return Ok(()) };
+        let event = Event { meta, value };
+        others.iter().try_for_each(|handler| handler(cx, event.clone()))?;
+        last(cx, event)
+    }
+}
+
+/// What a node that turns `V` into `U` knows of its place.
+pub(super) struct Scope<V, U> {
+    pub(super) node: NodeId,
+    pub(super) out: Outlet<U>,
+    pub(super) late: Outlet<V>,
+    delay: i64,
+}
+
+impl<V, U> Scope<V, U> {
+    /// The event time by which this record is judged.
+    pub(super) fn now(&self, cx: &Context, meta: &Meta) -> i64 {
+        cx.time.max(meta.seen).saturating_sub(self.delay)
+    }
+}
+
+pub(super) struct Timed {
+    pub(super) node: NodeId,
+    pub(super) store: Store,
+    pub(super) delay: i64,
+    pub(super) fire: OnTimer,
+}
+
+#[derive(Default)]
+pub(super) struct Program {
+    /// For sources and repartitionings.
+    pub(super) inlets: HashMap<NodeId, Inlet>,
+    /// In the order of their nodes.
+    pub(super) timed: Vec<Timed>,
+    pub(super) before_commit: Vec<OnCommit>,
+    pub(super) nodes: usize,
+}
+
+/// The streams that nodes write. A repartitioning that has none hands its records straight on.
+pub(super) type Destinations = HashMap<NodeId, StreamName>;
+
+pub(super) struct Wiring {
+    pub(super) node: NodeId,
+    pub(super) program: Program,
+    pub(super) destinations: Destinations,
+    delays: Vec<i64>,
+    handlers: HashMap<Port, Vec<Box<dyn Any>>>,
+}
+
+impl Wiring {
+    pub(super) fn connect<V: Value>(
+        &mut self,
+        from: Port,
+        handler: impl Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync + 'static,
+    ) {
+        let handler: Handler<V> = Arc::new(handler);
+        self.handlers.entry(from).or_default().insert(0, Box::new(handler));
+    }
+
+    pub(super) fn outlet<V: Value>(&self, is_late: bool) -> Outlet<V> {
+        let handlers = self.handlers.get(&Port { node: self.node, is_late }).into_iter().flatten();
+        Outlet(handlers.filter_map(|handler| handler.downcast_ref().cloned()).collect())
+    }
+
+    pub(super) fn scope<V: Value, U: Value>(&self) -> Scope<V, U> {
+        Scope {
+            node: self.node,
+            out: self.outlet(false),
+            late: self.outlet(true),
+            delay: self.delays[self.node],
+        }
+    }
+
+    /// `fire` gets the clock, the time that the timer was set for, and its name.
+    pub(super) fn on_timer(
+        &mut self,
+        store: &Store,
+        fire: impl Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync + 'static,
+    ) {
+        let timed = Timed {
+            node: self.node,
+            store: store.clone(),
+            delay: self.delays[self.node],
+            fire: Box::new(fire),
+        };
+        self.program.timed.insert(0, timed);
+    }
+}
+
+impl Program {
+    /// Goes backwards, so that each node finds its children's handlers.
+    pub(super) fn wire(graph: &Graph, destinations: Destinations) -> Self {
+        let program = Self { nodes: graph.nodes.len(), ..Self::default() };
+        let mut wiring = Wiring {
+            node: 0,
+            program,
+            destinations,
+            delays: graph.delays(),
+            handlers: HashMap::new(),
+        };
+        for (id, node) in graph.nodes.iter().enumerate().rev() {
+            wiring.node = id;
+            node.wires.iter().rev().for_each(|wire| wire(&mut wiring));
+        }
+        wiring.program
+    }
+}
+
+/// Runs a codec, off the async runtime. Few ever have to wait.
+#[inline]
+pub(super) fn complete<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    match future.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => futures::executor::block_on(future),
+    }
+}

@@ -1,0 +1,200 @@
+use std::{fmt, path::PathBuf, time::Duration};
+
+use sea_streamer_socket::Registry;
+use sea_streamer_types::{
+    ConsumerOptions, Position, Result, StreamUrl, backend::OptionValue, shard_for_key,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::connections::Connections;
+use crate::{
+    Guarantee, OnFailure, Summary,
+    topology::{StateReader, Topology},
+    wrong,
+};
+
+/// A [`Topology`] with the settings to run it by. Where a setting has a URL option, that may stand on
+/// any source, and wins.
+#[derive(Clone)]
+#[must_use = "an application does nothing until it is run"]
+pub struct Application {
+    pub(super) topology: Topology,
+    pub(super) name: Option<String>,
+    pub(super) guarantee: Guarantee,
+    pub(super) state: Option<String>,
+    state_dir: Option<PathBuf>,
+    pub(super) state_cache: usize,
+    pub(super) idle: Duration,
+    pub(super) finish: bool,
+    pub(super) options: ConsumerOptions,
+    pub(super) on_failure: OnFailure,
+    pub(super) registry: Registry,
+    pub(super) shutdown: Option<CancellationToken>,
+    pub(super) reader: StateReader,
+}
+
+impl Application {
+    /// An application with the default settings.
+    pub fn new(topology: &Topology) -> Self {
+        Self {
+            topology: topology.clone(),
+            name: None,
+            guarantee: Guarantee::AtLeastOnce,
+            state: None,
+            state_dir: None,
+            state_cache: 32 << 20,
+            idle: Duration::from_secs(30),
+            finish: false,
+            options: ConsumerOptions::new(),
+            on_failure: OnFailure::Stop,
+            registry: Registry::default(),
+            shutdown: None,
+            reader: StateReader::default(),
+        }
+    }
+
+    /// `group=`: the name under which state and positions are kept, and instances share the work.
+    /// Without one, state is thrown away at the end.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// `guarantee=`. Default: [`Guarantee::AtLeastOnce`].
+    pub fn guarantee(self, guarantee: Guarantee) -> Self {
+        Self { guarantee, ..self }
+    }
+
+    /// `state=`: the server that keeps the state. Default: that of the first output that has transactions.
+    pub fn state(self, url: impl Into<String>) -> Self {
+        Self { state: Some(url.into()), ..self }
+    }
+
+    /// `state_dir=`: where the local copy of the state is kept. Default: `sea-streamer` in the user's
+    /// cache directory.
+    pub fn state_dir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(directory.into()), ..self }
+    }
+
+    /// `state_cache=`: the bytes of the local copy that are held in memory. Default: 32 MiB.
+    pub fn state_cache(self, bytes: usize) -> Self {
+        Self { state_cache: bytes, ..self }
+    }
+
+    /// `idle=`: how long a shard that is caught up and silent holds windows open. Default: 30 seconds.
+    pub fn idle(self, idle: Duration) -> Self {
+        Self { idle, ..self }
+    }
+
+    /// `finish=`: whether reaching `until=` closes all windows, as the end of stdin does. Default: they
+    /// are left for the next run.
+    pub fn finish(self, finish: bool) -> Self {
+        Self { finish, ..self }
+    }
+
+    /// `from`, `until`, `mode` and `lease` for every source, which its URL overrides.
+    pub fn input_options(self, options: ConsumerOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// What happens to a message that does not decode. Default: [`OnFailure::Stop`].
+    pub fn on_failure(self, on_failure: OnFailure) -> Self {
+        Self { on_failure, ..self }
+    }
+
+    /// As [`Processor::shutdown_on`](crate::Processor::shutdown_on).
+    pub fn shutdown_on(self, token: CancellationToken) -> Self {
+        Self { shutdown: Some(token), ..self }
+    }
+
+    /// The backends that URLs may name. Default: the built-in ones.
+    pub fn registry(self, registry: Registry) -> Self {
+        Self { registry, ..self }
+    }
+
+    /// A handle that reads the stores while this application runs.
+    pub fn state_reader(&self) -> StateReader {
+        self.reader.clone()
+    }
+
+    /// Runs until all sources have ended, or a shutdown has committed what was under way.
+    ///
+    /// # Errors
+    /// - At start-up: a mistake in the topology, a bad URL, a server that refuses, a guarantee that cannot
+    ///   be kept, or stored state that this topology would misread.
+    /// - A message does not decode, a step fails, a function panics, or a server fails for good.
+    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if retention took unread messages.
+    ///
+    /// # Cancel safety
+    /// Dropping the future is like a crash: the guarantee holds.
+    pub async fn run(self) -> Result<Summary> {
+        super::run(self).await
+    }
+
+    /// Deletes all state, and moves the sources to `position`. Stop every instance first.
+    ///
+    /// # Errors
+    /// As for [`Processor::reset`](crate::Processor::reset).
+    ///
+    /// # Cancel safety
+    /// If it is cancelled or fails, call it again.
+    pub async fn reset(mut self, position: Position) -> Result<()> {
+        let graph = self.topology.checked()?;
+        let connections = Connections::make(&graph, &mut self).await?;
+        let home = connections.home.as_ref().map(|home| (&home.streamer, home.task_options()));
+        let inputs = connections.sources.iter().filter(|source| !source.is_global());
+        let inputs: Vec<_> =
+            inputs.map(|source| (source.streamer.clone(), source.subscription.clone())).collect();
+        crate::reset::reset(&inputs, home, position).await
+    }
+
+    pub(super) fn take_options_of(&mut self, urls: &[StreamUrl]) -> Result<()> {
+        self.name = agreed(urls, "group")?.or(self.name.take());
+        self.guarantee = agreed(urls, "guarantee")?.unwrap_or(self.guarantee);
+        self.state = agreed(urls, "state")?.or(self.state.take());
+        self.state_dir =
+            agreed::<String>(urls, "state_dir")?.map(PathBuf::from).or(self.state_dir.take());
+        self.state_cache = agreed(urls, "state_cache")?.unwrap_or(self.state_cache);
+        self.idle = agreed(urls, "idle")?.unwrap_or(self.idle);
+        self.finish = agreed(urls, "finish")?.unwrap_or(self.finish);
+        Ok(())
+    }
+
+    /// The hash keeps apart names that differ only in what a path cannot hold.
+    pub(super) fn directory(&self, name: &str) -> PathBuf {
+        let variable =
+            |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let caches = variable("XDG_CACHE_HOME")
+            .or(variable("HOME").map(|home| home.join(".cache")))
+            .or(variable("LOCALAPPDATA"));
+        let root = self
+            .state_dir
+            .clone()
+            .unwrap_or(caches.unwrap_or_else(std::env::temp_dir).join("sea-streamer"));
+        let readable: String = name
+            .chars()
+            .take(100)
+            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+            .collect();
+        root.join(format!("{readable}.{:08x}", shard_for_key(name.as_bytes(), u32::MAX)))
+    }
+}
+
+fn agreed<T: OptionValue + PartialEq>(urls: &[StreamUrl], name: &str) -> Result<Option<T>> {
+    let mut values =
+        urls.iter().filter_map(|url| url.option(name).transpose()).collect::<Result<Vec<T>>>()?;
+    values.dedup();
+    match values.len() {
+        ..2 => Ok(values.pop()),
+        _ => Err(wrong(format!("the sources' URLs differ in {name}=, and an application has one"))),
+    }
+}
+
+/// Leaves the URLs out, because they may hold passwords.
+impl fmt::Debug for Application {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Application")
+            .field("group", &self.name)
+            .field("guarantee", &self.guarantee)
+            .finish_non_exhaustive()
+    }
+}

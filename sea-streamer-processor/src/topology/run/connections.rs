@@ -1,0 +1,256 @@
+//! Connects an application's URLs, finds the server for its state, and refuses what cannot be kept.
+
+use std::{collections::HashSet, time::Duration};
+
+use sea_streamer_socket::SeaStreamer;
+use sea_streamer_types::{
+    Capability, Error, ErrorKind, Mode, Position, Result, StreamName, StreamUrl, Streamer,
+    TaskOptions, Until, backend::Subscription,
+};
+
+use super::Application;
+use crate::{
+    Guarantee, OnFailure,
+    plan::{share_a_connection, task_options},
+    topology::graph::{Graph, NodeId, Role, SourceKind},
+    wrong,
+};
+
+/// Stands for the dead-letter stream among the nodes.
+pub(super) const DEAD_LETTERS: NodeId = NodeId::MAX;
+
+pub(super) struct Connected {
+    pub(super) node: NodeId,
+    pub(super) kind: SourceKind,
+    pub(super) streamer: SeaStreamer,
+    pub(super) stream: StreamName,
+    pub(super) subscription: Subscription,
+}
+
+/// The server that keeps an application's state.
+pub(super) struct Home {
+    pub(super) name: String,
+    pub(super) streamer: SeaStreamer,
+    /// What its transactions write, each with its number of shards if that is fixed.
+    pub(super) streams: Vec<(StreamName, Option<u32>)>,
+}
+
+impl Home {
+    pub(super) fn task_options(&self) -> TaskOptions {
+        task_options(self.streams.clone())
+    }
+}
+
+pub(super) struct Connections {
+    pub(super) sources: Vec<Connected>,
+    /// Each with whether the state's transactions write it.
+    pub(super) outputs: Vec<(NodeId, SeaStreamer, bool)>,
+    pub(super) home: Option<Home>,
+}
+
+impl Connected {
+    pub(super) fn is_global(&self) -> bool {
+        self.kind == SourceKind::Global
+    }
+
+    /// Whether it is read once, as stdio is.
+    pub(super) fn is_pipe(&self) -> bool {
+        !self.streamer.capabilities().has(Capability::Replay)
+    }
+
+    pub(super) fn is_stdin(&self) -> bool {
+        self.is_pipe()
+            && self.streamer.backend().address().url().options().all(|(name, _)| name != "file")
+    }
+
+    /// Waits for a stream that does not exist yet, unless it is to be read to an end.
+    pub(super) async fn shard_count(&self) -> Result<u32> {
+        let (backend, mut has_warned) = (self.streamer.backend(), false);
+        let assumed = backend.address().url().option("shards")?;
+        loop {
+            match backend
+                .shard_counts(std::slice::from_ref(&self.stream), assumed)
+                .await?
+                .pop()
+                .flatten()
+            {
+                _ if self.is_pipe() => return Ok(1),
+                Some(count) => return Ok(count),
+                None if self.subscription.until.is_some() => {
+                    return Err(backend.address().no_such_stream(&self.stream));
+                }
+                None if std::mem::replace(&mut has_warned, true) => {
+                    tokio::time::sleep(Duration::from_millis(200)).await
+                }
+                None => tracing::warn!(
+                    "stream {:?} does not exist on {}; waiting for it",
+                    self.stream,
+                    self.streamer.server()
+                ),
+            }
+        }
+    }
+
+    fn problem(&self) -> Option<&'static str> {
+        let Subscription { work_queue, auto_ack, assign, until, .. } = &self.subscription;
+        if *work_queue || *auto_ack || assign.is_some() {
+            Some(
+                "a topology reads whole streams in order; remove balance=messages, ack=auto and assign=",
+            )
+        } else if matches!(until, Some(Until::Time(time)) if !time.remaining().is_zero())
+            && !self.is_pipe()
+        {
+            Some("a topology's until= must be end, or a time that has passed")
+        } else {
+            None
+        }
+    }
+}
+
+impl Connections {
+    pub(super) async fn make(graph: &Graph, application: &mut Application) -> Result<Self> {
+        let (mut wanted, mut outputs) = (Vec::new(), Vec::new());
+        for (id, node) in graph.nodes.iter().enumerate() {
+            match &node.role {
+                Role::Source(url, kind) => wanted.push((id, *kind, url.parse::<StreamUrl>()?)),
+                Role::Sink(url) => {
+                    outputs.push((id, application.registry.connect(url).await?, false))
+                }
+                _ => {}
+            }
+        }
+        if let OnFailure::DeadLetter(url) = &application.on_failure {
+            outputs.push((DEAD_LETTERS, application.registry.connect(url).await?, false));
+        }
+        application
+            .take_options_of(&wanted.iter().map(|(.., url)| url.clone()).collect::<Vec<_>>())?;
+        let mut sources = Vec::new();
+        for (node, kind, url) in wanted {
+            let streamer = application.registry.connect_url(url).await?;
+            let options = application
+                .name
+                .iter()
+                .fold(application.options.clone(), |options, name| options.group(name));
+            let mut subscription = Subscription::of(&*streamer.backend(), options)?;
+            if kind == SourceKind::Global {
+                (subscription.from, subscription.until) = (Position::Earliest, None);
+            }
+            sources.push(Connected {
+                node,
+                kind,
+                stream: streamer.url_stream()?,
+                streamer,
+                subscription,
+            });
+        }
+        let mut connections = Self { sources, outputs, home: None };
+        connections.check_sources()?;
+        connections.find_home(application).await?;
+        if let Some(obstacle) = connections
+            .obstacle_to_exactly_once()
+            .filter(|_| application.guarantee == Guarantee::ExactlyOnce)
+        {
+            return Err(Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}")));
+        }
+        Ok(connections)
+    }
+
+    fn check_sources(&self) -> Result<()> {
+        let mut names = HashSet::new();
+        for source in &self.sources {
+            let is_repeated = !names.insert((source.is_global(), &source.stream));
+            let repeated = is_repeated.then_some(
+                "two sources have this name; read a stream once, and use the result twice",
+            );
+            source
+                .problem()
+                .or(repeated)
+                .map_or(Ok(()), |problem| Err(wrong(problem).with_stream(&source.stream)))?;
+        }
+        let on_stdin: Vec<_> = self.sources.iter().filter(|source| source.is_stdin()).collect();
+        if on_stdin.iter().any(|source| source.is_global())
+            && on_stdin.iter().any(|source| !source.is_global())
+        {
+            return Err(wrong(
+                "a global table is read to its end first, so it cannot share stdin with a stream; read it from a \
+                 file, as in stdio:///airports?file=airports.ndjson",
+            ));
+        }
+        let format = |source: &Connected| {
+            source.streamer.backend().address().url().option::<String>("format")
+        };
+        if on_stdin.windows(2).any(|pair| format(pair[0]).ok() != format(pair[1]).ok()) {
+            return Err(wrong("the sources on stdin differ in format="));
+        }
+        Ok(())
+    }
+
+    async fn find_home(&mut self, application: &Application) -> Result<()> {
+        let has_transactions =
+            |streamer: &SeaStreamer| streamer.capabilities().has(Capability::Transactions);
+        let streamer = match &application.state {
+            Some(url) => Some(application.registry.connect(url).await?),
+            None => {
+                self.outputs.iter().map(|(_, streamer, _)| streamer.clone()).find(has_transactions)
+            }
+        };
+        let grouped = self
+            .sources
+            .iter()
+            .find(|source| !source.is_global() && source.subscription.mode != Mode::RealTime);
+        let (name, streamer) = match (grouped, streamer) {
+            (_, Some(streamer)) if !has_transactions(&streamer) => {
+                return Err(wrong(
+                    "state= needs a server with transactions, such as sqlite://state.db",
+                ));
+            }
+            (None, _) if application.state.is_some() => {
+                return Err(wrong("state= needs a name to keep it under; add group=NAME"));
+            }
+            (Some(source), Some(streamer)) => (source.subscription.group.clone(), streamer),
+            _ => {
+                if self.sources.iter().any(|source| !source.is_global() && !source.is_pipe()) {
+                    let remedy = if grouped.is_some() {
+                        "no output can keep them; add state=URL"
+                    } else {
+                        "there is no group; add group=NAME"
+                    };
+                    tracing::warn!(
+                        "state and positions are thrown away at the end, because {remedy}"
+                    );
+                }
+                return Ok(());
+            }
+        };
+        let mut streams = Vec::new();
+        for (_, output, is_at_home) in
+            self.outputs.iter_mut().filter(|(_, output, _)| share_a_connection(output, &streamer))
+        {
+            streams
+                .push((output.url_stream()?, output.backend().address().url().option("shards")?));
+            *is_at_home = true;
+        }
+        self.home = Some(Home { name, streamer, streams });
+        Ok(())
+    }
+
+    fn obstacle_to_exactly_once(&self) -> Option<String> {
+        if let Some(source) =
+            self.sources.iter().find(|source| !source.is_global() && source.is_pipe())
+        {
+            return Some(format!(
+                "needs input that can be read again, and {} cannot; use at-least-once",
+                source.streamer.server()
+            ));
+        }
+        let Some(home) = &self.home else {
+            return Some("needs a group, and an output with transactions".into());
+        };
+        let (_, stray, _) = self.outputs.iter().find(|(.., is_at_home)| !is_at_home)?;
+        Some(format!(
+            "needs all outputs on the state's server, {}, with the same options, and one on {} is not",
+            home.streamer.server(),
+            stray.server()
+        ))
+    }
+}

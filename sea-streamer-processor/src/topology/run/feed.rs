@@ -1,0 +1,220 @@
+//! What has been read of one stream, on its way to the tasks that each have a shard of it.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use sea_streamer_types::{
+    Error, Message, ShardId,
+    backend::{Cursor, Fetched, Want},
+};
+use tokio::sync::Notify;
+
+/// Reading pauses here. It may reach twice this while some shards are read and others wait.
+const READ_AHEAD: usize = 6 << 20;
+
+pub(super) enum Item {
+    Messages(Vec<Message>),
+    Jump(Cursor),
+    Error(Error),
+}
+
+/// Why a shard has nothing to give.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Flow {
+    Behind,
+    CaughtUp,
+    /// It is at its `until`, beyond which it may have more.
+    Ended {
+        has_more: bool,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Feed {
+    pub(super) state: Mutex<State>,
+    /// There may be room, or a new shard to read.
+    pub(super) demand: Notify,
+    /// A read that is under way asks for the wrong things.
+    pub(super) redirect: Notify,
+    /// Some shard's end is unknown.
+    pub(super) curiosity: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) queues: BTreeMap<u64, Queue>,
+    last_id: u64,
+    /// Where each shard finishes, once that is known.
+    pub(super) untils: Option<Vec<Cursor>>,
+}
+
+pub(super) struct Queue {
+    pub(super) shard: ShardId,
+    items: VecDeque<(Item, usize)>,
+    bytes: usize,
+    pub(super) fetched: Cursor,
+    /// The shard's end when last seen.
+    pub(super) end: Option<Cursor>,
+    /// It is not being read, because it has enough waiting.
+    is_left_out: bool,
+    pub(super) wake: Arc<Notify>,
+}
+
+impl Queue {
+    pub(super) fn push(&mut self, item: Item) {
+        let size = |message: &Message| {
+            256 + message.payload().map_or(0, <[u8]>::len) + message.key().map_or(0, <[u8]>::len)
+        };
+        let bytes = 256
+            + if let Item::Messages(messages) = &item {
+                messages.iter().map(size).sum()
+            } else {
+                0
+            };
+        self.bytes += bytes;
+        self.items.push_back((item, bytes));
+        self.wake.notify_one();
+    }
+
+    fn jump(&mut self, to: Cursor) {
+        self.fetched = to;
+        self.push(Item::Jump(to));
+    }
+
+    fn accept(&mut self, progress: Fetched, until: Option<Cursor>) {
+        match progress {
+            _ if until.is_some_and(|until| self.fetched.next >= until.next) => {}
+            Fetched::Messages(_, mut messages) => {
+                let read = messages.len();
+                messages.truncate(messages.partition_point(|message| {
+                    until.is_none_or(|until| message.sequence() < until.next)
+                }));
+                self.fetched =
+                    messages.iter().fold(self.fetched, |at, message| at.past(message.sequence()));
+                let overshot = until.filter(|_| messages.len() < read);
+                self.push(Item::Messages(messages));
+                overshot.into_iter().for_each(|until| self.jump(until));
+            }
+            Fetched::Skipped(_, to) if to.next >= self.fetched.next && to != self.fetched => {
+                self.jump(until.filter(|until| until.next < to.next).unwrap_or(to));
+            }
+            Fetched::Lost(_, to, error) => {
+                self.push(Item::Error(error));
+                self.jump(to);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl State {
+    pub(super) fn until(&self, shard: &ShardId) -> Option<Cursor> {
+        self.untils.as_ref()?.get(shard.index() as usize).copied()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.queues.values().map(|queue| queue.bytes).sum::<usize>() >= READ_AHEAD
+    }
+
+    /// When it is full, only the shards with less than their share are wanted, because a merge may be
+    /// waiting for those.
+    pub(super) fn wants(&mut self) -> (Vec<u64>, Vec<Want>) {
+        let share = if self.is_full() { READ_AHEAD / self.queues.len() } else { usize::MAX };
+        self.queues.values_mut().for_each(|queue| queue.is_left_out = queue.bytes >= share);
+        let want = |(id, queue): (&u64, &Queue)| {
+            let (until, is_ahead) =
+                (self.until(&queue.shard), |end: &Cursor| queue.fetched.next < end.next);
+            // Naming the end makes the reader report a gap that leads up to it.
+            let want =
+                Want::new(queue.shard.clone(), queue.fetched, until.or(queue.end.filter(is_ahead)));
+            (!queue.is_left_out && until.is_none_or(|until| is_ahead(&until)))
+                .then_some((*id, want))
+        };
+        self.queues.iter().filter_map(want).unzip()
+    }
+
+    pub(super) fn accept(&mut self, ids: &[u64], fetched: Vec<Fetched>) {
+        for progress in fetched {
+            let (Fetched::Messages(index, _)
+            | Fetched::Skipped(index, _)
+            | Fetched::Lost(index, ..)) = progress
+            else {
+                continue;
+            };
+            let until = ids.get(index).and_then(|id| self.until(&self.queues.get(id)?.shard));
+            if let Some(queue) = ids.get(index).and_then(|id| self.queues.get_mut(id)) {
+                queue.accept(progress, until);
+            }
+        }
+    }
+}
+
+impl Feed {
+    pub(super) fn tap(self: &Arc<Self>, shard: ShardId, from: Cursor, wake: Arc<Notify>) -> Tap {
+        let mut state = self.state.lock();
+        state.last_id += 1;
+        let (id, items) = (state.last_id, VecDeque::new());
+        state.queues.insert(
+            id,
+            Queue { shard, items, bytes: 0, fetched: from, end: None, is_left_out: false, wake },
+        );
+        self.curiosity.notify_one();
+        self.steer();
+        Tap { feed: self.clone(), id }
+    }
+
+    pub(super) fn finish_at(&self, untils: Vec<Cursor>) {
+        let mut state = self.state.lock();
+        state.untils = Some(untils);
+        state.queues.values().for_each(|queue| queue.wake.notify_one());
+        self.steer();
+    }
+
+    pub(super) fn steer(&self) {
+        self.redirect.notify_waiters();
+        self.demand.notify_one();
+    }
+}
+
+/// One shard of a feed, which is read for as long as this is kept.
+pub(super) struct Tap {
+    feed: Arc<Feed>,
+    id: u64,
+}
+
+impl Tap {
+    pub(super) fn next(&self) -> Result<Item, Flow> {
+        let mut state = self.feed.state.lock();
+        let until = state.queues.get(&self.id).and_then(|queue| state.until(&queue.shard));
+        let queue = state.queues.get_mut(&self.id).ok_or(Flow::Behind)?;
+        if let Some((item, bytes)) = queue.items.pop_front() {
+            queue.bytes -= bytes;
+            if queue.is_left_out && queue.items.is_empty() {
+                self.feed.redirect.notify_waiters();
+            }
+            self.feed.demand.notify_one();
+            return Ok(item);
+        }
+        let has_more = queue.end.is_none_or(|end| queue.fetched.next < end.next);
+        Err(match until {
+            Some(until) if queue.fetched.next >= until.next => Flow::Ended { has_more },
+            None if !has_more => Flow::CaughtUp,
+            _ => Flow::Behind,
+        })
+    }
+
+    /// Whether `cursor` is where the shard finishes, or beyond.
+    pub(super) fn ends_at(&self, shard: &ShardId, cursor: Cursor) -> bool {
+        self.feed.state.lock().until(shard).is_some_and(|until| cursor.next >= until.next)
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        self.feed.state.lock().queues.remove(&self.id);
+        self.feed.steer();
+    }
+}

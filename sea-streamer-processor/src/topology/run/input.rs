@@ -1,0 +1,317 @@
+//! One shard that a task reads: its next record, its event time, and whether it must be waited for.
+
+use std::{sync::Arc, time::Instant};
+
+use sea_streamer_types::{
+    Error, ErrorKind, Message, Result, Sequence, ShardId, Streamer, backend::Cursor,
+};
+
+use super::{
+    Run,
+    connections::DEAD_LETTERS,
+    feed::{Flow, Item, Tap},
+    layout::{Nature, Origin},
+    restore::Place,
+    stash::Stash,
+};
+use crate::{
+    OnFailure,
+    attempt::dead_letter,
+    checkpoint,
+    topology::{
+        context::Context,
+        event::NO_TIME,
+        link::{Envelope, Mark, Pace},
+        program::Decoded,
+    },
+};
+
+/// Event time goes by the slowest of those that are not idle, or by the furthest if all are.
+pub(super) fn combine(marks: impl IntoIterator<Item = Mark>) -> Mark {
+    let (mut slowest, mut furthest, mut pace) = (None::<i64>, NO_TIME, Pace::Idle);
+    for mark in marks {
+        (furthest, pace) = (furthest.max(mark.time), pace.max(mark.pace));
+        if mark.pace != Pace::Idle {
+            slowest = Some(slowest.map_or(mark.time, |slowest| slowest.min(mark.time)));
+        }
+    }
+    Mark { time: slowest.unwrap_or(furthest), pace }
+}
+
+/// Stdio goes on after such an error, and repeats any other.
+fn is_about_one_line(error: &Error) -> bool {
+    error.to_string().starts_with("input line")
+}
+
+struct Head {
+    /// Its shard's event time, or its sender's, which is the order that inputs are merged in.
+    time: i64,
+    /// Absent if it is in the stash.
+    sequence: Option<Sequence>,
+    decoded: Decoded,
+}
+
+pub(super) struct Input {
+    tap: Tap,
+    origin: Arc<Origin>,
+    pub(super) shard: ShardId,
+    identity: String,
+    /// After the last message that has had its effect.
+    pub(super) cursor: Cursor,
+    unread: std::vec::IntoIter<Message>,
+    head: Option<Head>,
+    flow: Flow,
+    time: i64,
+    /// For a repartitioning, where each sending task stood at this point.
+    senders: Vec<Mark>,
+    stash: Option<Stash>,
+    opened: Instant,
+    heard: Instant,
+}
+
+impl Input {
+    pub(super) fn new(
+        tap: Tap,
+        origin: Arc<Origin>,
+        shard: ShardId,
+        identity: String,
+        cursor: Cursor,
+        place: Option<Place>,
+    ) -> Self {
+        let (time, mut senders) =
+            place.map_or((NO_TIME, Vec::new()), |place| (place.time, place.senders));
+        if let Nature::Link { senders: count, .. } = origin.nature {
+            senders.resize(count as usize, Mark::UNHEARD);
+        }
+        let (now, unread) = (Instant::now(), Vec::new().into_iter());
+        Self {
+            tap,
+            origin,
+            shard,
+            identity,
+            cursor,
+            unread,
+            head: None,
+            flow: Flow::Behind,
+            time,
+            senders,
+            stash: None,
+            opened: now,
+            heard: now,
+        }
+    }
+
+    /// For an input that is merged with others.
+    pub(super) fn restore_order(&mut self, cx: &Context) -> Result<()> {
+        self.stash = (self.senders.len() > 1).then(|| Stash::open(cx, &self.shard)).transpose()?;
+        Ok(())
+    }
+
+    pub(super) fn place(&self) -> Place {
+        Place {
+            position: checkpoint::encode(&self.identity, self.cursor),
+            time: self.time,
+            senders: self.senders.clone(),
+        }
+    }
+
+    pub(super) fn is_pipe(&self) -> bool {
+        self.origin.is_pipe()
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.head.is_some() || self.flow == Flow::Behind
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.head.is_none()
+            && matches!(self.flow, Flow::Ended { .. })
+            && self.stash.as_ref().and_then(Stash::earliest).is_none()
+    }
+
+    pub(super) fn is_at_until(&self) -> bool {
+        self.tap.ends_at(&self.shard, self.cursor)
+    }
+
+    pub(super) fn next_time(&self) -> Option<i64> {
+        self.head.as_ref().map(|head| head.time)
+    }
+
+    /// No sender that has a backlog will send anything before this time.
+    fn promised(&self) -> i64 {
+        let behind = self.senders.iter().filter(|sender| {
+            sender.pace == Pace::Behind && !matches!(self.flow, Flow::Ended { .. })
+        });
+        behind.map(|sender| sender.time).min().unwrap_or(i64::MAX)
+    }
+
+    /// Whether it has no record yet, but may soon have one that should come before `time`.
+    pub(super) fn may_precede(&self, time: i64) -> bool {
+        self.head.is_none() && (self.flow == Flow::Behind || self.promised() <= time)
+    }
+
+    #[inline]
+    pub(super) fn mark(&self, run: &Run, now: Instant) -> Mark {
+        let has_waited = |since| now.saturating_duration_since(since) >= run.application.idle;
+        let own = match self.flow {
+            _ if self.is_behind() => Pace::Behind,
+            Flow::Ended { .. } if self.is_pipe() => Pace::Idle,
+            Flow::Ended { has_more: true } => Pace::CaughtUp,
+            _ if has_waited(self.heard) => Pace::Idle,
+            _ => Pace::CaughtUp,
+        };
+        if self.senders.is_empty() {
+            return Mark { time: self.time, pace: own };
+        }
+        // A sender that was idle before a crash is given time to say that it no longer is.
+        let least = if has_waited(self.opened) { Pace::Idle } else { Pace::CaughtUp };
+        let senders = combine(
+            self.senders.iter().map(|sender| Mark { pace: sender.pace.max(least), ..*sender }),
+        );
+        let pace = if own == Pace::Behind || matches!(self.flow, Flow::Ended { .. }) {
+            own
+        } else {
+            senders.pace
+        };
+        Mark {
+            time: self
+                .stash
+                .as_ref()
+                .and_then(Stash::earliest)
+                .map_or(senders.time, |stashed| stashed.min(senders.time)),
+            pace,
+        }
+    }
+
+    /// Looks for the next record. After an error, all that came before it can still be committed.
+    #[inline]
+    pub(super) fn fill(&mut self, run: &Run, cx: &mut Context) -> Result<()> {
+        while self.head.is_none() && !cx.is_full() {
+            if let Some(stash) = &self.stash
+                && let Some(time) = stash.earliest().filter(|&time| time < self.promised())
+                && let Some(message) = stash.peek(cx, &self.shard)?
+            {
+                self.head =
+                    Some(Head { time, sequence: None, decoded: self.decode(run, &message)? });
+            } else if let Some(message) = self.unread.next() {
+                if self.senders.is_empty() {
+                    self.take_message(run, cx, &message)?
+                } else {
+                    self.take_envelope(run, cx, &message)?
+                }
+            } else {
+                match self.tap.next() {
+                    Ok(item) => self.take_item(run, cx, item)?,
+                    Err(flow) if std::mem::replace(&mut self.flow, flow) == flow => break,
+                    Err(_) => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_item(&mut self, run: &Run, cx: &mut Context, item: Item) -> Result<()> {
+        self.flow = Flow::Behind;
+        match item {
+            Item::Messages(messages) => {
+                (self.unread, self.heard) = (messages.into_iter(), Instant::now())
+            }
+            Item::Jump(to) => self.cursor = to,
+            Item::Error(error) if error.kind() == ErrorKind::DataLoss => {
+                tracing::error!("{error}");
+                run.loss.lock().get_or_insert(error.context("messages were lost on the way"));
+            }
+            Item::Error(error)
+                if run.application.on_failure == OnFailure::Skip && is_about_one_line(&error) =>
+            {
+                tracing::warn!("this is skipped: {error}");
+                cx.summary.skipped += 1;
+            }
+            Item::Error(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn decode(&self, run: &Run, message: &Message) -> Result<Decoded> {
+        let Origin { subscription, nodes, .. } = &*self.origin;
+        let place = subscription.streams.iter().position(|stream| stream == message.stream());
+        run.program.inlets[&nodes[place.unwrap_or(0)]](message)
+    }
+
+    fn take_message(&mut self, run: &Run, cx: &mut Context, message: &Message) -> Result<()> {
+        match self.decode(run, message) {
+            Ok(decoded) => {
+                self.time = self.time.max(decoded.time.unwrap_or(NO_TIME));
+                self.head =
+                    Some(Head { time: self.time, sequence: Some(message.sequence()), decoded });
+            }
+            Err(error) => {
+                self.give_up(run, cx, message, error)?;
+                self.cursor = self.cursor.past(message.sequence());
+            }
+        }
+        Ok(())
+    }
+
+    fn give_up(&self, run: &Run, cx: &mut Context, message: &Message, error: Error) -> Result<()> {
+        match run.application.on_failure {
+            OnFailure::Skip if !error.is_retryable() => {
+                tracing::warn!("this is skipped: {error}");
+                cx.summary.skipped += 1;
+            }
+            OnFailure::DeadLetter(_) if !error.is_retryable() => {
+                tracing::warn!("this goes to the dead-letter stream: {error}");
+                cx.write(
+                    DEAD_LETTERS,
+                    dead_letter(message, &self.origin.streamer.server(), 1, &error),
+                );
+                cx.summary.dead_lettered += 1;
+            }
+            _ => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: &Message) -> Result<()> {
+        match Envelope::open(message)?.0 {
+            Envelope::End => {}
+            Envelope::Mark(sender, mark) => self.hear(sender, mark.time, |_| mark.pace),
+            Envelope::Record(sender, time, ..) => {
+                self.hear(sender, time, |pace| pace.max(Pace::CaughtUp));
+                match &mut self.stash {
+                    Some(stash) => stash.push(cx, time, message)?,
+                    None => {
+                        self.head = Some(Head {
+                            time,
+                            sequence: Some(message.sequence()),
+                            decoded: self.decode(run, message)?,
+                        });
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        self.cursor = self.cursor.past(message.sequence());
+        Ok(())
+    }
+
+    fn hear(&mut self, sender: u32, time: i64, pace: impl FnOnce(Pace) -> Pace) {
+        if let Some(known) = self.senders.get_mut(sender as usize) {
+            *known = Mark { time: known.time.max(time), pace: pace(known.pace) };
+        }
+    }
+
+    /// Runs the operators on the next record.
+    #[inline]
+    pub(super) fn deliver(&mut self, cx: &mut Context) -> Result<()> {
+        let Some(Head { time, sequence, decoded }) = self.head.take() else { return Ok(()) };
+        (decoded.deliver)(cx, time)?;
+        cx.summary.processed += u64::from(self.senders.is_empty());
+        match (sequence, &mut self.stash) {
+            (Some(sequence), _) => self.cursor = self.cursor.past(sequence),
+            (None, Some(stash)) => stash.pop(cx)?,
+            (None, None) => {}
+        }
+        Ok(())
+    }
+}

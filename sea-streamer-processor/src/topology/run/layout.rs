@@ -1,0 +1,315 @@
+//! Divides a topology into stages and tasks.
+
+use std::collections::{BTreeSet, HashMap};
+
+use sea_streamer_socket::SeaStreamer;
+use sea_streamer_types::{
+    ErrorKind, Mode, Position, Producer, ProducerOptions, Result, ShardId, StreamName,
+    StreamOptions, Streamer, backend::Subscription,
+};
+
+use super::{
+    Application,
+    connections::{Connected, Connections, Home},
+};
+use crate::{
+    topology::graph::{Graph, NodeId, SourceKind},
+    wrong,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Nature {
+    Log,
+    Stdin,
+    File,
+    /// A repartitioning, with the stage that writes it and that stage's number of tasks.
+    Link {
+        from: usize,
+        senders: u32,
+    },
+}
+
+/// A stream that a stage reads.
+#[derive(Clone)]
+pub(super) struct Origin {
+    pub(super) streamer: SeaStreamer,
+    pub(super) stream: StreamName,
+    pub(super) shards: u32,
+    pub(super) nature: Nature,
+    /// Its group is the one whose positions follow the checkpoints.
+    pub(super) subscription: Subscription,
+    /// The node for each of the subscription's streams. Only stdin has several.
+    pub(super) nodes: Vec<NodeId>,
+}
+
+impl Origin {
+    pub(super) fn is_pipe(&self) -> bool {
+        matches!(self.nature, Nature::Stdin | Nature::File)
+    }
+
+    pub(super) fn shard(&self, index: u32) -> ShardId {
+        ShardId::new(&self.stream, index)
+    }
+}
+
+pub(super) struct StagePlan {
+    pub(super) origins: Vec<Origin>,
+    /// The origin that names the tasks, and whose group shares them out.
+    pub(super) lead: usize,
+    /// With just one, that reads all shards.
+    pub(super) tasks: u32,
+    /// The repartitionings that it writes, each with its number of shards.
+    pub(super) links: Vec<(NodeId, u32)>,
+    /// Names and labels.
+    pub(super) stores: Vec<(String, String)>,
+    pub(super) is_global: bool,
+    pub(super) is_shared: bool,
+}
+
+pub(super) const GLOBAL_TASK: &str = "global";
+
+impl StagePlan {
+    pub(super) fn task_name(&self, index: u32) -> String {
+        if self.is_global {
+            GLOBAL_TASK.into()
+        } else {
+            crate::checkpoint::task_name(&self.origins[self.lead].shard(index))
+        }
+    }
+
+    /// The shards of `origin` that a task reads.
+    pub(super) fn shards_of(&self, task: u32, origin: &Origin) -> std::ops::Range<u32> {
+        if self.tasks == 1 { 0..origin.shards } else { task..task + 1 }
+    }
+}
+
+pub(super) struct Destination {
+    pub(super) stream: StreamName,
+    /// Absent if the state's transactions write it.
+    pub(super) producer: Option<Producer>,
+}
+
+pub(super) struct Layout {
+    pub(super) home: Option<Home>,
+    pub(super) stages: Vec<StagePlan>,
+    pub(super) destinations: HashMap<NodeId, Destination>,
+    pub(super) outputs: usize,
+    /// Whether the end of the sources closes all windows.
+    pub(super) finishes: bool,
+}
+
+impl Layout {
+    pub(super) async fn make(graph: &Graph, application: &mut Application) -> Result<Self> {
+        let Connections { mut sources, outputs, home } =
+            Connections::make(graph, application).await?;
+        sources.sort_by_key(|source| source.kind);
+        let mut counted = Vec::new();
+        for source in &sources {
+            counted.push((source, source.shard_count().await?));
+        }
+        let (globals, streams): (Vec<_>, Vec<_>) =
+            counted.into_iter().partition(|(source, _)| source.is_global());
+        let has_pipe = streams.iter().any(|(source, _)| source.is_pipe());
+        let finishes = application.finish || has_pipe;
+        let mut layout = Self {
+            home,
+            stages: Vec::new(),
+            destinations: HashMap::new(),
+            outputs: outputs.len(),
+            finishes,
+        };
+        for (node, streamer, is_at_home) in outputs {
+            // This also finds a bad name or shard count before any input is taken.
+            let producer = streamer.url_producer(ProducerOptions::new()).await?;
+            let destination = Destination {
+                stream: streamer.url_stream()?,
+                producer: (!is_at_home).then_some(producer),
+            };
+            layout.destinations.insert(node, destination);
+        }
+
+        let firsts = graph.stages();
+        let is_global =
+            |node: NodeId| globals.iter().any(|(source, _)| firsts[source.node] == firsts[node]);
+        let is_shared = layout.home.is_some()
+            && !has_pipe
+            && streams.iter().all(|(source, _)| source.subscription.mode == Mode::Balanced);
+        // One task needs no repartitioning.
+        if layout.home.is_none() || has_pipe || streams.iter().all(|(_, shards)| *shards == 1) {
+            layout.stages.push(stage(graph, |node| !is_global(node), &streams, 1));
+        } else {
+            layout.divide(graph, &streams, is_global)?;
+        }
+        for (number, stage) in layout.stages.iter_mut().enumerate() {
+            stage.is_shared = is_shared;
+            for (place, origin) in stage.origins.iter_mut().enumerate() {
+                let subscription = &mut origin.subscription;
+                subscription.member = format!("{}-{number}", subscription.member);
+                if matches!(origin.nature, Nature::Link { .. }) {
+                    subscription.group = origin.stream.to_string();
+                } else if place != stage.lead {
+                    subscription.group = format!("{}.{}", subscription.group, origin.stream);
+                }
+            }
+        }
+        if !globals.is_empty() {
+            layout
+                .stages
+                .push(StagePlan { is_global: true, ..stage(graph, is_global, &globals, 1) });
+        }
+        if let Some(home) = &layout.home {
+            home.streamer.backend().check_transaction(&home.streams).await?;
+        }
+        Ok(layout)
+    }
+
+    fn divide(
+        &mut self,
+        graph: &Graph,
+        sources: &[(&Connected, u32)],
+        is_global: impl Fn(NodeId) -> bool,
+    ) -> Result<()> {
+        let (Some(home), firsts) = (&mut self.home, graph.stages()) else { return Ok(()) };
+        let order: Vec<_> =
+            (0..firsts.len()).filter(|&node| firsts[node] == node && !is_global(node)).collect();
+        let widest = sources.iter().map(|(_, shards)| *shards).max().unwrap_or(1);
+        for &first in &order {
+            let own: Vec<_> = sources
+                .iter()
+                .filter(|(source, _)| firsts[source.node] == first)
+                .copied()
+                .collect();
+            if own.iter().map(|(_, shards)| shards).collect::<BTreeSet<_>>().len() > 1 {
+                let counts: Vec<_> = own
+                    .iter()
+                    .map(|(source, shards)| format!("{:?} has {shards}", source.stream))
+                    .collect();
+                return Err(wrong(format!(
+                    "streams that are joined or merged need the same number of shards, but {}; call repartition() on all but one",
+                    counts.join(" and ")
+                )));
+            }
+            self.stages.push(stage(
+                graph,
+                |node| firsts[node] == first,
+                &own,
+                own.first().map_or(widest, |(_, shards)| *shards),
+            ));
+        }
+        // A Redis cluster keeps a transaction to the slot of one hash tag.
+        let named = home
+            .streams
+            .iter()
+            .map(|(stream, _)| stream.clone())
+            .chain(home.streamer.url_streams().unwrap_or_default());
+        let tag = named
+            .filter_map(|stream| {
+                Some(format!("{{{}}}", stream.split_once('{')?.1.split_once('}')?.0))
+            })
+            .next()
+            .unwrap_or_default();
+        let stage_of = |node: NodeId| order.partition_point(|&first| first < firsts[node]);
+        for (node, name) in graph.links() {
+            let stream = StreamName::from(format!("{tag}{}.{name}.repartition", home.name));
+            home.streamer.backend().check_stream(&stream)?;
+            let (from, to) = (stage_of(graph.nodes[node].parents[0].node), stage_of(node));
+            let (senders, shards, mut subscription) =
+                (self.stages[from].tasks, self.stages[to].tasks, sources[0].0.subscription.clone());
+            (subscription.streams, subscription.from, subscription.until) =
+                (vec![stream.clone()], Position::Earliest, None);
+            home.streams.push((stream.clone(), Some(shards)));
+            self.destinations.insert(node, Destination { stream: stream.clone(), producer: None });
+            self.stages[from].links.push((node, shards));
+            let (streamer, nature) = (home.streamer.clone(), Nature::Link { from, senders });
+            self.stages[to].origins.push(Origin {
+                streamer,
+                stream,
+                shards,
+                nature,
+                subscription,
+                nodes: vec![node],
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = &Origin> {
+        self.stages
+            .iter()
+            .flat_map(|stage| &stage.origins)
+            .filter(|origin| matches!(origin.nature, Nature::Link { .. }))
+    }
+
+    pub(super) async fn create_links(&self) -> Result<()> {
+        for link in self.links() {
+            match link
+                .streamer
+                .create_stream(&link.stream, StreamOptions::new().with_shards(link.shards))
+                .await
+            {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn producers(&self) -> impl Iterator<Item = &Producer> {
+        self.destinations.values().filter_map(|destination| destination.producer.as_ref())
+    }
+}
+
+fn stage(
+    graph: &Graph,
+    has: impl Fn(NodeId) -> bool,
+    sources: &[(&Connected, u32)],
+    tasks: u32,
+) -> StagePlan {
+    let (mut origins, mut lead) = (Vec::<Origin>::new(), None);
+    for &(source, shards) in sources {
+        let nature = match (source.is_stdin(), source.is_pipe()) {
+            (true, _) => Nature::Stdin,
+            (_, true) => Nature::File,
+            _ => Nature::Log,
+        };
+        // Stdin's lines keep their order, whichever stream each is for.
+        if let Some(stdin) =
+            origins.iter_mut().find(|origin| nature == Nature::Stdin && origin.nature == nature)
+        {
+            let place = if source.kind == SourceKind::Stream && lead.is_none() {
+                0
+            } else {
+                stdin.nodes.len()
+            };
+            stdin.subscription.streams.insert(place, source.stream.clone());
+            stdin.nodes.insert(place, source.node);
+        } else {
+            let (streamer, stream, subscription) =
+                (source.streamer.clone(), source.stream.clone(), source.subscription.clone());
+            origins.push(Origin {
+                streamer,
+                stream,
+                shards,
+                nature,
+                subscription,
+                nodes: vec![source.node],
+            });
+        }
+        if source.kind == SourceKind::Stream {
+            lead = lead.or(origins.iter().position(|origin| origin.nodes.contains(&source.node)));
+        }
+    }
+    let nodes = graph.nodes.iter().enumerate().filter(|(id, _)| has(*id));
+    let stores = nodes
+        .filter_map(|(_, node)| Some((node.store.as_ref()?.name().to_owned(), node.label.clone())))
+        .collect();
+    StagePlan {
+        origins,
+        lead: lead.unwrap_or(0),
+        tasks,
+        links: Vec::new(),
+        stores,
+        is_global: false,
+        is_shared: false,
+    }
+}

@@ -1,0 +1,242 @@
+//! The part of a task that blocks: it merges the inputs, moves event time and runs the operators.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use sea_streamer_types::{Error, Record, Result, ShardId, Timestamp, backend::Cursor};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Run,
+    input::{Input, combine},
+    layout::{GLOBAL_TASK, StagePlan},
+    restore::{CHECKPOINT, Checkpoint},
+};
+use crate::{
+    Summary,
+    checkpoint::task_name,
+    topology::{
+        context::Context,
+        graph::NodeId,
+        link::{Envelope, Mark, Pace},
+        state::{Changes, Clock, Local, Rows, Snapshot},
+    },
+};
+
+/// How long a task with a backlog works between commits. One without commits at once.
+const COMMIT_EVERY: Duration = Duration::from_millis(500);
+/// Each announcement is a message to every shard of every repartitioning.
+const ANNOUNCE_EVERY: Duration = Duration::from_millis(200);
+const RECORDS_PER_CLOCK: u32 = 64;
+
+pub(super) enum Pause {
+    /// There is more to do at once.
+    Full,
+    /// More is on its way.
+    Waiting,
+    /// All that there is has been processed.
+    Dry,
+    Ended,
+    Stopped,
+    /// What came before the cause is good.
+    Failed(Error),
+}
+
+/// One commit.
+pub(super) struct Sealed {
+    pub(super) records: Vec<(NodeId, Record)>,
+    pub(super) changes: Changes,
+    pub(super) summary: Summary,
+}
+
+pub(super) struct Machine {
+    run: Arc<Run>,
+    stage: usize,
+    /// In the order of their origins.
+    inputs: Vec<Input>,
+    cx: Context,
+    stop: CancellationToken,
+    /// Absent if the state is thrown away.
+    pub(super) incarnation: Option<String>,
+    last_checkpoint: String,
+    sealed: Instant,
+    announced: Option<(Mark, Instant)>,
+    /// Last, so that the task's next life begins only when the inputs have gone.
+    pub(super) local: Local,
+}
+
+impl Machine {
+    pub(super) fn new(
+        run: Arc<Run>,
+        stage: usize,
+        inputs: Vec<Input>,
+        cx: Context,
+        stop: CancellationToken,
+        incarnation: Option<String>,
+        local: Local,
+    ) -> Self {
+        Self {
+            run,
+            stage,
+            inputs,
+            cx,
+            stop,
+            incarnation,
+            last_checkpoint: String::new(),
+            sealed: Instant::now(),
+            announced: None,
+            local,
+        }
+    }
+
+    fn plan(&self) -> &StagePlan {
+        &self.run.stages[self.stage].plan
+    }
+
+    /// Works until it has to wait or to commit. After an error the machine is of no more use.
+    pub(super) fn work(&mut self) -> Result<(Pause, Option<Sealed>)> {
+        self.cx.rows.committed = self.local.snapshot()?;
+        self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
+        self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
+        let is_first = self.last_checkpoint.is_empty();
+        if is_first && self.inputs.len() > 1 {
+            self.inputs.iter_mut().try_for_each(|input| input.restore_order(&self.cx))?;
+        }
+        let pause = self.process()?;
+        (self.cx.rows.committed, self.cx.globals) = (Snapshot::default(), None);
+        let may_wait =
+            matches!(pause, Pause::Waiting) && self.sealed.elapsed() < COMMIT_EVERY && !is_first;
+        let sealed = if may_wait { None } else { self.seal(&pause)? };
+        Ok((pause, sealed))
+    }
+
+    fn process(&mut self) -> Result<Pause> {
+        let (Self { run, inputs, cx, stop, sealed, .. }, now) = (self, Instant::now());
+        // Lines that were taken from a pipe cannot be read again, so they are finished first.
+        let is_stopping = |inputs: &[Input]| {
+            stop.is_cancelled() && inputs.iter().all(|input| !input.is_pipe() || input.has_ended())
+        };
+        if is_stopping(inputs) {
+            return Ok(Pause::Stopped);
+        }
+        if !cx.fire(&run.program, Clock::Wall, cx.wall_clock)? {
+            return Ok(Pause::Full);
+        }
+        for count in 1.. {
+            if let Err(error) = inputs.iter_mut().try_for_each(|input| input.fill(run, cx)) {
+                return Ok(Pause::Failed(error));
+            }
+            let time = combine(inputs.iter().map(|input| input.mark(run, now))).time;
+            let is_due = count % RECORDS_PER_CLOCK == 0 && sealed.elapsed() >= COMMIT_EVERY;
+            if !cx.advance(&run.program, time)? || cx.is_full() || is_due {
+                return Ok(Pause::Full);
+            }
+            let earliest = inputs
+                .iter()
+                .enumerate()
+                .filter_map(|(place, input)| Some((input.next_time()?, place)))
+                .min();
+            match earliest.filter(|&(time, _)| !inputs.iter().any(|input| input.may_precede(time)))
+            {
+                Some((_, place)) => inputs[place].deliver(cx)?,
+                None => break,
+            }
+        }
+        if is_stopping(inputs) {
+            return Ok(Pause::Stopped);
+        }
+        if !inputs.iter().all(Input::has_ended) {
+            return Ok(if inputs.iter().any(Input::is_behind) {
+                Pause::Waiting
+            } else {
+                Pause::Dry
+            });
+        }
+        cx.is_finishing = run.layout.finishes;
+        Ok(if cx.is_finishing && !cx.advance(&run.program, i64::MAX)? {
+            Pause::Full
+        } else {
+            Pause::Ended
+        })
+    }
+
+    /// `None` if nothing has happened since the last commit.
+    fn seal(&mut self, pause: &Pause) -> Result<Option<Sealed>> {
+        self.cx.release_held(&self.run.program)?;
+        self.announce(pause)?;
+        (self.cx.output_bytes, self.sealed) = (0, Instant::now());
+        let (records, mut changes) =
+            (std::mem::take(&mut self.cx.output), self.cx.rows.take_changes());
+        let checkpoint = serde_json::json!(Checkpoint {
+            version: 1,
+            incarnation: self.incarnation.clone().unwrap_or_default(),
+            time: self.cx.time,
+            serial: self.cx.serial,
+            inputs: self
+                .inputs
+                .iter()
+                .map(|input| (task_name(&input.shard), input.place()))
+                .collect(),
+        });
+        let is_same = std::mem::replace(&mut self.last_checkpoint, checkpoint.to_string())
+            == self.last_checkpoint;
+        if is_same
+            && records.is_empty()
+            && changes.is_empty()
+            && self.cx.summary == Summary::default()
+        {
+            return Ok(None);
+        }
+        changes.extend(
+            self.incarnation
+                .as_ref()
+                .map(|_| (CHECKPOINT, Some(self.last_checkpoint.clone().into()))),
+        );
+        Ok(Some(Sealed { records, changes, summary: std::mem::take(&mut self.cx.summary) }))
+    }
+
+    /// Tells the next stages how far event time has come, and whether to wait for more.
+    fn announce(&mut self, pause: &Pause) -> Result<()> {
+        let (now, is_last) =
+            (Instant::now(), matches!(pause, Pause::Ended | Pause::Stopped | Pause::Failed(_)));
+        let pace = if is_last {
+            Pace::Behind
+        } else {
+            combine(self.inputs.iter().map(|input| input.mark(&self.run, now))).pace
+        };
+        let mark = Mark { time: self.cx.time, pace };
+        // A record from an idle sender counts as its waking up.
+        self.announced.take_if(|(last, _)| last.pace == Pace::Idle && !self.cx.output.is_empty());
+        if self
+            .announced
+            .is_some_and(|(last, at)| last == mark || !is_last && now - at < ANNOUNCE_EVERY)
+        {
+            return Ok(());
+        }
+        self.announced = Some((mark, now));
+        for (node, shards) in self.plan().links.clone() {
+            for shard in 0..shards {
+                self.cx.write(node, Envelope::Mark(self.cx.shard, mark).record(shard)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Others take a position at its `until` to mean that the task has ended, so that is held back.
+    pub(super) fn positions(&self, has_ended: bool) -> impl Iterator<Item = (ShardId, Cursor)> {
+        let shown = self
+            .inputs
+            .iter()
+            .filter(move |input| !input.is_pipe() && (has_ended || !input.is_at_until()));
+        shown.map(|input| (input.shard.clone(), input.cursor.mirror(true)))
+    }
+
+    /// Whether it has read all that its sources had.
+    pub(super) fn is_loaded(&self) -> bool {
+        self.inputs
+            .iter()
+            .all(|input| if input.is_pipe() { input.has_ended() } else { !input.is_behind() })
+    }
+}

@@ -1,0 +1,120 @@
+//! What an application's state was written by. It is the one row of the task `topology`, as JSON.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use sea_streamer_socket::SeaStreamer;
+use sea_streamer_types::{Error, ErrorKind, Result, Streamer, Task, TaskOptions, backend::Backoff};
+use serde::{Deserialize, Serialize};
+
+use super::{layout::Layout, restore::from_json};
+use crate::{checkpoint::RESET_ADVICE, reset::clear_tables, wrong};
+
+const NAME: &str = "topology";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Manifest {
+    version: u32,
+    /// Each store and each stream that is read, and how its rows or positions are laid out.
+    parts: BTreeMap<String, String>,
+    tasks: Vec<String>,
+    repartitions: Vec<String>,
+    is_being_reset: bool,
+}
+
+impl Manifest {
+    fn of(layout: &Layout) -> Self {
+        let mut manifest = Self { version: 1, ..Self::default() };
+        for stage in layout.stages.iter().filter(|stage| !stage.is_global) {
+            let tasks =
+                format!("{} task(s) of {:?}", stage.tasks, stage.origins[stage.lead].stream);
+            for origin in &stage.origins {
+                manifest.parts.insert(
+                    format!("stream {:?}", origin.stream),
+                    format!("{} shard(s) read by {tasks}", origin.shards),
+                );
+            }
+            for (name, label) in &stage.stores {
+                manifest.parts.insert(format!("store {name:?}"), format!("{label}, in {tasks}"));
+            }
+            manifest.tasks.extend((0..stage.tasks).map(|index| stage.task_name(index)));
+        }
+        manifest.repartitions = layout.links().map(|link| link.stream.to_string()).collect();
+        manifest
+    }
+
+    async fn read(task: &mut Task) -> Result<Option<Self>> {
+        task.table().await?.get(NAME.as_bytes()).map(|row| from_json(row)).transpose()
+    }
+
+    async fn write(&self, task: &mut Task) -> Result<()> {
+        let mut transaction = task.begin();
+        transaction.put(NAME, serde_json::json!(self).to_string())?;
+        transaction.commit().await.map(drop)
+    }
+
+    /// Parts may be added, and begin empty.
+    fn conflict_with(&self, earlier: &Self) -> Option<String> {
+        let changed = earlier.parts.iter().find(|(part, was)| self.parts.get(*part) != Some(was));
+        let changed = changed.map(|(part, was)| {
+            format!(
+                "{part} was {was}, and is now {}",
+                self.parts.get(part).map_or("gone", String::as_str)
+            )
+        });
+        earlier.is_being_reset.then(|| "a reset of it was interrupted".to_owned()).or(changed)
+    }
+}
+
+/// Refuses a topology, or a number of shards, that would misread what is stored.
+pub(super) async fn check_and_record(layout: &Layout) -> Result<()> {
+    let Some(home) = &layout.home else { return Ok(()) };
+    let (ours, started, mut backoff) =
+        (Manifest::of(layout), tokio::time::Instant::now(), Backoff::new("recording the topology"));
+    let attempt = async || {
+        let mut task = home.streamer.open_task(&home.name, NAME, home.task_options()).await?;
+        let stored = Manifest::read(&mut task).await?;
+        if let Some(conflict) = stored.as_ref().and_then(|stored| ours.conflict_with(stored)) {
+            return Err(wrong(format!(
+                "the state of {:?} would be misread: {conflict}; {RESET_ADVICE}, or use another group",
+                home.name
+            )));
+        }
+        if stored.as_ref() == Some(&ours) { Ok(()) } else { ours.write(&mut task).await }
+    };
+    // Instances that start together fence each other.
+    let may_pass = |error: &Error| {
+        error.is_retryable()
+            || matches!(error.kind(), ErrorKind::Fenced | ErrorKind::OutcomeUnknown)
+    };
+    loop {
+        match attempt().await {
+            Err(error) if may_pass(&error) && started.elapsed() < PATIENCE => {
+                backoff.pause_after(&error).await
+            }
+            result => return result,
+        }
+    }
+}
+
+/// Deletes an application's state and repartitioning streams. Returns whether it had any.
+pub(crate) async fn reset(
+    server: &SeaStreamer,
+    application: &str,
+    options: &TaskOptions,
+) -> Result<bool> {
+    let mut task = server.open_task(application, NAME, options.clone()).await?;
+    let Some(mut manifest) = Manifest::read(&mut task).await? else { return Ok(false) };
+    manifest.is_being_reset = true;
+    manifest.write(&mut task).await?;
+    clear_tables(server, application, manifest.tasks, options).await?;
+    for stream in &manifest.repartitions {
+        match server.delete_stream(stream).await {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    let mut transaction = task.begin();
+    transaction.delete(NAME)?;
+    transaction.commit().await.map(|_| true)
+}

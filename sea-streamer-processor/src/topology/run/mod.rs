@@ -1,0 +1,182 @@
+//! Runs a topology on real backends.
+//!
+//! A stage is the part of a topology between repartitionings, and has a task for each shard. A feed
+//! reads one stream for all of a stage's tasks on this instance. A task's machine merges its inputs and
+//! runs the operators off the async runtime, and the task commits what that yields.
+
+mod application;
+mod connections;
+mod feed;
+mod input;
+mod layout;
+mod machine;
+mod manifest;
+mod reading;
+mod restore;
+mod stage;
+mod stash;
+mod task;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+pub use application::Application;
+use layout::Layout;
+pub(crate) use manifest::reset;
+use parking_lot::Mutex;
+use sea_streamer_types::{Error, ErrorKind, Result, backend::off_runtime};
+use stage::Stage;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::{program::Program, query::Holdings, state::Disk};
+use crate::{Summary, stop::Stop};
+
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What all tasks of one run share.
+struct Run {
+    application: Application,
+    layout: Layout,
+    program: Program,
+    disk: Arc<Disk>,
+    stages: Vec<Stage>,
+    stop: CancellationToken,
+    globals_loaded: CancellationToken,
+    summary: Mutex<Summary>,
+    failure: Mutex<Option<Error>>,
+    loss: Mutex<Option<Error>>,
+}
+
+impl Run {
+    /// Stops the application. The first failure is the one that is reported.
+    fn fail(&self, error: Error) {
+        self.failure.lock().get_or_insert(error);
+        self.stop.cancel();
+    }
+
+    async fn prepare(mut application: Application) -> Result<Self> {
+        let graph = application.topology.checked()?;
+        let mut layout = Layout::make(&graph, &mut application).await?;
+        manifest::check_and_record(&layout).await?;
+        layout.create_links().await?;
+        let (directory, cache) = (
+            layout.home.as_ref().map(|home| application.directory(&home.name)),
+            application.state_cache,
+        );
+        let disk = off_runtime(move || match directory {
+            Some(directory) => Disk::in_directory(&directory, cache),
+            None => Disk::temporary(cache),
+        });
+        let destinations = layout
+            .destinations
+            .iter()
+            .map(|(node, destination)| (*node, destination.stream.clone()));
+        Ok(Self {
+            program: Program::wire(&graph, destinations.collect()),
+            disk: disk.await?,
+            stages: std::mem::take(&mut layout.stages).into_iter().map(Stage::new).collect(),
+            application,
+            layout,
+            stop: CancellationToken::new(),
+            globals_loaded: CancellationToken::new(),
+            summary: Mutex::default(),
+            failure: Mutex::default(),
+            loss: Mutex::default(),
+        })
+    }
+
+    fn holdings(&self) -> Holdings {
+        let mut stores = HashMap::new();
+        for plan in self.stages.iter().map(|stage| &stage.plan) {
+            let tasks: Vec<_> = (0..plan.tasks).map(|index| plan.task_name(index)).collect();
+            stores.extend(plan.stores.iter().map(|(name, _)| (name.clone(), tasks.clone())));
+        }
+        Holdings { disk: self.disk.clone(), stores, tasks: Default::default() }
+    }
+
+    async fn serve(self: &Arc<Self>, mut requests: Stop) -> Result<()> {
+        let (mut helpers, mut stages) = (JoinSet::new(), JoinSet::new());
+        // All consumers of stdin must exist before any of them receives.
+        let mut readings = Vec::new();
+        for stage in &self.stages {
+            for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
+                readings.push(reading::open(self.clone(), origin.clone(), feed.clone()).await?);
+            }
+        }
+        readings.into_iter().for_each(|reading| _ = helpers.spawn(reading));
+        for (number, stage) in self.stages.iter().enumerate() {
+            let set = if stage.plan.is_global { &mut helpers } else { &mut stages };
+            set.spawn(stage::serve(self.clone(), number));
+        }
+        if !self.stages.iter().any(|stage| stage.plan.is_global) {
+            self.globals_loaded.cancel();
+        }
+
+        let overdue = async {
+            self.stop.cancelled().await;
+            tokio::time::sleep(DRAIN_TIMEOUT).await;
+        };
+        let (mut overdue, mut was_asked) = (std::pin::pin!(overdue), false);
+        let is_drained = loop {
+            let ended = tokio::select! {
+                Some(ended) = helpers.join_next() => ended,
+                ended = stages.join_next() => match ended {
+                    Some(ended) => ended,
+                    None => break true,
+                },
+                () = requests.requested() => match std::mem::replace(&mut was_asked, true) {
+                    false => Ok(Ok(self.stop.cancel())),
+                    true => break false,
+                },
+                () = &mut overdue => break false,
+            };
+            if let Err(error) =
+                ended.unwrap_or_else(|_| Err(Error::new(ErrorKind::Backend, "a backend panicked")))
+            {
+                self.fail(error);
+            }
+        };
+        tokio::join!(helpers.shutdown(), stages.shutdown());
+        let late = || {
+            Error::new(
+                ErrorKind::OutcomeUnknown,
+                "stopped before the last commits, because draining took too long or was interrupted",
+            )
+        };
+        is_drained.then_some(()).ok_or_else(late)
+    }
+}
+
+/// Takes the state away from its readers however the run ends.
+struct Withdraw(super::StateReader);
+
+impl Drop for Withdraw {
+    fn drop(&mut self) {
+        let holdings = self.0.0.lock().take();
+        drop(holdings);
+    }
+}
+
+async fn run(application: Application) -> Result<Summary> {
+    let shutdown = application.shutdown.clone();
+    let Some(prepared) =
+        shutdown.clone().unwrap_or_default().run_until_cancelled(Run::prepare(application)).await
+    else {
+        return Ok(Summary::default());
+    };
+    let run = Arc::new(prepared?);
+    *run.application.reader.0.lock() = Some(run.holdings());
+    let shown = Withdraw(run.application.reader.clone());
+    let served = run.serve(Stop::new(shutdown)?).await;
+    drop(shown);
+
+    let (summary, loss) = (*run.summary.lock(), run.loss.lock().take());
+    // As with `| head`, the only reader has had all that it wanted.
+    let is_harmless =
+        |error: &Error| error.kind() == ErrorKind::BrokenPipe && run.layout.outputs == 1;
+    let failure = run.failure.lock().take().filter(|error| !is_harmless(error));
+    run.layout.producers().for_each(|producer| _ = producer.clear_failure());
+    let closed =
+        off_runtime(move || if run.layout.home.is_some() { run.disk.sync() } else { Ok(()) }).await;
+    failure.or(loss).map_or(served.and(closed), Err).map(|()| summary)
+}

@@ -1,0 +1,205 @@
+//! Fills a feed, and keeps it told of how much is left to read.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::{BoxFuture, try_join_all};
+use sea_streamer_types::{
+    Consumer, ConsumerOptions, Position, ProducerOptions, Result, ShardId, Streamer, Until,
+    backend::{Backoff, Cursor, Reader, persist},
+};
+use tokio::time::timeout;
+
+use super::{
+    Run,
+    feed::{Feed, Item},
+    layout::{Nature, Origin},
+};
+use crate::{checkpoint::RESET_ADVICE, topology::link::Envelope, wrong};
+
+/// Leaving a shard out costs Kafka what it had fetched, so a full feed is first given time to drain.
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const LOOKS_PER_SHARD_COUNT: u32 = 10;
+/// Stdin counts as caught up when it has been silent for this long.
+const QUIET: Duration = Duration::from_millis(500);
+
+pub(super) fn start_of_pipe() -> Cursor {
+    Cursor::new(0.into(), None)
+}
+
+/// Returns the work, which goes on until it is dropped or fails.
+pub(super) async fn open(
+    run: Arc<Run>,
+    origin: Origin,
+    feed: Arc<Feed>,
+) -> Result<BoxFuture<'static, Result<()>>> {
+    if origin.is_pipe() {
+        let streams: Vec<_> =
+            origin.subscription.streams.iter().map(|stream| stream.as_str()).collect();
+        let options = ConsumerOptions::new().from(origin.subscription.from).prefetch(1 << 20);
+        let consumer = origin
+            .streamer
+            .consumer(
+                &streams,
+                origin.subscription.until.into_iter().fold(options, ConsumerOptions::until),
+            )
+            .await?;
+        return Ok(Box::pin(async move { read_pipe(&run, consumer, &feed, origin.nature).await }));
+    }
+    let (backend, shards) = (
+        origin.streamer.backend(),
+        ShardId::all(&origin.stream, origin.shards).collect::<Vec<_>>(),
+    );
+    backend.shard_counts(std::slice::from_ref(&origin.stream), Some(origin.shards)).await?;
+    match origin.subscription.until {
+        Some(Until::Time(time)) => {
+            feed.finish_at(backend.locate(&shards, Position::Time(time)).await?)
+        }
+        Some(_) => feed.finish_at(backend.locate(&shards, Position::Latest).await?),
+        None => {}
+    }
+    let reader = backend.reader(&origin.subscription).await?;
+    Ok(Box::pin(async move {
+        tokio::try_join!(
+            read_log(reader, &feed),
+            watch_ends(&origin, &feed),
+            end_link(&run, &origin, &feed)
+        )
+        .map(drop)
+    }))
+}
+
+async fn read_log(mut reader: Box<dyn Reader>, feed: &Feed) -> Result<()> {
+    let (mut backoff, mut is_choosy) = (Backoff::new("reading"), false);
+    loop {
+        if !is_choosy {
+            _ = timeout(WAIT_FOR_ROOM, room(feed)).await;
+        }
+        let redirected = feed.redirect.notified();
+        let (ids, wants) = {
+            let mut state = feed.state.lock();
+            is_choosy = state.is_full();
+            state.wants()
+        };
+        if wants.is_empty() {
+            feed.demand.notified().await;
+            continue;
+        }
+        let read = tokio::select! {
+            biased;
+            () = redirected => continue,
+            read = reader.read(&wants) => read,
+        };
+        match read {
+            Ok(fetched) => {
+                backoff.succeeded();
+                feed.state.lock().accept(&ids, fetched);
+                tokio::task::consume_budget().await;
+            }
+            Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+async fn room(feed: &Feed) {
+    while feed.state.lock().is_full() {
+        feed.demand.notified().await;
+    }
+}
+
+async fn watch_ends(origin: &Origin, feed: &Feed) -> Result<()> {
+    let backend = origin.streamer.backend();
+    for look in 1_u32.. {
+        _ = timeout(LOOK_EVERY, feed.curiosity.notified()).await;
+        let taps: Vec<_> = feed
+            .state
+            .lock()
+            .queues
+            .iter()
+            .map(|(id, queue)| (*id, queue.shard.clone(), queue.fetched))
+            .collect();
+        let shards: Vec<_> = taps.iter().map(|(_, shard, _)| shard.clone()).collect();
+        if shards.is_empty() {
+            continue;
+        }
+        if look % LOOKS_PER_SHARD_COUNT == 0
+            && let Ok([Some(count)]) = backend
+                .shard_counts(std::slice::from_ref(&origin.stream), Some(origin.shards))
+                .await
+                .as_deref()
+            && *count != origin.shards
+        {
+            let message = format!(
+                "the stream now has {count} shards in place of {}, which moves its keys; {RESET_ADVICE}",
+                origin.shards
+            );
+            return Err(wrong(message).with_stream(&origin.stream));
+        }
+        // The reader reports whatever keeps this from working.
+        let Ok(ends) = backend.locate(&shards, Position::Latest).await else { continue };
+        let mut state = feed.state.lock();
+        for ((id, _, fetched), end) in taps.into_iter().zip(ends) {
+            let Some(queue) = state.queues.get_mut(&id).filter(|queue| queue.end != Some(end))
+            else {
+                continue;
+            };
+            queue.end = Some(end);
+            queue.wake.notify_one();
+            // The read that is under way may be waiting for a message where there is only a gap.
+            if queue.fetched == fetched && fetched.next < end.next {
+                feed.steer();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// When the stage that writes a repartitioning is done, a last message in each shard marks where reading
+/// finishes. The shard's end would not do: a dead instance's open transaction can hold that back.
+async fn end_link(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
+    let Nature::Link { from, .. } = origin.nature else { return Ok(()) };
+    run.stages[from].done.cancelled().await;
+    let producer = persist("ending a repartitioning", Duration::MAX, || {
+        origin.streamer.producer(&origin.stream, ProducerOptions::new())
+    })
+    .await?;
+    let mark = async |shard| loop {
+        if let Some(sequence) = producer.send(Envelope::End.record(shard)?).await?.await?.sequence()
+        {
+            return Result::Ok(Cursor::new(sequence.successor(), None));
+        }
+    };
+    feed.finish_at(try_join_all((0..origin.shards).map(mark)).await?);
+    Ok(())
+}
+
+async fn read_pipe(run: &Run, mut consumer: Consumer, feed: &Feed, nature: Nature) -> Result<()> {
+    let mut is_stopped = false;
+    loop {
+        while feed.state.lock().queues.is_empty() {
+            feed.demand.notified().await;
+        }
+        room(feed).await;
+        let (item, end) = tokio::select! {
+            biased;
+            () = run.stop.cancelled(), if !is_stopped => {
+                consumer.stop();
+                is_stopped = true;
+                continue;
+            }
+            batch = consumer.next_batch(2000, Duration::ZERO) => match batch {
+                Ok(Some(messages)) => (Some(Item::Messages(messages)), None),
+                Ok(None) => break,
+                Err(error) => (Some(Item::Error(error)), None),
+            },
+            () = tokio::time::sleep(QUIET), if nature == Nature::Stdin => (None, Some(start_of_pipe())),
+        };
+        if let Some(queue) = feed.state.lock().queues.values_mut().next() {
+            queue.end = end;
+            item.into_iter().for_each(|item| queue.push(item));
+        }
+    }
+    feed.finish_at(vec![start_of_pipe()]);
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! A task's checkpoint, and bringing the local copy of its rows up to it.
+
+use std::collections::BTreeMap;
+
+use sea_streamer_types::{Bytes, Error, ErrorKind, Result, Task, backend::off_runtime};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    checkpoint::{self, RESET_ADVICE},
+    topology::{
+        link::Mark,
+        state::{Changes, Local},
+    },
+    wrong,
+};
+
+/// It sorts after every other row, so it has the highest version of each commit.
+pub(super) const CHECKPOINT: Bytes = Bytes::from_static(b"\xffcheckpoint");
+/// Only on the local disk: the version that the copy has, and its incarnation.
+const STAMP: Bytes = Bytes::from_static(b"\xffstamp");
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Checkpoint {
+    pub(super) version: u32,
+    /// Tells this table from one that was reset, or is on another server.
+    pub(super) incarnation: String,
+    pub(super) time: i64,
+    pub(super) serial: u64,
+    /// By `STREAM/SHARD`.
+    pub(super) inputs: BTreeMap<String, Place>,
+}
+
+/// Where a task stands in one shard.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Place {
+    /// As a plain processor's checkpoint.
+    pub(super) position: String,
+    pub(super) time: i64,
+    pub(super) senders: Vec<Mark>,
+}
+
+/// Reads an object whose `version` is 1.
+pub(super) fn from_json<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
+    let value =
+        serde_json::from_slice::<serde_json::Value>(row).ok().filter(|value| value["version"] == 1);
+    let newer = || {
+        Error::new(
+            ErrorKind::Unsupported,
+            "the application's state has a newer format version; upgrade this program",
+        )
+    };
+    value.and_then(|value| serde_json::from_value(value).ok()).ok_or_else(newer)
+}
+
+pub(super) fn stamp(changes: &mut Changes, version: u64, incarnation: &str) {
+    changes.insert(STAMP, Some([&version.to_be_bytes(), incarnation.as_bytes()].concat().into()));
+}
+
+/// Returns the checkpoint, if the task has ever committed, and how many rows were read.
+pub(super) async fn restore(task: &mut Task, local: &Local) -> Result<(Option<Checkpoint>, u64)> {
+    let parse = |row: &[u8]| {
+        row.split_first_chunk().map(|(version, rest)| (u64::from_be_bytes(*version), rest.to_vec()))
+    };
+    let copy = local.clone();
+    let known = off_runtime(move || copy.snapshot()?.read(&STAMP, parse)).await?.flatten();
+    let (mut found, mut read) = (None, 0);
+    if let Some((version, incarnation)) = known
+        && version >= task.horizon().await?
+    {
+        // Starting at the copy's own checkpoint shows whether it is a copy of this table at all.
+        found = replay(task, local, version.saturating_sub(1), &mut read).await?;
+        found.take_if(|(checkpoint, _)| checkpoint.incarnation.as_bytes() != incarnation);
+    }
+    if found.is_none() {
+        let copy = local.clone();
+        off_runtime(move || copy.wipe()).await?;
+        found = replay(task, local, 0, &mut read).await?;
+    }
+    let Some((checkpoint, version)) = found else { return Ok((None, read)) };
+    let (copy, mut changes) = (local.clone(), Changes::new());
+    stamp(&mut changes, version, &checkpoint.incarnation);
+    off_runtime(move || copy.apply(&changes)).await.map(|()| (Some(checkpoint), read))
+}
+
+/// Copies the rows after `version`, and returns the last checkpoint among them with its version.
+async fn replay(
+    task: &mut Task,
+    local: &Local,
+    mut version: u64,
+    read: &mut u64,
+) -> Result<Option<(Checkpoint, u64)>> {
+    let (mut last, mut is_a_processors) = (None, false);
+    loop {
+        let page = task.rows_after(version).await?;
+        if page.is_empty() {
+            break;
+        }
+        *read += page.len() as u64;
+        let (copy, mut changes) = (local.clone(), Changes::new());
+        for row in page {
+            version = row.version;
+            if row.key == CHECKPOINT {
+                last = row
+                    .value
+                    .map(|value| from_json(&value).map(|checkpoint| (checkpoint, version)))
+                    .transpose()?;
+            } else if row.key == checkpoint::KEY {
+                is_a_processors = row.value.is_some();
+            } else {
+                changes.insert(row.key, row.value);
+            }
+        }
+        off_runtime(move || copy.apply(&changes)).await?;
+    }
+    match is_a_processors {
+        true => Err(wrong(format!(
+            "the group is that of a plain processor; {RESET_ADVICE}, or use another group"
+        ))),
+        false => Ok(last),
+    }
+}

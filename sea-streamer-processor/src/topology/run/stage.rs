@@ -1,0 +1,307 @@
+//! Runs those of a stage's tasks that its group gives to this instance.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use sea_streamer_types::{
+    Error, ErrorKind, Result, ShardId, Streamer,
+    backend::{Backoff, Change, Cursor, Membership},
+};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, MissedTickBehavior},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Run,
+    feed::Feed,
+    layout::{Nature, StagePlan},
+    task,
+};
+use crate::topology::query::Shown;
+
+const TICK: Duration = Duration::from_millis(250);
+const PUBLISH_EVERY: Duration = Duration::from_secs(1);
+const TRIM_EVERY: Duration = Duration::from_secs(10);
+
+pub(super) struct Stage {
+    pub(super) plan: StagePlan,
+    /// One for each origin.
+    pub(super) feeds: Vec<Arc<Feed>>,
+    /// Committed, and not yet shown as the groups' positions.
+    pub(super) positions: Mutex<BTreeMap<ShardId, Cursor>>,
+    /// The tasks that have reached their end here. They can still be queried.
+    pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
+    /// All tasks have reached their end, here or elsewhere.
+    pub(super) done: CancellationToken,
+}
+
+impl Stage {
+    pub(super) fn new(plan: StagePlan) -> Self {
+        let feeds = plan.origins.iter().map(|_| Arc::default()).collect();
+        Self {
+            plan,
+            feeds,
+            positions: Mutex::default(),
+            ended: Mutex::default(),
+            done: CancellationToken::new(),
+        }
+    }
+}
+
+struct Keeper {
+    run: Arc<Run>,
+    number: usize,
+    membership: Option<Box<dyn Membership>>,
+    owned: BTreeSet<u32>,
+    revoking: BTreeSet<u32>,
+    running: HashMap<u32, CancellationToken>,
+    tasks: JoinSet<(u32, Result<bool>)>,
+    /// Until then, positions at their end may be an earlier run's, and this one still has work there.
+    trusts_positions_at: Instant,
+    published: Instant,
+    /// How far the repartitionings have been read, and when they were last trimmed to that.
+    trimmable: (BTreeMap<ShardId, Cursor>, Instant),
+}
+
+pub(super) async fn serve(run: Arc<Run>, number: usize) -> Result<()> {
+    let plan = &run.stages[number].plan;
+    if !plan.is_global
+        && run.stop.run_until_cancelled(run.globals_loaded.cancelled()).await.is_none()
+    {
+        return Ok(());
+    }
+    let (lead, now) = (&plan.origins[plan.lead], Instant::now());
+    let mut keeper = Keeper {
+        run: run.clone(),
+        number,
+        membership: None,
+        owned: if plan.is_shared { BTreeSet::new() } else { (0..plan.tasks).collect() },
+        revoking: BTreeSet::new(),
+        running: HashMap::new(),
+        tasks: JoinSet::new(),
+        trusts_positions_at: now + lead.subscription.lease_or_default(),
+        published: now,
+        trimmable: (BTreeMap::new(), now),
+    };
+    if plan.is_shared {
+        let membership =
+            keeper.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
+        membership.offer(&ShardId::all(&lead.stream, plan.tasks).collect::<Vec<_>>()).await?;
+    }
+    let served = keeper.serve().await;
+    keeper.tasks.shutdown().await;
+    if let Some(membership) = &mut keeper.membership
+        && let Err(error) = membership.leave().await
+    {
+        tracing::warn!(
+            "could not leave the group, so its other members wait for the lease: {error}"
+        );
+    }
+    served
+}
+
+async fn next_change(membership: &mut Option<Box<dyn Membership>>) -> Result<Change> {
+    match membership {
+        Some(membership) => membership.changed().await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Keeper {
+    async fn serve(&mut self) -> Result<()> {
+        let (run, mut ticks, mut backoff) =
+            (self.run.clone(), tokio::time::interval(TICK), Backoff::new("storing positions"));
+        let stage = &run.stages[self.number];
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let unstarted = |index: &&u32| {
+                !self.running.contains_key(index)
+                    && !self.revoking.contains(index)
+                    && !stage.ended.lock().contains_key(index)
+            };
+            for index in self
+                .owned
+                .iter()
+                .filter(unstarted)
+                .filter(|_| !run.stop.is_cancelled())
+                .copied()
+                .collect::<Vec<_>>()
+            {
+                let stop = self.running.entry(index).or_insert(run.stop.child_token()).clone();
+                let task = task::serve(run.clone(), self.number, index, stop);
+                self.tasks.spawn(async move { (index, task.await) });
+            }
+            tokio::select! {
+                change = next_change(&mut self.membership) => self.follow(change?),
+                Some(joined) = self.tasks.join_next() => {
+                    let (index, ended) = joined.map_err(|_| Error::new(ErrorKind::Backend, "a backend panicked"))?;
+                    self.running.remove(&index);
+                    ended.err().into_iter().for_each(|error| run.fail(error));
+                }
+                _ = ticks.tick() => {}
+            }
+            match self.keep_up(stage).await {
+                Ok(true) => return Ok(()),
+                Ok(false) => backoff.succeeded(),
+                // The checkpoints have all that matters.
+                Err(error)
+                    if error.is_retryable()
+                        && run.stop.is_cancelled()
+                        && self.running.is_empty() =>
+                {
+                    return Ok(());
+                }
+                Err(error) if error.is_retryable() => backoff.failed(&error),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn follow(&mut self, change: Change) {
+        let indices =
+            |shards: Vec<ShardId>| shards.iter().map(ShardId::index).collect::<BTreeSet<_>>();
+        let (leaving, is_lost) = match change {
+            Change::Assigned(shards) => {
+                let tasks = self.run.stages[self.number].plan.tasks;
+                self.trusts_positions_at = Instant::now();
+                return self
+                    .owned
+                    .extend(indices(shards).into_iter().filter(|&index| index < tasks));
+            }
+            Change::Revoking(shards) => (indices(shards), false),
+            Change::Lost(shards) => (indices(shards), true),
+            _ => return,
+        };
+        leaving
+            .iter()
+            .filter_map(|index| self.running.get(index))
+            .for_each(CancellationToken::cancel);
+        if is_lost {
+            tracing::warn!(
+                "this instance lost {} task(s), because its lease ran out",
+                leaving.len()
+            );
+            self.owned.retain(|index| !leaving.contains(index));
+            self.revoking.retain(|index| !leaving.contains(index));
+        } else {
+            self.revoking.extend(leaving);
+        }
+    }
+
+    /// Returns whether there is nothing more to do.
+    async fn keep_up(&mut self, stage: &Stage) -> Result<bool> {
+        let stopped: Vec<_> = self
+            .revoking
+            .iter()
+            .filter(|index| !self.running.contains_key(index))
+            .copied()
+            .collect();
+        let is_at_rest = self.running.is_empty();
+        if is_at_rest || !stopped.is_empty() || self.published.elapsed() >= PUBLISH_EVERY {
+            let published = self.publish(stage).await;
+            if let Some(membership) = self.membership.as_mut().filter(|_| !stopped.is_empty()) {
+                let lead = &stage.plan.origins[stage.plan.lead];
+                membership
+                    .release(&stopped.iter().map(|&index| lead.shard(index)).collect::<Vec<_>>())
+                    .await?;
+                stopped
+                    .iter()
+                    .for_each(|index| _ = (self.owned.remove(index), self.revoking.remove(index)));
+            }
+            published?;
+        }
+        let is_over = is_at_rest && (self.run.stop.is_cancelled() || self.is_done(stage).await?);
+        if is_over || self.trimmable.1.elapsed() >= TRIM_EVERY {
+            self.trim().await;
+        }
+        if is_over && !self.run.stop.is_cancelled() {
+            stage.done.cancel();
+        }
+        Ok(is_over)
+    }
+
+    async fn publish(&mut self, stage: &Stage) -> Result<()> {
+        self.published = Instant::now();
+        for (place, origin) in stage.plan.origins.iter().enumerate() {
+            let mut moved: Vec<_> = stage
+                .positions
+                .lock()
+                .clone()
+                .into_iter()
+                .filter(|(shard, _)| *shard.stream() == origin.stream)
+                .collect();
+            match self.membership.as_mut().filter(|_| place == stage.plan.lead) {
+                _ if moved.is_empty() => continue,
+                Some(membership) => _ = membership.commit(&moved).await?,
+                None => {
+                    origin
+                        .streamer
+                        .backend()
+                        .store_positions(&origin.subscription.group, &moved)
+                        .await?
+                }
+            }
+            stage.positions.lock().retain(|shard, cursor| {
+                !moved.iter().any(|(done, at)| done == shard && at == cursor)
+            });
+            self.trimmable
+                .0
+                .extend(moved.drain(..).filter(|_| matches!(origin.nature, Nature::Link { .. })));
+        }
+        Ok(())
+    }
+
+    async fn trim(&mut self) {
+        let read: Vec<_> =
+            std::mem::replace(&mut self.trimmable, (BTreeMap::new(), Instant::now()))
+                .0
+                .into_iter()
+                .collect();
+        let Some(backend) = self
+            .run
+            .layout
+            .home
+            .as_ref()
+            .filter(|_| !read.is_empty())
+            .map(|home| home.streamer.backend())
+        else {
+            return;
+        };
+        if let Some(admin) = backend.admin()
+            && let Err(error) = admin.trim(&read).await
+        {
+            tracing::warn!("a repartitioning was not trimmed: {error}");
+        }
+    }
+
+    /// An instance finishes only when its whole group has.
+    async fn is_done(&mut self, stage: &Stage) -> Result<bool> {
+        let others: Vec<_> =
+            (0..stage.plan.tasks).filter(|index| !stage.ended.lock().contains_key(index)).collect();
+        if others.is_empty()
+            || others.iter().any(|index| self.owned.contains(index))
+            || Instant::now() < self.trusts_positions_at
+        {
+            return Ok(others.is_empty());
+        }
+        for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
+            let Some(untils) = feed.state.lock().untils.clone() else { return Ok(false) };
+            let shards: Vec<_> = others.iter().map(|&index| origin.shard(index)).collect();
+            let stored =
+                origin.streamer.backend().positions(&origin.subscription.group, &shards).await?;
+            let has_ended = |(&index, at): (&u32, Option<Cursor>)| {
+                at.is_some_and(|at| at.is_mirror && at.next >= untils[index as usize].next)
+            };
+            if !others.iter().zip(stored).all(has_ended) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,9 @@
+//! A task's rows: their keys, the changes that await a commit, and the copy on the local disk.
+
+mod disk;
+mod rows;
+mod store;
+
+pub(super) use disk::{Disk, Local, Snapshot};
+pub(super) use rows::{Changes, Rows};
+pub(super) use store::{Clock, Store, Tag, ordered, pack, read_ordered, split_key, unpack};

@@ -1,0 +1,135 @@
+use std::{collections::BTreeMap, ops::Bound};
+
+use sea_streamer_types::{Bytes, Result};
+
+use super::Snapshot;
+
+/// What a changed row costs beyond its bytes, up to the moment that it is sent.
+const OVERHEAD_BYTES: usize = 256;
+
+/// A deleted row has no value.
+pub(crate) type Changes = BTreeMap<Bytes, Option<Bytes>>;
+
+/// The committed rows, under the changes since.
+#[derive(Default)]
+pub(crate) struct Rows {
+    /// Held only while working, because the disk cannot reuse what a snapshot may see.
+    pub(crate) committed: Snapshot,
+    changes: Changes,
+    changed_bytes: usize,
+}
+
+impl Rows {
+    pub(crate) fn over(committed: Snapshot) -> Self {
+        Self { committed, ..Self::default() }
+    }
+
+    pub(crate) fn changed_bytes(&self) -> usize {
+        self.changed_bytes
+    }
+
+    pub(crate) fn take_changes(&mut self) -> Changes {
+        self.changed_bytes = 0;
+        std::mem::take(&mut self.changes)
+    }
+
+    pub(crate) fn read<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+        match self.changes.get(key) {
+            Some(value) => Ok(value.as_deref().map(read)),
+            None => self.committed.read(key, read),
+        }
+    }
+
+    pub(crate) fn put(&mut self, key: &[u8], value: Bytes) {
+        self.change(key, Some(value));
+    }
+
+    /// A row that comes and goes between two commits leaves no trace.
+    pub(crate) fn delete(&mut self, key: &[u8]) -> Result<()> {
+        if self.committed.read(key, |_| ())?.is_some() {
+            self.change(key, None);
+        } else if let Some(value) = self.changes.remove(key) {
+            self.changed_bytes -= OVERHEAD_BYTES + key.len() + value.map_or(0, |value| value.len());
+        }
+        Ok(())
+    }
+
+    fn change(&mut self, key: &[u8], value: Option<Bytes>) {
+        self.changed_bytes += value.as_ref().map_or(0, Bytes::len);
+        match self.changes.get_mut(key) {
+            Some(slot) => {
+                self.changed_bytes -= std::mem::replace(slot, value).map_or(0, |old| old.len())
+            }
+            None => {
+                self.changed_bytes += OVERHEAD_BYTES + key.len();
+                self.changes.insert(Bytes::copy_from_slice(key), value);
+            }
+        }
+    }
+
+    /// Up to `limit` rows from `start` to before `end`, in order.
+    pub(crate) fn scan(
+        &self,
+        start: &[u8],
+        end: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Bytes, Bytes)>> {
+        let mut rows = Vec::new();
+        if start >= end {
+            return Ok(rows);
+        }
+        let mut changes = self
+            .changes
+            .range::<[u8], _>((Bound::Included(start), Bound::Excluded(end)))
+            .peekable();
+        let live = |(key, value): (&Bytes, &Option<Bytes>)| Some((key.clone(), value.clone()?));
+        self.committed.scan(start, end, |key, value| {
+            let mut is_replaced = false;
+            while rows.len() < limit
+                && let Some(change) = changes.next_if(|(changed, _)| &changed[..] <= key)
+            {
+                is_replaced = change.0 == key;
+                rows.extend(live(change));
+            }
+            if !is_replaced && rows.len() < limit {
+                rows.push((Bytes::copy_from_slice(key), Bytes::copy_from_slice(value)));
+            }
+            rows.len() < limit
+        })?;
+        rows.extend(changes.filter_map(live).take(limit - rows.len()));
+        Ok(rows)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, option, prelude::*};
+
+    use super::{super::Disk, *};
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(32))]
+        #[test]
+        fn behaves_as_one_map_across_commits(
+            commits in vec(vec((0u8..12, option::of(any::<u8>()), 0u8..12, 0usize..6), 0..20), 1..5)
+        ) {
+            let local = futures::executor::block_on(Disk::temporary(1 << 20).unwrap().claim("task"));
+            let mut model = BTreeMap::new();
+            for steps in commits {
+                let mut rows = Rows::over(local.snapshot().unwrap());
+                for (key, value, other, limit) in steps {
+                    match value {
+                        Some(value) => (rows.put(&[key], vec![value].into()), model.insert(key, value)),
+                        None => (rows.delete(&[key]).unwrap(), model.remove(&key)),
+                    };
+                    prop_assert_eq!(rows.read(&[other], |row| row[0]).unwrap(), model.get(&other).copied());
+                    let found = rows.scan(&[other], &[10], limit).unwrap();
+                    let expected = model.iter().filter(|(key, _)| (other..10).contains(key)).take(limit);
+                    prop_assert!(found.iter().map(|(key, value)| (&key[0], &value[0])).eq(expected));
+                }
+                prop_assert_eq!(rows.changed_bytes() == 0, rows.changes.is_empty());
+                local.apply(&rows.take_changes()).unwrap();
+            }
+        }
+    }
+}

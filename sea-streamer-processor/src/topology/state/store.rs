@@ -1,0 +1,147 @@
+//! How rows are spelt.
+//!
+//! A key is the store's name, a zero byte, a tag, and what the tag says. Times are big-endian with
+//! the sign flipped, so that they sort. A value is a time and then MessagePack.
+
+use std::sync::Arc;
+
+use sea_streamer_types::{Bytes, Error, ErrorKind, Result};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::Rows;
+use crate::{checkpoint::RESET_ADVICE, topology::Window};
+
+/// Rows that have a key's length in four bytes, the key, a time, and eight more bytes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Tag {
+    /// The time is its start, and its end follows.
+    Window = b'w' as isize,
+    /// A record of a sliding window or of a join's left side. Its serial number follows.
+    Left = b'l' as isize,
+    Right = b'r' as isize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Clock {
+    Event,
+    Wall,
+}
+
+pub(crate) fn ordered(time: i64) -> [u8; 8] {
+    (time ^ i64::MIN).to_be_bytes()
+}
+
+pub(crate) fn read_ordered(bytes: &[u8]) -> i64 {
+    i64::from_be_bytes(bytes.first_chunk().copied().unwrap_or_default()) ^ i64::MIN
+}
+
+/// The record's key, and the two numbers after it, in a [tagged](Tag) row's key without the store's name.
+pub(crate) fn split_key(name: &[u8]) -> (&[u8], Window) {
+    let (head, times) = name.split_at(name.len().saturating_sub(16));
+    let end = read_ordered(times.get(8..).unwrap_or_default());
+    (head.get(5..).unwrap_or_default(), Window { start: read_ordered(times), end })
+}
+
+pub(crate) fn pack(into: &mut Vec<u8>, value: &impl Serialize) -> Result<()> {
+    let unfit =
+        |cause| Error::new(ErrorKind::InvalidData, "a value cannot be stored").with_source(cause);
+    rmp_serde::encode::write_named(into, value).map_err(unfit)
+}
+
+pub(crate) fn unpack<T: DeserializeOwned>(bytes: &[u8], owner: &str) -> Result<T> {
+    rmp_serde::from_slice(bytes).map_err(|cause| {
+        let message = format!(
+            "{owner:?} holds values of another type; change the type back, or {RESET_ADVICE}"
+        );
+        Error::new(ErrorKind::InvalidData, message).with_source(cause)
+    })
+}
+
+#[derive(Clone)]
+pub(crate) struct Store(Arc<str>);
+
+impl Store {
+    pub(crate) fn new(name: &str) -> Self {
+        Self(name.into())
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.0
+    }
+
+    /// The key of the row that is called `name` within this store.
+    pub(crate) fn whole(&self, name: &[u8]) -> Vec<u8> {
+        [self.0.as_bytes(), b"\0", name].concat()
+    }
+
+    pub(crate) fn name_in<'a>(&self, whole: &'a [u8]) -> &'a [u8] {
+        whole.get(self.0.len() + 1..).unwrap_or_default()
+    }
+
+    /// A table's row, or a step's state.
+    pub(crate) fn row(&self, key: &[u8]) -> Vec<u8> {
+        [self.0.as_bytes(), b"\0k", key].concat()
+    }
+
+    pub(crate) fn tagged(&self, tag: Tag, key: &[u8], time: i64, rest: [u8; 8]) -> Vec<u8> {
+        let length = (key.len() as u32).to_be_bytes();
+        [self.0.as_bytes(), &[0, tag as u8], &length, key, &ordered(time), &rest].concat()
+    }
+
+    pub(crate) fn window(&self, key: &[u8], window: Window) -> Vec<u8> {
+        self.tagged(Tag::Window, key, window.start, ordered(window.end))
+    }
+
+    pub(crate) fn timer(&self, clock: Clock, due: i64, name: &[u8]) -> Vec<u8> {
+        [
+            self.0.as_bytes(),
+            if clock == Clock::Event { b"\0e" } else { b"\0c" },
+            &ordered(due),
+            name,
+        ]
+        .concat()
+    }
+
+    pub(crate) fn decode<T: DeserializeOwned>(&self, row: &[u8]) -> Result<(T, i64)> {
+        Ok((unpack(row.get(8..).unwrap_or_default(), &self.0)?, read_ordered(row)))
+    }
+
+    /// A value and its time.
+    pub(crate) fn get<T: DeserializeOwned>(
+        &self,
+        rows: &Rows,
+        key: &[u8],
+    ) -> Result<Option<(T, i64)>> {
+        rows.read(key, |row| self.decode(row))?.transpose()
+    }
+
+    pub(crate) fn put(
+        &self,
+        rows: &mut Rows,
+        key: &[u8],
+        value: &impl Serialize,
+        time: i64,
+    ) -> Result<()> {
+        let mut row = Vec::with_capacity(56);
+        row.extend_from_slice(&ordered(time));
+        pack(&mut row, value).map_err(|error| error.context(format_args!("in {:?}", self.0)))?;
+        rows.put(key, row.into());
+        Ok(())
+    }
+
+    /// One key's rows whose time is from `first` to `last`, in order.
+    pub(crate) fn between(
+        &self,
+        rows: &Rows,
+        tag: Tag,
+        key: &[u8],
+        first: i64,
+        last: i64,
+    ) -> Result<Vec<(Bytes, Bytes)>> {
+        rows.scan(
+            &self.tagged(tag, key, first, [0; 8]),
+            &self.tagged(tag, key, last, [0xff; 8]),
+            usize::MAX,
+        )
+    }
+}

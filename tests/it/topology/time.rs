@@ -1,0 +1,150 @@
+//! Event time across shards and repartitionings.
+
+use sea_streamer::{
+    CancellationToken, ConsumerOptions, Position, Record,
+    codec::{Json, Text},
+    topology::*,
+};
+use sea_streamer_testkit::eventually;
+
+use super::{application, at, ms, shown, text};
+use crate::support::*;
+
+on_each_server!(
+    a_shard_that_is_read_later_loses_nothing_and_windows_wait_for_the_next_run,
+    an_idle_shard_stops_holding_windows_open,
+    a_replayed_join_sees_the_table_as_it_was_even_after_repartitioning,
+);
+
+/// Counts all records together, for each second.
+fn totals(input: &str, output: &str) -> Topology {
+    let topology = Topology::new();
+    let seconds = topology
+        .stream(text(input))
+        .key_by(|_| "all")
+        .windowed(Windows::tumbling(ms(1000)).emit_on_close());
+    seconds.count("totals").to(output, Json);
+    topology
+}
+
+async fn output(fixture: &Fixture, stream: &str) -> Vec<String> {
+    shown(&fixture.read_to_end(stream, ConsumerOptions::new().from(Position::Earliest)).await)
+}
+
+fn a_shard_that_is_read_later_loses_nothing_and_windows_wait_for_the_next_run(server: &str) {
+    with(server, async |fixture| {
+        let (input, out) = (fixture.new_stream(2).await, fixture.new_stream(1).await);
+        // Shard 0 is through all three seconds long before shard 1 is.
+        fixture.send(&input, [1000, 2000, 3000].map(|time| at("k", "", time).with_shard(0))).await;
+        fixture
+            .send(&input, (10_000..40_000).map(|tenths| at("k", "", tenths / 10).with_shard(1)))
+            .await;
+        let topology = totals(&format!("{server}/{input}?until=end"), &format!("{server}/{out}"));
+        let (group, disk) = (unique_name("app"), tempfile::tempdir().unwrap());
+
+        let summary = application(&topology, &group, &disk).run().await.unwrap();
+        assert_eq!((summary.processed, summary.late), (30_003, 0));
+        assert_eq!(
+            output(fixture, &out).await,
+            ["all@1000..2000 10001 1999", "all@2000..3000 10001 2999"]
+        );
+
+        fixture
+            .send(&input, [at("k", "", 3500).with_shard(0), at("k", "", 2500).with_shard(0)])
+            .await;
+        let summary = application(&topology, &group, &disk).finish(true).run().await.unwrap();
+        assert_eq!((summary.processed, summary.late), (2, 1));
+        assert_eq!(output(fixture, &out).await[2..], ["all@3000..4000 10002 3999"]);
+
+        let link = fixture.describe_stream(&format!("{group}.totals.repartition")).await.unwrap();
+        assert!(link.shards.iter().all(|shard| shard.messages < 100), "{link:?} is not trimmed");
+    });
+}
+
+fn an_idle_shard_stops_holding_windows_open(server: &str) {
+    with(server, async |fixture| {
+        let (input, out) = (fixture.new_stream(2).await, fixture.new_stream(1).await);
+        fixture
+            .send(
+                &input,
+                [
+                    at("k", "", 1000).with_shard(1),
+                    at("k", "", 1500).with_shard(0),
+                    at("k", "", 2000).with_shard(0),
+                ],
+            )
+            .await;
+        let topology = totals(&format!("{server}/{input}?idle=500ms"), &format!("{server}/{out}"));
+        let (stop, disk) = (CancellationToken::new(), tempfile::tempdir().unwrap());
+        let running = tokio::spawn(
+            application(&topology, &unique_name("app"), &disk).shutdown_on(stop.clone()).run(),
+        );
+
+        eventually(async || output(fixture, &out).await == ["all@1000..2000 2 1500"]).await;
+        fixture.send(&input, [at("k", "", 1600).with_shard(1)]).await;
+        // The warning comes from a blocking thread of this test's runtime.
+        fixture.logs("late for their window").await;
+        stop.cancel();
+        assert_eq!(soon(running).await.unwrap().unwrap().late, 1);
+    });
+}
+
+fn a_replayed_join_sees_the_table_as_it_was_even_after_repartitioning(server: &str) {
+    let elsewhere = sqlite_url();
+    with(server, async |fixture| {
+        let (orders, out) = (fixture.new_stream(3).await, fixture.new_stream(1).await);
+        let order = |time: i64| {
+            Record::new(format!("item{}", time % 5))
+                .with_timestamp(sea_streamer::Timestamp::from_millis(time))
+        };
+        fixture
+            .send(
+                &orders,
+                (1000..9000).map(|time| {
+                    order(time).with_shard(if time % 100 == 0 { 0 } else { 1 + time as u32 % 2 })
+                }),
+            )
+            .await;
+        let prices = sea_streamer::producer(&format!("{elsewhere}/prices?shards=2")).await.unwrap();
+        for (time, item) in
+            (1000..9000).step_by(50).flat_map(|time| (0..5).map(move |item| (time, item)))
+        {
+            prices.send(at(&format!("item{item}"), &time.to_string(), time)).await.unwrap();
+        }
+        prices.close().await.unwrap();
+
+        let priced = |rekeys: bool| {
+            let topology = Topology::new();
+            let prices = topology.table("prices", text(format!("{elsewhere}/prices?until=end")));
+            let orders = topology.stream(text(format!("{server}/{orders}?until=end")));
+            let orders = if rekeys { orders.key_by(String::clone) } else { orders };
+            orders.join(&prices, |_, price| price).to(format!("{server}/{out}"), Text);
+            topology
+        };
+        let disk = tempfile::tempdir().unwrap();
+        let refusal =
+            application(&priced(false), &unique_name("app"), &disk).run().await.unwrap_err();
+        assert!(refusal.to_string().contains("\"prices\" has 2 and"), "{refusal}");
+
+        application(&priced(true), &unique_name("app"), &disk).run().await.unwrap();
+        let joined = fixture.read_to_end(&out, ConsumerOptions::new()).await;
+        let stale: Vec<_> = joined
+            .iter()
+            .filter(|m| m.text().unwrap() != (m.timestamp().as_millis() / 50 * 50).to_string())
+            .collect();
+        assert!(
+            joined.len() == 8000 && stale.is_empty(),
+            "{} joined, {} wrong: {:?}",
+            joined.len(),
+            stale.len(),
+            stale.first()
+        );
+    });
+}
+
+#[test]
+fn the_end_of_stdin_closes_all_windows() {
+    let lines = "[1970-01-01T00:00:01 | in] a\n[1970-01-01T00:00:01.5 | in] b\n[1970-01-01T00:00:02 | in] c\n";
+    let totals = worker(&["totals", "stdio:///in", "stdio:///out?format=raw"]).output_for(lines);
+    assert_eq!(totals.text(), "2\n1\n");
+}

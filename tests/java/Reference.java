@@ -1,0 +1,122 @@
+import java.io.BufferedReader;
+import java.io.IOException;
+import java.io.InputStreamReader;
+import java.nio.charset.StandardCharsets;
+import java.time.Duration;
+import java.util.Properties;
+import org.apache.kafka.common.serialization.Serdes;
+import org.apache.kafka.common.serialization.StringDeserializer;
+import org.apache.kafka.common.serialization.StringSerializer;
+import org.apache.kafka.streams.KeyValue;
+import org.apache.kafka.streams.StreamsBuilder;
+import org.apache.kafka.streams.StreamsConfig;
+import org.apache.kafka.streams.TopologyTestDriver;
+import org.apache.kafka.streams.kstream.EmitStrategy;
+import org.apache.kafka.streams.kstream.JoinWindows;
+import org.apache.kafka.streams.kstream.KGroupedStream;
+import org.apache.kafka.streams.kstream.KStream;
+import org.apache.kafka.streams.kstream.KTable;
+import org.apache.kafka.streams.kstream.Reducer;
+import org.apache.kafka.streams.kstream.SessionWindows;
+import org.apache.kafka.streams.kstream.SlidingWindows;
+import org.apache.kafka.streams.kstream.TimeWindows;
+import org.apache.kafka.streams.kstream.ValueJoiner;
+import org.apache.kafka.streams.kstream.Windowed;
+import org.apache.kafka.streams.state.BuiltInDslStoreSuppliers;
+import org.apache.kafka.streams.test.TestRecord;
+
+/**
+ * What Kafka Streams makes of some records. A line of one word begins a case of that kind. Any other
+ * is a topic, a key, a value and a time, with "-" for null, and is answered by a line of its results.
+ */
+public final class Reference {
+    private static final Duration GRACE = Duration.ofMillis(5);
+    private static final Reducer<String> APPEND = (a, b) -> a + b;
+    private static final ValueJoiner<String, String, String> PAIR = (a, b) -> dash(a) + "+" + dash(b);
+
+    private Reference() {}
+
+    public static void main(String[] arguments) throws IOException {
+        BufferedReader lines = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        TopologyTestDriver driver = null;
+        for (String line = lines.readLine(); line != null; line = lines.readLine()) {
+            String[] words = line.split(" ");
+            if (words.length == 1) {
+                if (driver != null) {
+                    driver.close();
+                }
+                StreamsBuilder builder = new StreamsBuilder();
+                results(builder, line).to("out");
+                driver = new TopologyTestDriver(builder.build(settings(arguments[0])), settings(arguments[0]));
+                continue;
+            }
+            driver.createInputTopic(words[0], new StringSerializer(), new StringSerializer())
+                .pipeInput(nullable(words[1]), nullable(words[2]), Long.parseLong(words[3]));
+            StringBuilder results = new StringBuilder();
+            for (TestRecord<String, String> result :
+                    driver.createOutputTopic("out", new StringDeserializer(), new StringDeserializer()).readRecordsToList()) {
+                results.append(dash(result.key()) + " " + dash(result.value()) + " " + result.timestamp() + ";");
+            }
+            System.out.println(results);
+        }
+    }
+
+    private static Properties settings(String directory) {
+        Properties settings = new Properties();
+        settings.put(StreamsConfig.STATE_DIR_CONFIG, directory);
+        settings.put(StreamsConfig.DEFAULT_KEY_SERDE_CLASS_CONFIG, Serdes.StringSerde.class);
+        settings.put(StreamsConfig.DEFAULT_VALUE_SERDE_CLASS_CONFIG, Serdes.StringSerde.class);
+        settings.put(StreamsConfig.DSL_STORE_SUPPLIERS_CLASS_CONFIG, BuiltInDslStoreSuppliers.InMemoryDslStoreSuppliers.class);
+        settings.put(StreamsConfig.STATESTORE_CACHE_MAX_BYTES_CONFIG, 0);
+        return settings;
+    }
+
+    private static KStream<String, String> results(StreamsBuilder builder, String kind) {
+        JoinWindows near = JoinWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(9), GRACE).before(Duration.ofMillis(6));
+        return switch (kind) {
+            case "count" -> builder.<String, String>stream("a").groupByKey().count().toStream().mapValues(n -> n.toString());
+            case "reduce" -> builder.<String, String>stream("a").groupByKey().reduce(APPEND).toStream();
+            case "regroup" -> builder.<String, String>table("a")
+                .groupBy((key, value) -> KeyValue.pair(value.compareTo("m") < 0 ? "low" : "high", value))
+                .aggregate(() -> "", (key, value, all) -> all + "+" + value, (key, value, all) -> all + "~" + value)
+                .toStream();
+            case "table-filter" -> builder.<String, String>table("a").filter((key, value) -> value.compareTo("m") < 0).toStream();
+            case "lookup-inner" -> builder.<String, String>stream("a").join(builder.<String, String>table("b"), PAIR);
+            case "lookup-left" -> builder.<String, String>stream("a").leftJoin(builder.<String, String>table("b"), PAIR);
+            case "global-inner" -> builder.<String, String>stream("a")
+                .join(builder.<String, String>globalTable("b"), (key, value) -> "k" + value.charAt(0) % 3, PAIR);
+            case "global-left" -> builder.<String, String>stream("a")
+                .leftJoin(builder.<String, String>globalTable("b"), (key, value) -> "k" + value.charAt(0) % 3, PAIR);
+            case "tables-inner" -> builder.<String, String>table("a").join(builder.<String, String>table("b"), PAIR).toStream();
+            case "tables-left" -> builder.<String, String>table("a").leftJoin(builder.<String, String>table("b"), PAIR).toStream();
+            case "tables-outer" -> builder.<String, String>table("a").outerJoin(builder.<String, String>table("b"), PAIR).toStream();
+            case "streams-inner" -> builder.<String, String>stream("a").join(builder.<String, String>stream("b"), PAIR, near);
+            case "streams-left" -> builder.<String, String>stream("a").leftJoin(builder.<String, String>stream("b"), PAIR, near);
+            case "streams-outer" -> builder.<String, String>stream("a").outerJoin(builder.<String, String>stream("b"), PAIR, near);
+            default -> windows(builder.<String, String>stream("a").filter((key, value) -> value != null).groupByKey(), kind)
+                .toStream((key, value) -> key.key() + "@" + key.window().start() + ".." + key.window().end());
+        };
+    }
+
+    private static KTable<Windowed<String>, String> windows(KGroupedStream<String, String> grouped, String kind) {
+        EmitStrategy emit = kind.endsWith("-close") ? EmitStrategy.onWindowClose() : EmitStrategy.onWindowUpdate();
+        TimeWindows tumbling = TimeWindows.ofSizeAndGrace(Duration.ofMillis(10), GRACE);
+        return switch (kind.split("-")[0]) {
+            case "tumbling" -> grouped.windowedBy(tumbling).emitStrategy(emit).reduce(APPEND);
+            case "hopping" -> grouped.windowedBy(tumbling.advanceBy(Duration.ofMillis(4))).emitStrategy(emit).reduce(APPEND);
+            case "sliding" -> grouped.windowedBy(SlidingWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(6), GRACE))
+                .emitStrategy(emit).reduce(APPEND);
+            case "session" -> grouped.windowedBy(SessionWindows.ofInactivityGapAndGrace(Duration.ofMillis(4), GRACE))
+                .emitStrategy(emit).reduce(APPEND);
+            default -> throw new IllegalArgumentException(kind);
+        };
+    }
+
+    private static String dash(String text) {
+        return text == null ? "-" : text;
+    }
+
+    private static String nullable(String text) {
+        return text.equals("-") ? null : text;
+    }
+}
