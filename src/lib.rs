@@ -23,4 +23,6 @@ mod manual {
     mod processors {}
     #[doc = include_str!("../docs/security.md")]
     mod security {}
+    #[doc = include_str!("../docs/state.md")]
+    mod state {}
 }

@@ -7,46 +7,24 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use rdkafka::{
     ClientContext, bindings as sys, client::Client, error::RDKafkaErrorCode as Code,
-    message::BorrowedMessage, types::RDKafkaRespErr,
+    types::RDKafkaRespErr,
 };
-use sea_streamer_types::{Error, ErrorKind, Header, MemberInfo, ShardId};
+use sea_streamer_types::{Error, ErrorKind, MemberInfo, ShardId};
 
 use crate::OAuthToken;
 
-const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
+pub(crate) const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 
 /// # Safety
 /// `text` is null or a live C string.
-unsafe fn lossy(text: *const c_char) -> String {
+pub(crate) unsafe fn lossy(text: *const c_char) -> String {
     if text.is_null() {
         return String::new();
     }
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
-}
-
-/// A message's headers. rdkafka's own accessor panics on a name that is not UTF-8, which any
-/// client may write.
-pub(crate) fn headers(message: &BorrowedMessage<'_>) -> Vec<Header> {
-    let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
-    // SAFETY: the message is alive and owns the list. Each name is a C string and each value is null
-    // or `size` bytes long, and both are copied before the borrow ends.
-    unsafe {
-        if sys::rd_kafka_message_headers(message.ptr(), &mut list) != NO_ERROR {
-            return headers;
-        }
-        let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
-        while sys::rd_kafka_header_get_all(list, headers.len(), &mut name, &mut value, &mut size)
-            == NO_ERROR
-        {
-            let value = (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size));
-            headers.push(Header::new(lossy(name), value.map(Bytes::copy_from_slice)));
-        }
-    }
-    headers
 }
 
 pub(crate) fn set_token<C: ClientContext>(

@@ -5,6 +5,7 @@ mod client;
 mod config;
 mod error;
 mod ffi;
+mod inbox;
 mod membership;
 mod oauth;
 mod offsets;

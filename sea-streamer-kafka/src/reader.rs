@@ -1,6 +1,7 @@
 //! Fetches assigned partitions. Polls never block: the client wakes the task when it has something.
 
 use std::{
+    cell::Cell,
     collections::{HashMap, HashSet},
     pin::Pin,
     sync::Arc,
@@ -12,7 +13,6 @@ use rdkafka::{
     Message as _,
     consumer::Consumer,
     error::{KafkaError, RDKafkaErrorCode as Code},
-    message::BorrowedMessage,
 };
 use sea_streamer_types::{
     ErrorKind, Message, Position, Record, Result, ShardId, StreamName, Timestamp,
@@ -23,6 +23,7 @@ use crate::{
     client::{Fetcher, blocking, spawn},
     error::{is_unknown_topic, kind},
     ffi,
+    inbox::{Inbox, Raw},
     offsets::{cursor, list_at, list_of},
 };
 
@@ -35,6 +36,7 @@ const PROBE_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) struct KafkaReader {
     fetcher: Arc<Fetcher>,
+    inbox: Arc<Inbox>,
     control: Arc<Fetcher>,
     running: HashMap<StreamName, HashMap<u32, Partition>>,
     ever_assigned: HashSet<ShardId>,
@@ -60,6 +62,7 @@ struct Partition {
 impl KafkaReader {
     pub(crate) fn new(fetcher: Arc<Fetcher>, control: Arc<Fetcher>) -> Self {
         Self {
+            inbox: Arc::new(Inbox::new(fetcher.clone())),
             fetcher,
             control,
             running: HashMap::new(),
@@ -108,14 +111,17 @@ impl KafkaReader {
         }
         let start: Vec<_> =
             start.iter().map(|&i| (wants[i].shard.clone(), wants[i].from)).collect();
-        let fetcher = self.fetcher.clone();
+        let (fetcher, inbox) = (self.fetcher.clone(), self.inbox.clone());
         self.reassigning = Some(Box::pin(blocking(move || {
             let stopped = fetcher.client.incremental_unassign(&list_of(&stop));
+            start.iter().for_each(|(shard, _)| inbox.divert(shard));
             let started =
                 stopped.and_then(|()| fetcher.client.incremental_assign(&list_at(&start)));
             started.map_err(|error| {
                 fetcher.config.failure("assign partitions", error).with_retryable(false)
             })?;
+            // Stopping undoes the diversion, and is sure to be done only now.
+            start.iter().for_each(|(shard, _)| inbox.divert(shard));
             // A leader's thread can sleep through the assignment for a second, but not through a request.
             let shards: Vec<_> = start.into_iter().map(|(shard, _)| shard).collect();
             _ = spawn(move || _ = fetcher.locate(&shards, Position::Earliest));
@@ -134,36 +140,42 @@ impl KafkaReader {
     fn drain(&mut self, wants: &[Want]) -> Result<Vec<Fetched>> {
         let fetcher = self.fetcher.clone();
         let mut runs: Vec<Vec<Message>> = vec![Vec::new(); wants.len()];
-        let (mut count, mut bytes) = (0, 0);
+        let (count, bytes) = (Cell::new(0), Cell::new(0));
         // Messages come in long runs from one partition, so the last look-up mostly serves again.
-        let mut last = None;
-        while count < READ_MESSAGES && bytes < READ_BYTES {
-            let message = match fetcher.client.poll(Duration::ZERO) {
-                None if ffi::has_events(fetcher.client.client()) => continue,
-                None => break,
-                Some(Ok(message)) => message,
-                Some(Err(error)) => {
-                    self.note(error)?;
-                    continue;
-                }
+        let (inbox, mut last) = (self.inbox.clone(), None);
+        let mut take = |taken: Result<Raw<'_>, KafkaError>| {
+            let message = match taken {
+                Ok(message) => message,
+                Err(error) => return self.note(error),
             };
-            let source = (message.topic_ptr(), message.partition());
             let want = match last {
-                Some((known, want)) if known == source => want,
-                _ => match self.partition(message.topic(), message.partition().unsigned_abs()) {
-                    Some(partition) => last.insert((source, partition.want)).1,
-                    None => continue,
+                Some((known, want)) if known == message.source() => want,
+                _ => match self.partition(&message.topic(), message.source().1) {
+                    Some(partition) => last.insert((message.source(), partition.want)).1,
+                    None => return Ok(()),
                 },
             };
             if cursor(message.offset()).next >= wants[want].from.next {
-                count += 1;
-                bytes += message.payload_len() + message.key_len();
-                if count == 1 {
+                if count.replace(count.get() + 1) == 0 {
                     runs[want].reserve(self.last_run);
                 }
-                runs[want].push(self.convert(&wants[want].shard, &message));
+                bytes.set(
+                    bytes.get()
+                        + message.parts().iter().flatten().map(|part| part.len()).sum::<usize>(),
+                );
+                runs[want].push(self.convert(&wants[want].shard, message));
+            }
+            Ok(())
+        };
+        let has_room = || count.get() < READ_MESSAGES && bytes.get() < READ_BYTES;
+        while has_room() {
+            match fetcher.client.poll(Duration::ZERO) {
+                Some(polled) => take(polled.as_ref().map(Raw::of).map_err(KafkaError::clone))?,
+                None if ffi::has_events(fetcher.client.client()) => {}
+                None => break,
             }
         }
+        while has_room() && inbox.take(&mut take)? > 0 {}
         let mut fetched = Vec::new();
         self.last_run = runs.iter().map(Vec::len).max().unwrap_or(0);
         for (index, run) in runs.into_iter().enumerate() {
@@ -179,7 +191,7 @@ impl KafkaReader {
     }
 
     /// Copies into a shared block, which spares an allocation for each message.
-    fn convert(&mut self, shard: &ShardId, message: &BorrowedMessage<'_>) -> Message {
+    fn convert(&mut self, shard: &ShardId, message: Raw<'_>) -> Message {
         let mut copy = |bytes: &[u8]| {
             if self.arena.capacity() < bytes.len() {
                 self.arena = BytesMut::with_capacity(ARENA_BYTES.max(bytes.len()));
@@ -187,18 +199,17 @@ impl KafkaReader {
             self.arena.extend_from_slice(bytes);
             self.arena.split().freeze()
         };
-        let mut record =
-            message.payload().map(&mut copy).map_or_else(Record::tombstone, Record::new);
-        if let Some(key) = message.key() {
+        let [key, payload] = message.parts();
+        let mut record = payload.map(&mut copy).map_or_else(Record::tombstone, Record::new);
+        if let Some(key) = key {
             record = record.with_key(copy(key));
         }
-        let time =
-            message.timestamp().to_millis().map_or_else(Timestamp::now, Timestamp::from_millis);
+        let time = message.millis().map_or_else(Timestamp::now, Timestamp::from_millis);
         Message::new(
             shard.clone(),
             cursor(message.offset()).next,
             time,
-            record.with_headers(ffi::headers(message)),
+            record.with_headers(message.headers()),
         )
     }
 

@@ -30,14 +30,18 @@ pub(crate) async fn reset(
 ) -> Result<()> {
     let mut moves = Vec::new();
     for (streamer, subscription) in inputs {
-        if subscription.mode == Mode::RealTime
-            || !streamer.capabilities().has(Capability::Positions)
-        {
+        let stores_positions = streamer.capabilities().has(Capability::Positions);
+        if subscription.mode == Mode::RealTime || !stores_positions && home.is_none() {
             return Err(wrong(
                 "only input with a group, on a backend that stores positions, can be reset",
             ));
         }
         let (backend, group) = (streamer.backend(), &subscription.group);
+        if !stores_positions {
+            // Stdio may still have fed some state.
+            moves.push((backend, group, false, Vec::new()));
+            continue;
+        }
         let shards = existing_shards(&*backend).await?;
         if let Some(missing) = subscription
             .streams
@@ -88,7 +92,9 @@ pub(crate) async fn reset(
                 );
             }
         }
-        backend.store_positions(group, &positions).await?;
+        if !positions.is_empty() {
+            backend.store_positions(group, &positions).await?;
+        }
     }
     Ok(())
 }

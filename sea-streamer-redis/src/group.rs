@@ -137,7 +137,7 @@ impl Redis {
             ));
             pipeline.arg((mark, MIRROR_MARK, u32::from(may_create)));
         }
-        self.control.run(&pipeline).await?.into_iter().map(Reply::number).collect()
+        self.durable.run(&pipeline).await?.into_iter().map(Reply::number).collect()
     }
 
     /// A shard's key may not have been made yet, but a stream that has been deleted is not brought back.

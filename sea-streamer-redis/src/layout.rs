@@ -163,8 +163,8 @@ impl Redis {
             ));
         }
         // Run twice, it would find its own work and call that somebody else's.
-        self.control.all_ok(Pipeline::new().cmd("EXISTS").key(stream)).await?;
-        match self.control.once(claim).await?.pop().unwrap_or_default().number()? {
+        self.durable.all_ok(Pipeline::new().cmd("EXISTS").key(stream)).await?;
+        match self.durable.once(claim).await?.pop().unwrap_or_default().number()? {
             0 => Err(exists("the stream exists already".into())),
             _ if shards > 1 => self.fill_in_shards(stream, shards).await,
             _ => Ok(()),
@@ -200,7 +200,7 @@ impl Redis {
         let mut pipeline = Pipeline::confirming(Confirm::Writes);
         let fresh = std::hash::RandomState::new().hash_one(stream);
         pipeline.eval(IDENTIFY, &[keys::identity(stream)]).arg(fresh);
-        self.control.one(&pipeline).await?.text()
+        self.durable.one(&pipeline).await?.text()
     }
 
     /// Refuses the key of another stream's shard as a stream of its own.

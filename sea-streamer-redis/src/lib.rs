@@ -55,7 +55,9 @@ impl RedisStreamer {
     pub async fn connect_with(url: StreamUrl, options: RedisOptions) -> Result<Self> {
         let server = Arc::new(Server::connect(url, options).await?);
         let control = Link::new(server.clone());
-        Ok(Self(Redis(Arc::new(Client { server, control, sharded: RwLock::default() }))))
+        let waits = server.options.wait_replicas > 0 || server.options.wait_fsync;
+        let durable = if waits { Link::new(server.clone()) } else { control.clone() };
+        Ok(Self(Redis(Arc::new(Client { server, control, durable, sharded: RwLock::default() }))))
     }
 }
 
@@ -72,6 +74,8 @@ struct Client {
     server: Arc<Server>,
     /// For everything that neither blocks nor carries messages.
     control: Link,
+    /// The same, or another if what is sent on it waits for replicas, which must not hold up leases.
+    durable: Link,
     /// The streams whose shards have keys of their own, as last looked up, and whether that is
     /// only assumed from `shards=`.
     sharded: RwLock<HashMap<StreamName, bool>>,

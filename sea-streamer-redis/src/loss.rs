@@ -20,7 +20,22 @@ pub(crate) fn account(
     // In the same stream, entries that we have read are either still there or counted as removed.
     let has_no_past =
         from.ordinal > Some(0) && extent.removed() == 0 && beginning.next >= from.next;
-    if has_shrunk || has_no_past || extent.end().next < from.next {
+    let is_cut_short = has_shrunk || extent.end().next < from.next;
+    // Entries that we have read are still there, so starting again would repeat them all.
+    if is_cut_short && beginning.next < from.next && extent.added > extent.removed() {
+        let to = if extent.end().next <= from.next {
+            extent.end()
+        } else {
+            Cursor::new(from.next, None)
+        };
+        let message = format!(
+            "shard {} has lost its latest messages, in a failover or a restart, or was replaced",
+            want.shard.index()
+        );
+        let error = address.error(ErrorKind::DataLoss, message);
+        return Some(Fetched::Lost(index, to, error.with_stream(want.shard.stream())));
+    }
+    if is_cut_short || has_no_past {
         tracing::warn!(
             "{} was deleted or replaced while being read; any messages unread then are lost",
             want.shard

@@ -149,7 +149,7 @@ impl RedisTask {
         let holder = settings.producer.clone();
         let mut open = Pipeline::confirming(Confirm::Writes);
         let [version, commits] =
-            redis.control.one(open.eval(OPEN, &keys[..1]).arg(&holder)).await?.tuple()?;
+            redis.durable.one(open.eval(OPEN, &keys[..1]).arg(&holder)).await?.tuple()?;
         match (version.number()?, commits.number()) {
             (1, commits) => {
                 Ok(Self { commits: commits?, writer: RedisWriter::unguarded(redis), keys, holder })

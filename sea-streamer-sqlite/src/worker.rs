@@ -22,7 +22,7 @@ use crate::{
 const QUEUED_JOBS: usize = 256;
 const IDLE_LIFE: Duration = Duration::from_secs(3);
 /// How often a worker that somebody waits on looks for other processes' commits.
-const LOOK_EVERY: Duration = Duration::from_millis(15);
+const LOOK_EVERY: Duration = Duration::from_millis(25);
 
 pub(crate) type Outcome<T> = Result<T, Failure>;
 

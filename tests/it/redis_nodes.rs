@@ -141,16 +141,22 @@ fn with_the_replica_wait_nothing_is_confirmed_or_delivered_that_the_replica_lack
             (redis.writer(&stream).await, redis.reader(&stream, ConsumerOptions::new()).await);
         producer.send("first").await.unwrap().await.unwrap();
         assert_eq!(next_text(&mut consumer).await, "first");
+        let options = ConsumerOptions::new()
+            .group("g")
+            .balance(Balance::Messages)
+            .lease(Duration::from_secs(1));
+        let mut worker = redis.reader(&stream, options.from(Position::Latest)).await;
         replica.freeze();
         let mut delivery = producer.send("second").await.unwrap();
         tokio::select! {
             early = &mut delivery => panic!("{early:?}"),
             early = consumer.next() => panic!("{early:?}"),
+            early = worker.next() => panic!("{early:?}"),
             () = eventually(async || ["sending failed", "reading failed"].iter().all(|words| redis.log().contains(words))) => {}
         }
         replica.thaw();
         soon(delivery).await.unwrap();
-        assert_eq!(next_text(&mut consumer).await, "second");
+        assert_eq!([next_text(&mut consumer).await, next_text(&mut worker).await], ["second"; 2]);
         assert_eq!(replica.ask(format_args!("XLEN {stream}")), "2");
     });
 }
@@ -180,5 +186,21 @@ fn a_producer_says_when_the_server_has_lost_what_it_confirmed() {
         server.restart();
         soon(producer.send("kept").await.unwrap()).await.unwrap();
         assert!(redis.log().contains("Redis has lost messages that it had acknowledged"));
+    });
+}
+
+#[test]
+fn a_consumer_goes_on_without_repeats_when_the_latest_messages_are_lost() {
+    let mut server = RedisServer::start(&[]);
+    with(&server.url(), async |redis| {
+        redis.send_numbers("s", 0..3).await;
+        assert_eq!(server.ask("SAVE"), "OK");
+        redis.send_numbers("s", 3..5).await;
+        let mut consumer = redis.reader("s", ConsumerOptions::new().from(Position::Earliest)).await;
+        assert_eq!(soon(consumer.next_batch(5, Duration::MAX)).await.unwrap().unwrap().len(), 5);
+        server.restart();
+        assert_eq!(soon(consumer.next()).await.unwrap_err().kind(), ErrorKind::DataLoss);
+        redis.send("s", ["after"]).await;
+        assert_eq!(next_text(&mut consumer).await, "after");
     });
 }

@@ -10,6 +10,7 @@ import org.apache.kafka.common.serialization.StringSerializer;
 import org.apache.kafka.streams.KeyValue;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.StreamsConfig;
+import org.apache.kafka.streams.TopologyConfig;
 import org.apache.kafka.streams.TopologyTestDriver;
 import org.apache.kafka.streams.kstream.EmitStrategy;
 import org.apache.kafka.streams.kstream.JoinWindows;
@@ -45,9 +46,10 @@ public final class Reference {
                 if (driver != null) {
                     driver.close();
                 }
-                StreamsBuilder builder = new StreamsBuilder();
+                Properties settings = settings(arguments[0], line);
+                StreamsBuilder builder = new StreamsBuilder(new TopologyConfig(new StreamsConfig(settings)));
                 results(builder, line).to("out");
-                driver = new TopologyTestDriver(builder.build(settings(arguments[0])), settings(arguments[0]));
+                driver = new TopologyTestDriver(builder.build(settings), settings);
                 continue;
             }
             driver.createInputTopic(words[0], new StringSerializer(), new StringSerializer())
@@ -61,12 +63,17 @@ public final class Reference {
         }
     }
 
-    private static Properties settings(String directory) {
+    private static Properties settings(String directory, String kind) {
         Properties settings = new Properties();
         settings.put(StreamsConfig.STATE_DIR_CONFIG, directory);
         settings.put(StreamsConfig.DEFAULT_KEY_SERDE_CLASS_CONFIG, Serdes.StringSerde.class);
         settings.put(StreamsConfig.DEFAULT_VALUE_SERDE_CLASS_CONFIG, Serdes.StringSerde.class);
-        settings.put(StreamsConfig.DSL_STORE_SUPPLIERS_CLASS_CONFIG, BuiltInDslStoreSuppliers.InMemoryDslStoreSuppliers.class);
+        settings.put(StreamsConfig.APPLICATION_ID_CONFIG, kind);
+        settings.put(StreamsConfig.BOOTSTRAP_SERVERS_CONFIG, "127.0.0.1:0");
+        // These are quicker than RocksDB, but may drop a window before they have emitted it on close.
+        if (!kind.endsWith("-close")) {
+            settings.put(StreamsConfig.DSL_STORE_SUPPLIERS_CLASS_CONFIG, BuiltInDslStoreSuppliers.InMemoryDslStoreSuppliers.class);
+        }
         settings.put(StreamsConfig.STATESTORE_CACHE_MAX_BYTES_CONFIG, 0);
         return settings;
     }
@@ -84,9 +91,9 @@ public final class Reference {
             case "lookup-inner" -> builder.<String, String>stream("a").join(builder.<String, String>table("b"), PAIR);
             case "lookup-left" -> builder.<String, String>stream("a").leftJoin(builder.<String, String>table("b"), PAIR);
             case "global-inner" -> builder.<String, String>stream("a")
-                .join(builder.<String, String>globalTable("b"), (key, value) -> "k" + value.charAt(0) % 3, PAIR);
+                .join(builder.<String, String>globalTable("b"), Reference::rowOf, PAIR);
             case "global-left" -> builder.<String, String>stream("a")
-                .leftJoin(builder.<String, String>globalTable("b"), (key, value) -> "k" + value.charAt(0) % 3, PAIR);
+                .leftJoin(builder.<String, String>globalTable("b"), Reference::rowOf, PAIR);
             case "tables-inner" -> builder.<String, String>table("a").join(builder.<String, String>table("b"), PAIR).toStream();
             case "tables-left" -> builder.<String, String>table("a").leftJoin(builder.<String, String>table("b"), PAIR).toStream();
             case "tables-outer" -> builder.<String, String>table("a").outerJoin(builder.<String, String>table("b"), PAIR).toStream();
@@ -110,6 +117,10 @@ public final class Reference {
                 .emitStrategy(emit).reduce(APPEND);
             default -> throw new IllegalArgumentException(kind);
         };
+    }
+
+    private static String rowOf(String key, String value) {
+        return value == null ? null : "k" + value.charAt(0) % 3;
     }
 
     private static String dash(String text) {

@@ -84,10 +84,7 @@ impl Context {
 
     pub(super) fn count_late(&mut self, store: &Store) {
         self.summary.late += 1;
-        self.warn_once(
-            store,
-            "gets records that are late for their window; allow for more with grace",
-        );
+        self.warn_once(store, "gets records that are late for their window, even with its grace");
     }
 
     fn warn_once(&mut self, store: &Store, words: &'static str) {

@@ -227,7 +227,11 @@ impl Sent {
             results[place] = Some(result.on_server(server.address.server()));
         }
         let Some((_, durability)) = self.confirm.filter(|_| has_served) else { return Ok(()) };
-        let waited = replies.try_fold(Reply::default(), |_, reply| reply.ok());
+        let waited = replies.try_fold(Reply::default(), |_, reply| {
+            // A server that is out of memory or disk refuses a reader's barrier only until it has room.
+            let may_pass = reply.says("OOM ") || reply.says("MISCONF");
+            reply.ok().map_err(|error| if may_pass { error.with_retryable(true) } else { error })
+        });
         waited.and_then(|reply| durability.check(reply)).map_err(|error| self.link.failed(error))
     }
 }

@@ -157,7 +157,7 @@ impl WorkQueue {
         };
         let scanned: Vec<_> =
             sources.iter().filter(|(shard, _)| scans.contains_key(shard)).collect();
-        let mut pipeline = Pipeline::new();
+        let mut pipeline = Pipeline::confirming(Confirm::Reads);
         for (shard, _) in &scanned {
             pipeline.cmd("XAUTOCLAIM").key(&self.redis.key(shard)).arg((&self.group, &self.member));
             pipeline.arg((self.lease.as_millis() as u64, scans[shard].to_string()));
@@ -196,7 +196,7 @@ impl WorkQueue {
     ) -> Result<bool> {
         let open = self.open_shards(sources);
         let is_open: HashSet<_> = open.iter().map(|((shard, _), _)| shard).collect();
-        let mut pipeline = Pipeline::new();
+        let mut pipeline = Pipeline::confirming(Confirm::Reads);
         for (shard, _) in sources {
             pipeline.transaction(|pipeline| {
                 self.script(pipeline, STATUS, shard);
@@ -336,7 +336,7 @@ impl Queue for WorkQueue {
             pipeline.arg((&self.group, id_before(*cursor)));
             pipeline.arg(("MKSTREAM", "ENTRIESREAD", entries_read(*cursor)));
         }
-        let replies = self.redis.control.run(&pipeline).await?.into_iter();
+        let replies = self.redis.durable.run(&pipeline).await?.into_iter();
         replies.filter(|reply| !reply.says("BUSYGROUP")).try_for_each(|reply| reply.ok().map(drop))
     }
 

@@ -123,7 +123,7 @@ impl Guard {
     fn part(&self, beside: Option<&str>, records: Option<Vec<usize>>) -> Part {
         let key = keys::producer(&self.producer, beside);
         let known = self.confirmed.lock().get(&key).copied();
-        let known = known.filter(|(_, at)| at.elapsed() < EXPIRY_MARGIN / 2);
+        let known = known.filter(|(_, at)| at.elapsed() < self.expiry - EXPIRY_MARGIN / 2);
         Part { key, records, known: known.map_or(0, |(batch, _)| batch) }
     }
 

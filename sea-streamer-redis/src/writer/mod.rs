@@ -38,12 +38,14 @@ impl RedisWriter {
         let mut trial = Pipeline::confirming(Confirm::Writes);
         trial.cmd("PING");
         writer.guard.iter().for_each(|guard| guard.try_out(&mut trial));
-        let refusal = writer.link.run(&trial).await?.into_iter().find_map(|reply| reply.ok().err());
+        let tried = writer.link.run(&trial).await;
+        let refusal = tried
+            .map_or_else(Some, |replies| replies.into_iter().find_map(|reply| reply.ok().err()));
         match refusal {
             None => Ok(writer),
-            // The trial's own key may be in a slot that is moving.
+            // The trial's own key may be on a node that is in trouble, and that no stream needs.
             Some(error) if error.is_retryable() && writer.redis.server.is_cluster() => Ok(writer),
-            Some(error) if error.is_retryable() => Err(error),
+            Some(error) if error.is_retryable() || writer.guard.is_none() => Err(error),
             Some(error) => Err(error
                 .context("safe retries need EVAL, WATCH and MULTI, or else set idempotent=false")),
         }

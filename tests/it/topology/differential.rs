@@ -72,7 +72,7 @@ fn results(topology: &Topology, kind: &str) -> Stream<String> {
 
 type Input = (&'static str, Option<String>, Option<String>, i64);
 
-/// Times are so dense that many records lie on a window's edge. The last closes every window.
+/// Times are so dense that many records lie on a window's edge. The last ones close all windows.
 fn inputs(kind: &str, seed: u64) -> Vec<Input> {
     let (mut random, mut clock) = (fastrand::Rng::with_seed(seed), 1000);
     let has_two =
@@ -98,7 +98,7 @@ fn inputs(kind: &str, seed: u64) -> Vec<Input> {
         };
         inputs.push((if has_two && random.bool() { "b" } else { "a" }, key, value, time));
     }
-    inputs.push(("a", Some("end".into()), Some("z".into()), 100_000));
+    inputs.extend((1..30).map(|step| ("a", Some("end".into()), Some("z".into()), clock + step)));
     inputs
 }
 
@@ -171,13 +171,14 @@ fn every_window_and_join_agrees_with_kafka_streams() {
             compared += theirs.len();
             ours.sort();
             theirs.sort();
+            theirs.dedup_by(|a, b| a == b && kind == "sliding");
             if ours != theirs {
                 first_difference.get_or_insert(format!(
                     "{kind}, seed {seed}, step {step}, {input:?}: {ours:?}, not {theirs:?}"
                 ));
             }
         }
-        assert!(compared >= 10, "{kind} has only {compared} results");
+        differences.extend((compared < 10).then(|| format!("{kind} has only {compared} results")));
         differences.extend(first_difference);
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));

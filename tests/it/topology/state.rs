@@ -292,3 +292,43 @@ fn state_ten_times_the_cache_leaves_memory_flat() {
     println!("peak resident memory: {early} MiB at 3 times the cache, {late} MiB at 10 times");
     assert!(late < early + cache as u64, "{early} MiB grew to {late} MiB");
 }
+
+#[test]
+fn state_that_stdin_has_fed_lasts_until_a_reset() {
+    let (output, disk) = (fresh_url(&sqlite_url()), tempfile::tempdir().unwrap());
+    let input = format!("stdio:///in?group=words&state_dir={}", disk.path().display());
+    let count = || {
+        example("word_count", &["--input", &input, "--output", &output]).output_for("sea\n").text()
+    };
+    _ = (count(), count());
+    sea(&["reset", &input, &output, "--yes"]).output_for("").text();
+    count();
+    assert_eq!(
+        sea(&["consume", &output, "--until", "end"]).output_for("").text(),
+        "sea 1\nsea 2\nsea 1\n"
+    );
+}
+
+#[test]
+fn a_global_tables_bad_row_becomes_a_dead_letter() {
+    let server = sqlite_url();
+    with(&server, async |fixture| {
+        let (input, disk, topology) =
+            (fixture.new_stream(1).await, tempfile::tempdir().unwrap(), Topology::new());
+        fixture.send("rows", [at("k", "no number", 1)]).await;
+        let rows = topology.global_table::<u8>("rows", Source::new(format!("{server}/rows"), Json));
+        let joined = topology.stream(text(format!("{server}/{input}?until=end"))).join_global(
+            &rows,
+            String::clone,
+            |_, row| row,
+        );
+        joined.to(format!("{server}/out"), Json);
+        let lenient = application(&topology, "app", &disk)
+            .on_failure(OnFailure::DeadLetter(format!("{server}/rejected")));
+        assert_eq!(lenient.run().await.unwrap().dead_lettered, 1);
+        assert_eq!(
+            shown(&fixture.read_to_end("rejected", ConsumerOptions::new()).await),
+            ["k no number 1"]
+        );
+    });
+}

@@ -148,3 +148,51 @@ fn the_end_of_stdin_closes_all_windows() {
     let totals = worker(&["totals", "stdio:///in", "stdio:///out?format=raw"]).output_for(lines);
     assert_eq!(totals.text(), "2\n1\n");
 }
+
+#[test]
+fn a_replay_ends_on_each_keys_latest_value_even_after_repartitioning() {
+    let server = sqlite_url();
+    with(&server, async |fixture| {
+        let (input, disk, topology) =
+            (fixture.new_stream(2).await, tempfile::tempdir().unwrap(), Topology::new());
+        fixture.send(&input, [at("k", "latest", 90_000).with_shard(0)]).await;
+        fixture.send(&input, (1..60_000).map(|time| at("k", "earlier", time).with_shard(1))).await;
+        let last = topology
+            .stream(text(format!("{server}/{input}?until=end")))
+            .key_by(|_| "all")
+            .to_table("last");
+        last.to_stream().latest_to(format!("{server}/out?shards=3"), Text);
+        application(&topology, "app", &disk).run().await.unwrap();
+        assert_eq!(output(fixture, "out").await.pop().unwrap(), "all latest 90000");
+    });
+}
+
+#[test]
+fn instances_that_finish_together_lose_nothing_between_stages() {
+    let server = redis_url();
+    with(&server, async |fixture| {
+        let (input, out, topology) =
+            (fixture.new_stream(4).await, fixture.new_stream(1).await, Topology::new());
+        fixture
+            .send(
+                &input,
+                (1000..3000).map(|time| at(&time.to_string(), &(time % 50).to_string(), time)),
+            )
+            .await;
+        let hours = Windows::tumbling(ms(3_600_000)).emit_on_close();
+        let stream =
+            topology.stream(text(format!("{server}/{input}?until=end&finish=true&lease=2s")));
+        let counts = stream.key_by(String::clone).windowed(hours).count("each");
+        counts
+            .key_by(|_| "all")
+            .windowed(hours)
+            .reduce("all", |a, b| a + b)
+            .to(format!("{server}/{out}"), Json);
+        let (group, disk) = (unique_name("app"), tempfile::tempdir().unwrap());
+        let instances = [(); 3].map(|()| tokio::spawn(application(&topology, &group, &disk).run()));
+        for instance in instances {
+            assert_eq!(soon(instance).await.unwrap().unwrap().late, 0);
+        }
+        assert_eq!(output(fixture, &out).await, ["all@0..3600000 2000 2999"]);
+    });
+}

@@ -172,7 +172,12 @@ impl<V: Data> Stream<V> {
         let kind =
             ["join", "left join", "outer join"][keeps_lone.iter().filter(|keeps| **keeps).count()];
         let node = this
-            .node_with(format!("{kind} from {before} ms before to {after} ms after"), &other)
+            .node_with(
+                format!(
+                    "{kind} from {before} ms before to {after} ms after with {grace} ms of grace"
+                ),
+                &other,
+            )
             .with_store(&store);
         let hold = if keeps_lone[0] { before.max(after) + grace + 1 } else { 0 };
         let joined = this

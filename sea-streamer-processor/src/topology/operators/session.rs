@@ -99,7 +99,9 @@ fn place<V: Data, A: Data>(
         .between(&arrival.cx.rows, Tag::Window, &arrival.key, NO_TIME, time + gap)?
         .into_iter();
     let open = open.map(|(row, result)| (split_key(store.name_in(&row)).1, row, result));
-    let touched: Vec<_> = open.filter(|(window, ..)| window.end >= time - gap).collect();
+    let touched: Vec<_> = open
+        .filter(|(window, ..)| window.end >= time - gap && arrival.now < panes.closing(*window))
+        .collect();
     let merged = touched.iter().fold(Window { start: time, end: time }, |merged, (window, ..)| {
         Window { start: merged.start.min(window.start), end: merged.end.max(window.end) }
     });
@@ -117,7 +119,7 @@ fn place<V: Data, A: Data>(
                 panes.closing(window),
                 store.name_in(&row),
             ))?;
-            panes.announce(arrival, window, None, time)?;
+            panes.announce(arrival, window, None, window.end)?;
         }
     }
     panes.save(arrival, merged, (panes.fold)(so_far, arrival.value.clone()), merged.end, is_new)?;

@@ -8,7 +8,7 @@ use super::Stream;
 use crate::topology::{
     Data, Meta, Value,
     context::Context,
-    event::{Event, bounded},
+    event::{Event, NO_TIME, bounded},
     program::Scope,
     state::{Clock, Store},
 };
@@ -68,7 +68,8 @@ pub struct Keyed<S, O> {
 }
 
 impl<S, O> Keyed<S, O> {
-    /// The key, and the time of the record or the event-time timer. For a clock timer, that is event time.
+    /// The key, and the time of the record or the event-time timer. For a clock timer, that is event
+    /// time, if there is any yet.
     pub fn meta(&self) -> &Meta {
         &self.meta
     }
@@ -159,7 +160,9 @@ impl<V: Data> Stream<V> {
                 let at = Timestamp::from_millis(due);
                 let (timer, time) = match clock {
                     Clock::Event => (Timer::Event(at), due),
-                    Clock::Wall => (Timer::Clock(at), bounded(Timestamp::from_millis(cx.time))),
+                    Clock::Wall => {
+                        (Timer::Clock(at), if cx.time == NO_TIME { due } else { cx.time })
+                    }
                 };
                 call(&shared.0, &shared.1, cx, &scope, Meta::bare(key, time), Cause::Timer(timer))
             });

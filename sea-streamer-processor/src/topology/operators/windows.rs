@@ -184,6 +184,8 @@ impl<V: Data, A: Data> Panes<V, A> {
             Shape::Session { .. } => 0,
         };
         let hold = if panes.windows.emits_on_close { age + panes.windows.afterlife() } else { 0 };
+        // Stored timers have the grace in them.
+        let label = format!("{label} with {} ms of grace", panes.windows.grace);
         let (node, closer) =
             (Node { hold, ..stream.node(label).with_store(&panes.store) }, panes.clone());
         let results = stream.then(node, move |cx, Event { meta, value }, scope| {

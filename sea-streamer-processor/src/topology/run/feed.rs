@@ -60,6 +60,8 @@ pub(super) struct Queue {
     pub(super) end: Option<Cursor>,
     /// It is not being read, because it has enough waiting.
     is_left_out: bool,
+    /// Whether the read that is under way names an end.
+    pub(super) is_read_to_an_end: bool,
     pub(super) wake: Arc<Notify>,
 }
 
@@ -123,17 +125,22 @@ impl State {
     /// waiting for those.
     pub(super) fn wants(&mut self) -> (Vec<u64>, Vec<Want>) {
         let share = if self.is_full() { READ_AHEAD / self.queues.len() } else { usize::MAX };
-        self.queues.values_mut().for_each(|queue| queue.is_left_out = queue.bytes >= share);
-        let want = |(id, queue): (&u64, &Queue)| {
-            let (until, is_ahead) =
-                (self.until(&queue.shard), |end: &Cursor| queue.fetched.next < end.next);
+        let want = |(id, queue): (&u64, &mut Queue)| {
+            let until = self
+                .untils
+                .as_ref()
+                .and_then(|untils| untils.get(queue.shard.index() as usize).copied());
+            let is_ahead = |end: &Cursor| queue.fetched.next < end.next;
             // Naming the end makes the reader report a gap that leads up to it.
-            let want =
-                Want::new(queue.shard.clone(), queue.fetched, until.or(queue.end.filter(is_ahead)));
-            (!queue.is_left_out && until.is_none_or(|until| is_ahead(&until)))
-                .then_some((*id, want))
+            let (end, has_ended) = (
+                until.or(queue.end.filter(is_ahead)),
+                until.is_some_and(|until| !is_ahead(&until)),
+            );
+            (queue.is_left_out, queue.is_read_to_an_end) = (queue.bytes >= share, end.is_some());
+            (!queue.is_left_out && !has_ended)
+                .then(|| (*id, Want::new(queue.shard.clone(), queue.fetched, end)))
         };
-        self.queues.iter().filter_map(want).unzip()
+        self.queues.iter_mut().filter_map(want).unzip()
     }
 
     pub(super) fn accept(&mut self, ids: &[u64], fetched: Vec<Fetched>) {
@@ -159,7 +166,16 @@ impl Feed {
         let (id, items) = (state.last_id, VecDeque::new());
         state.queues.insert(
             id,
-            Queue { shard, items, bytes: 0, fetched: from, end: None, is_left_out: false, wake },
+            Queue {
+                shard,
+                items,
+                bytes: 0,
+                fetched: from,
+                end: None,
+                is_left_out: false,
+                is_read_to_an_end: false,
+                wake,
+            },
         );
         self.curiosity.notify_one();
         self.steer();

@@ -65,6 +65,8 @@ pub(super) struct Input {
     /// For a repartitioning, where each sending task stood at this point.
     senders: Vec<Mark>,
     stash: Option<Stash>,
+    /// No record has followed some instance's mark of where a finite run ends.
+    has_passed_an_end: bool,
     opened: Instant,
     heard: Instant,
 }
@@ -96,12 +98,13 @@ impl Input {
             time,
             senders,
             stash: None,
+            has_passed_an_end: false,
             opened: now,
             heard: now,
         }
     }
 
-    /// For an input that is merged with others.
+    /// Puts a repartitioning's records into their senders' order.
     pub(super) fn restore_order(&mut self, cx: &Context) -> Result<()> {
         self.stash = (self.senders.len() > 1).then(|| Stash::open(cx, &self.shard)).transpose()?;
         Ok(())
@@ -130,7 +133,7 @@ impl Input {
     }
 
     pub(super) fn is_at_until(&self) -> bool {
-        self.tap.ends_at(&self.shard, self.cursor)
+        self.has_passed_an_end || self.tap.ends_at(&self.shard, self.cursor)
     }
 
     pub(super) fn next_time(&self) -> Option<i64> {
@@ -274,9 +277,10 @@ impl Input {
 
     fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: &Message) -> Result<()> {
         match Envelope::open(message)?.0 {
-            Envelope::End => {}
+            Envelope::End => self.has_passed_an_end = true,
             Envelope::Mark(sender, mark) => self.hear(sender, mark.time, |_| mark.pace),
             Envelope::Record(sender, time, ..) => {
+                self.has_passed_an_end = false;
                 self.hear(sender, time, |pace| pace.max(Pace::CaughtUp));
                 match &mut self.stash {
                     Some(stash) => stash.push(cx, time, message)?,

@@ -10,7 +10,7 @@ use sea_streamer_types::{
 
 use super::{
     Application,
-    connections::{Connected, Connections, Home},
+    connections::{Connected, Connections, DEAD_LETTERS, Home},
 };
 use crate::{
     topology::graph::{Graph, NodeId, SourceKind},
@@ -77,6 +77,16 @@ impl StagePlan {
         }
     }
 
+    /// Counts come to the same in any order.
+    pub(super) fn minds_order(&self) -> bool {
+        let is_count = |label: &str| {
+            label.starts_with("count") && !label.contains("session") && !label.contains("sliding")
+        };
+        self.origins.len() > 1
+            || self.stores.is_empty()
+            || !self.stores.iter().all(|(_, label)| is_count(label))
+    }
+
     /// The shards of `origin` that a task reads.
     pub(super) fn shards_of(&self, task: u32, origin: &Origin) -> std::ops::Range<u32> {
         if self.tasks == 1 { 0..origin.shards } else { task..task + 1 }
@@ -93,6 +103,8 @@ pub(super) struct Layout {
     pub(super) home: Option<Home>,
     pub(super) stages: Vec<StagePlan>,
     pub(super) destinations: HashMap<NodeId, Destination>,
+    /// Global tables are read outside any transaction.
+    pub(super) global_dead_letters: Option<Producer>,
     pub(super) outputs: usize,
     /// Whether the end of the sources closes all windows.
     pub(super) finishes: bool,
@@ -115,12 +127,16 @@ impl Layout {
             home,
             stages: Vec::new(),
             destinations: HashMap::new(),
+            global_dead_letters: None,
             outputs: outputs.len(),
             finishes,
         };
         for (node, streamer, is_at_home) in outputs {
             // This also finds a bad name or shard count before any input is taken.
             let producer = streamer.url_producer(ProducerOptions::new()).await?;
+            if node == DEAD_LETTERS && !globals.is_empty() {
+                layout.global_dead_letters = Some(producer.clone());
+            }
             let destination = Destination {
                 stream: streamer.url_stream()?,
                 producer: (!is_at_home).then_some(producer),
@@ -147,6 +163,14 @@ impl Layout {
                 subscription.member = format!("{}-{number}", subscription.member);
                 if matches!(origin.nature, Nature::Link { .. }) {
                     subscription.group = origin.stream.to_string();
+                    // An output's own shards= would apply to this stream too.
+                    let url = origin.streamer.backend().address().url().clone();
+                    if url.option::<u32>("shards")?.is_some() {
+                        origin.streamer = application
+                            .registry
+                            .connect_url(url.with_option("shards", origin.shards))
+                            .await?;
+                    }
                 } else if place != stage.lead {
                     subscription.group = format!("{}.{}", subscription.group, origin.stream);
                 }

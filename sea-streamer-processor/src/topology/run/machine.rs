@@ -101,7 +101,7 @@ impl Machine {
         self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
         self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
         let is_first = self.last_checkpoint.is_empty();
-        if is_first && self.inputs.len() > 1 {
+        if is_first && self.plan().minds_order() {
             self.inputs.iter_mut().try_for_each(|input| input.restore_order(&self.cx))?;
         }
         let pause = self.process()?;

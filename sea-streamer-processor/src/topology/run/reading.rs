@@ -19,6 +19,7 @@ use crate::{checkpoint::RESET_ADVICE, topology::link::Envelope, wrong};
 /// Leaving a shard out costs Kafka what it had fetched, so a full feed is first given time to drain.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+const LONGEST_LOOK: Duration = Duration::from_secs(5);
 const LOOKS_PER_SHARD_COUNT: u32 = 10;
 /// Stdin counts as caught up when it has been silent for this long.
 const QUIET: Duration = Duration::from_millis(500);
@@ -112,14 +113,8 @@ async fn watch_ends(origin: &Origin, feed: &Feed) -> Result<()> {
     let backend = origin.streamer.backend();
     for look in 1_u32.. {
         _ = timeout(LOOK_EVERY, feed.curiosity.notified()).await;
-        let taps: Vec<_> = feed
-            .state
-            .lock()
-            .queues
-            .iter()
-            .map(|(id, queue)| (*id, queue.shard.clone(), queue.fetched))
-            .collect();
-        let shards: Vec<_> = taps.iter().map(|(_, shard, _)| shard.clone()).collect();
+        let (ids, shards): (Vec<_>, Vec<_>) =
+            feed.state.lock().queues.iter().map(|(id, queue)| (*id, queue.shard.clone())).unzip();
         if shards.is_empty() {
             continue;
         }
@@ -136,18 +131,19 @@ async fn watch_ends(origin: &Origin, feed: &Feed) -> Result<()> {
             );
             return Err(wrong(message).with_stream(&origin.stream));
         }
-        // The reader reports whatever keeps this from working.
-        let Ok(ends) = backend.locate(&shards, Position::Latest).await else { continue };
+        // A shard that cannot be reached may have a backlog, so it must not turn idle. The reader says why.
+        let ends = timeout(LONGEST_LOOK, backend.locate(&shards, Position::Latest)).await;
+        let mut ends = ends.ok().and_then(Result::ok).into_iter().flatten();
         let mut state = feed.state.lock();
-        for ((id, _, fetched), end) in taps.into_iter().zip(ends) {
-            let Some(queue) = state.queues.get_mut(&id).filter(|queue| queue.end != Some(end))
-            else {
+        for id in ids {
+            let end = ends.next();
+            let Some(queue) = state.queues.get_mut(&id).filter(|queue| queue.end != end) else {
                 continue;
             };
-            queue.end = Some(end);
+            queue.end = end;
             queue.wake.notify_one();
             // The read that is under way may be waiting for a message where there is only a gap.
-            if queue.fetched == fetched && fetched.next < end.next {
+            if !queue.is_read_to_an_end && end.is_some_and(|end| queue.fetched.next < end.next) {
                 feed.steer();
             }
         }

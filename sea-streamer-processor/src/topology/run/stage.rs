@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Error, ErrorKind, Result, ShardId, Streamer,
+    Error, ErrorKind, Position, Result, ShardId, Streamer,
     backend::{Backoff, Change, Cursor, Membership},
 };
 use tokio::{
@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Run,
     feed::Feed,
-    layout::{Nature, StagePlan},
+    layout::{Nature, Origin, StagePlan},
     task,
 };
 use crate::topology::query::Shown;
@@ -236,23 +236,47 @@ impl Keeper {
                 .into_iter()
                 .filter(|(shard, _)| *shard.stream() == origin.stream)
                 .collect();
-            match self.membership.as_mut().filter(|_| place == stage.plan.lead) {
-                _ if moved.is_empty() => continue,
-                Some(membership) => _ = membership.commit(&moved).await?,
-                None => {
-                    origin
-                        .streamer
-                        .backend()
-                        .store_positions(&origin.subscription.group, &moved)
-                        .await?
-                }
-            }
+            self.store(stage, place, &moved).await?;
             stage.positions.lock().retain(|shard, cursor| {
                 !moved.iter().any(|(done, at)| done == shard && at == cursor)
             });
             self.trimmable
                 .0
                 .extend(moved.drain(..).filter(|_| matches!(origin.nature, Nature::Link { .. })));
+        }
+        Ok(())
+    }
+
+    async fn store(
+        &mut self,
+        stage: &Stage,
+        origin: usize,
+        positions: &[(ShardId, Cursor)],
+    ) -> Result<()> {
+        let Origin { streamer, subscription, .. } = &stage.plan.origins[origin];
+        match self.membership.as_mut().filter(|_| origin == stage.plan.lead) {
+            _ if positions.is_empty() => Ok(()),
+            Some(membership) => membership.commit(positions).await.map(drop),
+            None => streamer.backend().store_positions(&subscription.group, positions).await,
+        }
+    }
+
+    /// Each instance marks its own end in a repartitioning. Only such marks can follow ours, and the
+    /// others wait to see them passed.
+    async fn pass_later_ends(&mut self, stage: &Stage) -> Result<()> {
+        for (place, origin) in stage.plan.origins.iter().enumerate() {
+            let ended = self.owned.iter().filter(|index| stage.ended.lock().contains_key(index));
+            let shards: Vec<_> = ended.map(|&index| origin.shard(index)).collect();
+            if matches!(origin.nature, Nature::Link { .. }) && !shards.is_empty() {
+                let ends =
+                    origin.streamer.backend().locate(&shards, Position::Latest).await?.into_iter();
+                self.store(
+                    stage,
+                    place,
+                    &shards.into_iter().zip(ends.map(|end| end.mirror(true))).collect::<Vec<_>>(),
+                )
+                .await?;
+            }
         }
         Ok(())
     }
@@ -290,6 +314,7 @@ impl Keeper {
         {
             return Ok(others.is_empty());
         }
+        self.pass_later_ends(stage).await?;
         for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
             let Some(untils) = feed.state.lock().untils.clone() else { return Ok(false) };
             let shards: Vec<_> = others.iter().map(|&index| origin.shard(index)).collect();

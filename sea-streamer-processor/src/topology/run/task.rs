@@ -19,6 +19,7 @@ use super::{
     restore::{Checkpoint, Place, restore, stamp},
 };
 use crate::{
+    Summary,
     attempt::panic_words,
     checkpoint::{self, PAUSE_BEFORE_REOPENING},
     topology::{context::Context, graph::NodeId},
@@ -102,10 +103,14 @@ async fn live(run: &Arc<Run>, number: usize, index: u32, stop: &CancellationToke
                     }
                 }
                 stamp(&mut changes, transaction.commit().await?.unwrap_or(0), incarnation);
+            } else if let Some(producer) = &run.layout.global_dead_letters {
+                for (_, letter) in records {
+                    producer.send(letter).await?;
+                }
+                producer.flush().await?;
             }
-            if !stage.plan.is_global {
-                *run.summary.lock() += summary;
-            }
+            *run.summary.lock() +=
+                if stage.plan.is_global { Summary { processed: 0, ..summary } } else { summary };
             if !changes.is_empty() {
                 let local = machine.local.clone();
                 off_runtime(move || local.apply(&changes)).await?;

@@ -40,7 +40,11 @@ impl Disk {
 
     pub(crate) fn temporary(cache: usize) -> Result<Arc<Self>> {
         let file = redb::backends::FileBackend::new(tempfile::tempfile().map_err(failed)?);
-        Database::builder().set_cache_size(cache).create_with_backend(file).map(Self::new).map_err(failed)
+        Database::builder()
+            .set_cache_size(cache)
+            .create_with_backend(file)
+            .map(Self::new)
+            .map_err(failed)
     }
 
     /// Takes the first file that no other instance has.

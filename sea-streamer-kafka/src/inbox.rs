@@ -1,0 +1,171 @@
+//! Takes fetched messages from librdkafka in batches.
+//!
+//! rdkafka polls for one at a time, and reads the clock three times and allocates for each. That made
+//! reading a third slower than this. Its own accessor also panics on a header name that is not UTF-8.
+#![allow(unsafe_code)]
+
+use std::{
+    borrow::Cow,
+    ffi::{CStr, CString, c_void},
+    ptr,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use rdkafka::{bindings as sys, consumer::Consumer, error::KafkaError, message::BorrowedMessage};
+use sea_streamer_types::{Header, Result, ShardId};
+use tokio::sync::Notify;
+
+use crate::{
+    client::Fetcher,
+    ffi::{NO_ERROR, lossy},
+};
+
+const BATCH: usize = 128;
+
+/// A message, or a partition's error, that librdkafka owns.
+#[derive(Clone, Copy)]
+pub(crate) struct Raw<'a>(&'a sys::rd_kafka_message_t);
+
+impl<'a> Raw<'a> {
+    pub(crate) fn of(message: &'a BorrowedMessage<'_>) -> Self {
+        // SAFETY: the message lives for as long as it is borrowed.
+        Self(unsafe { &*message.ptr() })
+    }
+
+    /// The same for all messages of one partition.
+    pub(crate) fn source(self) -> (usize, u32) {
+        (self.0.rkt as usize, self.0.partition.unsigned_abs())
+    }
+
+    pub(crate) fn topic(self) -> Cow<'a, str> {
+        // SAFETY: a message that is no error holds its topic, whose name is a C string.
+        unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.0.rkt)) }.to_string_lossy()
+    }
+
+    pub(crate) fn offset(self) -> i64 {
+        self.0.offset
+    }
+
+    /// The key and the payload.
+    pub(crate) fn parts(self) -> [Option<&'a [u8]>; 2] {
+        // SAFETY: each is null, or that many bytes that the message holds.
+        let part = |(start, length): (*mut c_void, _)| {
+            (!start.is_null())
+                .then(|| unsafe { std::slice::from_raw_parts(start.cast::<u8>(), length) })
+        };
+        [(self.0.key, self.0.key_len), (self.0.payload, self.0.len)].map(part)
+    }
+
+    pub(crate) fn millis(self) -> Option<i64> {
+        // SAFETY: the message is alive, and the kind of timestamp need not be asked for.
+        Some(unsafe { sys::rd_kafka_message_timestamp(self.0, ptr::null_mut()) })
+            .filter(|&millis| millis != -1)
+    }
+
+    pub(crate) fn headers(self) -> Vec<Header> {
+        let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
+        // SAFETY: the message is alive and owns the list. Each name is a C string and each value is null
+        // or `size` bytes long, and both are copied before the borrow ends.
+        unsafe {
+            if sys::rd_kafka_message_headers(self.0, &mut list) != NO_ERROR {
+                return headers;
+            }
+            let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+            while sys::rd_kafka_header_get_all(
+                list,
+                headers.len(),
+                &mut name,
+                &mut value,
+                &mut size,
+            ) == NO_ERROR
+            {
+                let value =
+                    (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size));
+                headers.push(Header::new(lossy(name), value.map(Bytes::copy_from_slice)));
+            }
+        }
+        headers
+    }
+}
+
+/// A queue for fetched messages alone. The client's own also has its log, which a batch would print.
+pub(crate) struct Inbox {
+    queue: *mut sys::rd_kafka_queue_t,
+    fetcher: Arc<Fetcher>,
+}
+
+// SAFETY: librdkafka's queues have their own locks.
+unsafe impl Send for Inbox {}
+// SAFETY: as above.
+unsafe impl Sync for Inbox {}
+
+unsafe extern "C" fn stir(_: *mut sys::rd_kafka_t, stirred: *mut c_void) {
+    // SAFETY: it is the fetcher's, which the inbox keeps until it has turned this call off.
+    unsafe { &*stirred.cast::<Notify>() }.notify_one();
+}
+
+impl Inbox {
+    pub(crate) fn new(fetcher: Arc<Fetcher>) -> Self {
+        // SAFETY: the client outlives the queue, which is destroyed when this is dropped.
+        unsafe {
+            let queue = sys::rd_kafka_queue_new(fetcher.client.client().native_ptr());
+            sys::rd_kafka_queue_cb_event_enable(
+                queue,
+                Some(stir),
+                Arc::as_ptr(&fetcher.stirred).cast_mut().cast(),
+            );
+            Self { queue, fetcher }
+        }
+    }
+
+    /// Call it around each assignment. If librdkafka makes the partition anew, its messages go to the
+    /// client's own queue again.
+    pub(crate) fn divert(&self, shard: &ShardId) {
+        let Ok(topic) = CString::new(shard.stream().as_str()) else { return };
+        // SAFETY: the client and our queue are alive, and the partition's handle is destroyed after use.
+        unsafe {
+            let client = self.fetcher.client.client().native_ptr();
+            let partition =
+                sys::rd_kafka_queue_get_partition(client, topic.as_ptr(), shard.index() as i32);
+            if !partition.is_null() {
+                sys::rd_kafka_queue_forward(partition, self.queue);
+                sys::rd_kafka_queue_destroy(partition);
+            }
+        }
+    }
+
+    /// Lends `each` what is there, without waiting, and returns how many that was.
+    pub(crate) fn take(
+        &self,
+        mut each: impl FnMut(Result<Raw<'_>, KafkaError>) -> Result<()>,
+    ) -> Result<usize> {
+        let (mut messages, mut outcome) = ([ptr::null_mut(); BATCH], Ok(()));
+        // SAFETY: the array has the stated room.
+        let count = unsafe {
+            sys::rd_kafka_consume_batch_queue(self.queue, 0, messages.as_mut_ptr(), BATCH)
+        };
+        let messages = &messages[..count.max(0) as usize];
+        for &message in messages {
+            // SAFETY: each is ours until it is destroyed, and is not used after that.
+            unsafe {
+                outcome = outcome.and_then(|()| match (*message).err {
+                    NO_ERROR => each(Ok(Raw(&*message))),
+                    code => each(Err(KafkaError::MessageConsumption(code.into()))),
+                });
+                sys::rd_kafka_message_destroy(message);
+            }
+        }
+        outcome.map(|()| messages.len())
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        // SAFETY: the queue is ours, and its client is still alive.
+        unsafe {
+            sys::rd_kafka_queue_cb_event_enable(self.queue, None, ptr::null_mut());
+            sys::rd_kafka_queue_destroy(self.queue);
+        }
+    }
+}
