@@ -49,8 +49,8 @@ impl<'a> Raw<'a> {
 
     /// The key and the payload.
     pub(crate) fn parts(self) -> [Option<&'a [u8]>; 2] {
-        // SAFETY: each is null, or that many bytes that the message holds.
         let part = |(start, length): (*mut c_void, _)| {
+            // SAFETY: each is null, or that many bytes that the message holds.
             (!start.is_null())
                 .then(|| unsafe { std::slice::from_raw_parts(start.cast::<u8>(), length) })
         };

@@ -17,12 +17,14 @@ import org.apache.kafka.streams.kstream.JoinWindows;
 import org.apache.kafka.streams.kstream.KGroupedStream;
 import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.KTable;
+import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.kstream.Reducer;
 import org.apache.kafka.streams.kstream.SessionWindows;
 import org.apache.kafka.streams.kstream.SlidingWindows;
 import org.apache.kafka.streams.kstream.TimeWindows;
 import org.apache.kafka.streams.kstream.ValueJoiner;
 import org.apache.kafka.streams.kstream.Windowed;
+import org.apache.kafka.streams.processor.StateStore;
 import org.apache.kafka.streams.state.BuiltInDslStoreSuppliers;
 import org.apache.kafka.streams.test.TestRecord;
 
@@ -70,10 +72,8 @@ public final class Reference {
         settings.put(StreamsConfig.DEFAULT_VALUE_SERDE_CLASS_CONFIG, Serdes.StringSerde.class);
         settings.put(StreamsConfig.APPLICATION_ID_CONFIG, kind);
         settings.put(StreamsConfig.BOOTSTRAP_SERVERS_CONFIG, "127.0.0.1:0");
-        // These are quicker than RocksDB, but may drop a window before they have emitted it on close.
-        if (!kind.endsWith("-close")) {
-            settings.put(StreamsConfig.DSL_STORE_SUPPLIERS_CLASS_CONFIG, BuiltInDslStoreSuppliers.InMemoryDslStoreSuppliers.class);
-        }
+        settings.put(StreamsConfig.DSL_STORE_SUPPLIERS_CLASS_CONFIG, BuiltInDslStoreSuppliers.InMemoryDslStoreSuppliers.class);
+        settings.put(StreamsConfig.InternalConfig.EMIT_INTERVAL_MS_KSTREAMS_OUTER_JOIN_SPURIOUS_RESULTS_FIX, 0L);
         settings.put(StreamsConfig.STATESTORE_CACHE_MAX_BYTES_CONFIG, 0);
         return settings;
     }
@@ -109,14 +109,19 @@ public final class Reference {
         EmitStrategy emit = kind.endsWith("-close") ? EmitStrategy.onWindowClose() : EmitStrategy.onWindowUpdate();
         TimeWindows tumbling = TimeWindows.ofSizeAndGrace(Duration.ofMillis(10), GRACE);
         return switch (kind.split("-")[0]) {
-            case "tumbling" -> grouped.windowedBy(tumbling).emitStrategy(emit).reduce(APPEND);
-            case "hopping" -> grouped.windowedBy(tumbling.advanceBy(Duration.ofMillis(4))).emitStrategy(emit).reduce(APPEND);
+            case "tumbling" -> grouped.windowedBy(tumbling).emitStrategy(emit).reduce(APPEND, kept());
+            case "hopping" -> grouped.windowedBy(tumbling.advanceBy(Duration.ofMillis(4))).emitStrategy(emit).reduce(APPEND, kept());
             case "sliding" -> grouped.windowedBy(SlidingWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(6), GRACE))
-                .emitStrategy(emit).reduce(APPEND);
+                .emitStrategy(emit).reduce(APPEND, kept());
             case "session" -> grouped.windowedBy(SessionWindows.ofInactivityGapAndGrace(Duration.ofMillis(4), GRACE))
-                .emitStrategy(emit).reduce(APPEND);
+                .emitStrategy(emit).reduce(APPEND, kept());
             default -> throw new IllegalArgumentException(kind);
         };
+    }
+
+    /** With the least retention, a jump in time loses windows that are open or yet to be emitted. */
+    private static <S extends StateStore> Materialized<String, String, S> kept() {
+        return Materialized.<String, String, S>as("windows").withRetention(Duration.ofHours(1));
     }
 
     private static String rowOf(String key, String value) {

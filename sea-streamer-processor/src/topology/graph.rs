@@ -14,6 +14,7 @@ use super::{
 use crate::wrong;
 
 pub(super) type NodeId = usize;
+type Wire = std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>;
 
 /// One of a node's two outputs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,7 +52,7 @@ pub(super) struct Node {
     pub(super) store: Option<Store>,
     /// How far behind event time its results may be.
     pub(super) hold: i64,
-    pub(super) wires: Vec<std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>>,
+    pub(super) wires: Vec<Wire>,
 }
 
 impl Node {

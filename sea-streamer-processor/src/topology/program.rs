@@ -19,6 +19,7 @@ use super::{
 
 type Handler<V> = Arc<dyn Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync>;
 type Inlet = Box<dyn Fn(&Message) -> Result<Decoded> + Send + Sync>;
+type Delivery = Box<dyn FnOnce(&mut Context, i64) -> Result<()> + Send>;
 type OnTimer = Box<dyn Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync>;
 type OnCommit = Box<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;
 
@@ -27,7 +28,7 @@ pub(super) struct Decoded {
     /// `None` if it has no event time of its own.
     pub(super) time: Option<i64>,
     /// Takes its shard's event time.
-    pub(super) deliver: Box<dyn FnOnce(&mut Context, i64) -> Result<()> + Send>,
+    pub(super) deliver: Delivery,
 }
 
 /// The handlers of a port.

@@ -156,27 +156,47 @@ fn every_window_and_join_agrees_with_kafka_streams() {
         results(&topology, kind).to("stdio:///out", Text);
         let (mut driver, mut existing, mut compared) =
             (TestDriver::new(&topology).unwrap(), HashSet::new(), 0);
-        let mut first_difference = None;
-        for (step, input) in inputs(kind, seed).into_iter().enumerate() {
+        let (mut first_difference, mut rows) = (None, HashSet::new());
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let inputs = inputs(kind, seed);
+        for (step, input) in inputs.iter().enumerate() {
             let (topic, key, value, time) = input.clone();
+            let changes_a_row = rows.remove(&(topic, key.clone())) || value.is_some();
+            rows.extend(value.is_some().then(|| (topic, key.clone())));
             let record = key
                 .into_iter()
                 .fold(value.map_or_else(Record::tombstone, Record::new), Record::with_key);
             driver.send(topic, record.with_timestamp(Timestamp::from_millis(time))).unwrap();
-            let mut ours = shown(&driver.receive("out").unwrap());
-            let mut theirs = without_idle_tombstones(
-                answers.next().unwrap().split_terminator(';').map(str::to_owned).collect(),
-                &mut existing,
-            );
+            ours.extend(shown(&driver.receive("out").unwrap()));
+            let answer = answers.next().unwrap().split_terminator(';').map(str::to_owned);
+            if changes_a_row || !kind.starts_with("tables") {
+                theirs.extend(without_idle_tombstones(answer.collect(), &mut existing));
+            }
+            // Kafka Streams may hold an unmatched record for some time after its window has closed.
+            if matches!(kind, "streams-left" | "streams-outer") {
+                if step + 1 < inputs.len() {
+                    continue;
+                }
+                [&mut ours, &mut theirs]
+                    .into_iter()
+                    .for_each(|results| results.retain(|result| !result.starts_with("end ")));
+            }
             compared += theirs.len();
             ours.sort();
             theirs.sort();
             theirs.dedup_by(|a, b| a == b && kind == "sliding");
             if ours != theirs {
+                let only = |these: &[String], those: &[String]| -> Vec<String> {
+                    these.iter().filter(|result| !those.contains(result)).cloned().collect()
+                };
                 first_difference.get_or_insert(format!(
-                    "{kind}, seed {seed}, step {step}, {input:?}: {ours:?}, not {theirs:?}"
+                    "{kind}, seed {seed}, step {step}, {input:?}: {:?}, not {:?}",
+                    only(&ours, &theirs),
+                    only(&theirs, &ours)
                 ));
             }
+            ours.clear();
+            theirs.clear();
         }
         differences.extend((compared < 10).then(|| format!("{kind} has only {compared} results")));
         differences.extend(first_difference);

@@ -125,7 +125,10 @@ impl Run {
                     None => break true,
                 },
                 () = requests.requested() => match std::mem::replace(&mut was_asked, true) {
-                    false => Ok(Ok(self.stop.cancel())),
+                    false => {
+                        self.stop.cancel();
+                        continue;
+                    }
                     true => break false,
                 },
                 () = &mut overdue => break false,
