@@ -6,7 +6,7 @@ use rdkafka::{
     error::{KafkaResult, RDKafkaErrorCode as Code},
 };
 use sea_streamer_types::{
-    MemberInfo, Position, Result, ShardId, StreamName, StreamOptions,
+    ErrorKind, MemberInfo, Position, Result, ShardId, StreamName, StreamOptions,
     backend::{Admin, Cursor, async_trait},
 };
 
@@ -97,9 +97,13 @@ impl Admin for Kafka {
         blocking(move || {
             let count = await_leaders(control.client.client(), &control.config, &stream)?;
             // A leader is named a moment before it serves.
-            control
-                .locate(&ShardId::all(&stream, count).collect::<Vec<_>>(), Position::Latest)
-                .map(drop)
+            let shards: Vec<_> = ShardId::all(&stream, count).collect();
+            patiently(control.config.timeout, || {
+                control.locate(&shards, Position::Latest).map(drop).map_err(|error| {
+                    let is_news = error.kind() == ErrorKind::NotFound;
+                    error.with_retryable(is_news)
+                })
+            })
         })
         .await
     }

@@ -66,6 +66,9 @@ impl Config {
         context: C,
         finish: impl FnOnce(&mut T),
     ) -> Result<OffThread<T>> {
+        // Left to librdkafka, OpenSSL frees itself at exit, under the threads of clients still closing.
+        #[cfg(feature = "tls")]
+        openssl_sys::init();
         let made = settings.create_with_context(context);
         let mut client = made.map_err(|error| self.failure("make a Kafka client", error))?;
         finish(&mut client);

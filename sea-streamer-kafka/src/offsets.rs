@@ -1,5 +1,7 @@
 //! Blocking questions about topics and offsets. A cursor is the next offset to read, as a commit is.
 
+use std::time::{Duration, Instant};
+
 use rdkafka::{
     ClientContext, Offset, TopicPartitionList,
     client::Client,
@@ -18,6 +20,9 @@ use crate::{
 
 /// The commit metadata of a position that only follows a checkpoint.
 const MIRROR_MARK: &str = "sea-streamer:exactly-once";
+
+/// Until then, one broker may deny a topic that another has.
+const NEWS_SPREADS_IN: Duration = Duration::from_secs(2);
 
 pub(crate) fn cursor(offset: i64) -> Cursor {
     Cursor::new(offset.max(0).unsigned_abs().into(), None)
@@ -130,6 +135,7 @@ impl Fetcher {
     /// The protocol asks for the beginning and the end as two special times.
     fn offsets_at(&self, shards: &[ShardId], time: Offset) -> Result<Vec<Option<i64>>> {
         let failed = |error| self.config.failure("look up offsets", error);
+        let started = Instant::now();
         patiently(self.config.timeout, || {
             let asked = list(shards.iter().map(|shard| (shard, time)));
             let found = self.client.offsets_for_times(asked, self.config.timeout).map_err(failed);
@@ -139,7 +145,8 @@ impl Fetcher {
                 .and_then(|found| offsets_in(&found, shards).map(|at| at.map_err(failed)).collect())
                 .map_err(|error| {
                     let may_pass = error.is_retryable()
-                        || error.kind() == ErrorKind::NotFound && shards.iter().all(exists);
+                        || error.kind() == ErrorKind::NotFound
+                            && (started.elapsed() < NEWS_SPREADS_IN || shards.iter().all(exists));
                     error.with_retryable(may_pass)
                 })
         })

@@ -138,7 +138,13 @@ fn wrong_urls_name_the_cause_and_never_the_password() {
     let nobody = format!("127.0.0.1:{}", free_port());
     for (url, cause) in [
         (format!("redis://:hunter2@{nobody}/s"), "refused"),
-        (format!("kafka://{nobody}/s?sasl.password=hunter2"), "refused"),
+        (format!("kafka://{nobody}/s?sasl.password=hunter2"), "security.protocol=sasl_ssl"),
+        (
+            format!(
+                "kafka://u:hunter2@{nobody}/s?security.protocol=sasl_plaintext&sasl.mechanism=PLAIN"
+            ),
+            "refused",
+        ),
         (format!("reddis://:hunter2@{nobody}/s"), "did you mean redis://"),
         (format!("redis://:hunter2@{nobody}/s?form=earliest"), "did you mean \"from\""),
         (format!("redis://:hunter2@{nobody}/s?lease=10"), "such as 500ms"),
@@ -153,4 +159,26 @@ fn wrong_urls_name_the_cause_and_never_the_password() {
             sea(&["consume", "stdio:///s", &url]).output_for("").failed_with("unexpected");
         assert!(!(refused.stderr + &misplaced.stderr).contains("hunter2"), "{url}");
     }
+}
+
+/// The command ends while its clients are being destroyed, and shares OpenSSL with their threads.
+#[test]
+fn ending_beside_kafka_clients_does_not_crash() {
+    let (input, output, group) =
+        (fresh_url(&kafka_url()), fresh_url(&sqlite_url()), unique_name("group"));
+    sea(&["produce", &input]).output_for("a\n").text();
+    sea(&["relay", &input, &output, "--group", &group, "--exactly-once", "--until", "end"])
+        .output_for("")
+        .text();
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                for _ in 0..75 {
+                    sea(&["group", "reset", &input, &group, "--to", "earliest"])
+                        .output_for("")
+                        .failed_with("exactly-once");
+                }
+            });
+        }
+    });
 }

@@ -314,7 +314,7 @@ fn a_commit_whose_reply_is_lost_is_settled_from_the_checkpoint() {
     .start();
     watcher.await_progress();
     proxy.cut_replies_after(500);
-    wait_until(|| relay.stderr().matches("did not answer a commit").count() >= 3);
+    wait_until(|| relay.stderr().matches("did not confirm a write").count() >= 3);
     proxy.cut_replies_after(usize::MAX);
     assert_eq!(faults_in(&output, &[feeder.finish()]), Faults::default());
 }
