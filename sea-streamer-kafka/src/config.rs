@@ -98,8 +98,12 @@ impl Config {
             return Err(wrong(format!("option {name} is managed by this library; use {remedy}")));
         }
         let tokens = url.secret("oauth_token")?.map(oauth::source_of).or(options.tokens);
-        security::check(&mut properties, tokens.is_some())?;
-        properties.iter().try_for_each(|(name, value)| check_property(name, value))?;
+        let secured = security::check(&mut properties, tokens.is_some());
+        // A misspelt name is the likelier cause, unless TLS and its names are not compiled in.
+        if !secured.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+            properties.iter().try_for_each(|(name, value)| check_property(name, value))?;
+        }
+        secured?;
         let brokers: Vec<_> = url.hosts().iter().map(ToString::to_string).collect();
         properties.insert("bootstrap.servers".into(), brokers.join(","));
 
