@@ -29,9 +29,12 @@ fn any_seed_finds_the_cluster_and_shards_spread_over_it() {
         serde_json::json!(["orders"])
     );
     assert!(cluster.nodes.iter().all(|node| node.ask("KEYS orders:*").starts_with("orders:")));
-    sea(&["produce", &format!("{}/1/orders", seeds[0])])
+    let refusal = sea(&["produce", &format!("{}/1/orders", seeds[0])])
         .output_for("a\n")
-        .failed_with("cluster mode");
+        .failed_with("refused")
+        .stderr;
+    // The second is Valkey's, whose clusters can be given more databases.
+    assert!(refusal.contains("cluster mode") || refusal.contains("DB index"), "{refusal}");
 
     let relay = |to: &str| {
         let (from, to) =
