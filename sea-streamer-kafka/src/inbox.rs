@@ -1,7 +1,7 @@
 //! Takes fetched messages from librdkafka in batches.
 //!
-//! rdkafka polls for one at a time, and reads the clock three times and allocates for each. That made
-//! reading a third slower than this. Its own accessor also panics on a header name that is not UTF-8.
+//! rdkafka polls for one at a time, and reads the clock three times and allocates for each. That took
+//! a fifth more CPU for each message. Its own accessor also panics on a header name that is not UTF-8.
 #![allow(unsafe_code)]
 
 use std::{
