@@ -33,10 +33,10 @@ pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 use crate::{
     Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
 };
-pub use crate::{
-    retry::{Backoff, persist},
-    url::{OptionValue, nearest},
-};
+// Shared with this project's other crates, and not promised to anyone else.
+#[doc(hidden)]
+pub use crate::retry::{Backoff, persist};
+pub use crate::url::{OptionValue, nearest};
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.
 ///
