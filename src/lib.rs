@@ -19,6 +19,8 @@ mod manual {
     mod backends {}
     #[doc = include_str!("../docs/messages.md")]
     mod messages {}
+    #[doc = include_str!("../docs/operations.md")]
+    mod operations {}
     #[doc = include_str!("../docs/processors.md")]
     mod processors {}
     #[doc = include_str!("../docs/security.md")]

@@ -3,13 +3,12 @@
 mod args;
 mod consume;
 mod groups;
+mod log;
 mod produce;
 mod relay;
 mod shutdown;
 mod streams;
 mod terminal;
-
-use std::io::IsTerminal;
 
 use sea_streamer::{ErrorKind, Result, stdio::Format};
 
@@ -18,17 +17,7 @@ use args::{Cli, Command};
 #[tokio::main]
 async fn main() {
     let cli = Cli::from_env();
-    let level = if cli.verbose { tracing::Level::DEBUG } else { tracing::Level::INFO };
-    let log = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(level)
-        .with_target(false);
-    // A person at a terminal knows what time it is.
-    match std::io::stderr().is_terminal() {
-        true => log.without_time().init(),
-        false => log.init(),
-    }
-
+    log::init(cli.verbose);
     let code = match run(cli).await {
         Ok(()) => 0,
         // The reader has had all that it wanted, as with `| head`.

@@ -193,6 +193,6 @@ impl Writer for KafkaWriter {
             tracing::warn!("replacing a Kafka producer that has failed: {cause}");
             *self = Self::with_settings(self.settings.clone(), self.config.clone()).await?;
         }
-        Ok(self.enqueue_all(&batch.records).await)
+        Ok(self.enqueue_all(batch.records()).await)
     }
 }

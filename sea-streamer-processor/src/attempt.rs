@@ -4,13 +4,17 @@ use std::{any::Any, fmt::Display, panic::AssertUnwindSafe, sync::Arc};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::FutureExt;
-use sea_streamer_types::{BoxError, Error, ErrorKind, Message, Record, Result};
+use sea_streamer_types::{
+    BoxError, Error, ErrorKind, Message, Record, Result,
+    telemetry::{ERRORS, Metric, RETRIES},
+};
 
 use crate::{
     Emitter, OnFailure, Summary,
     emitter::{Emitted, LARGEST_OUTPUT, Output, weight},
     handler::Handler,
     settings::Settings,
+    trace,
 };
 
 const LONGEST_CAUSE: usize = 1000;
@@ -96,16 +100,22 @@ impl<H: Handler> Caller<H> {
             else {
                 return Err(Failure { attempts, cause });
             };
+            let what = describe(messages);
+            let (stream, shard) = place_of(messages);
             tracing::warn!(
-                "the handler failed on {}, and is retried in {pause:?}: {cause}",
-                describe(messages)
+                stream,
+                shard,
+                "the handler failed on {what}, and is retried in {pause:?}: {cause}"
             );
+            count_failure(&RETRIES, messages);
             tokio::time::sleep(pause).await;
         }
     }
 
     async fn call_once(&self, messages: &[Message]) -> Result<Emitted, BoxError> {
-        let mut out = Emitter::new(self.outputs.clone());
+        let cause = messages.first().filter(|_| self.settings.batching.is_none());
+        let mut out =
+            Emitter::new(self.outputs.clone(), cause.map(trace::context).unwrap_or_default());
         let call = AssertUnwindSafe(self.handler.call(messages, &mut out)).catch_unwind();
         let returned = match self.settings.timeout {
             Some(limit) => tokio::time::timeout(limit, call)
@@ -125,9 +135,11 @@ impl<H: Handler> Caller<H> {
     ) -> Result<(Emitted, Summary)> {
         let what =
             format!("the handler failed on {} after {attempts} attempt(s)", describe(messages));
+        let (stream, shard) = place_of(messages);
+        count_failure(&ERRORS, messages);
         match (&self.settings.on_failure, messages) {
             (OnFailure::Skip, [_]) => {
-                tracing::warn!("{what}, and it is skipped: {cause}");
+                tracing::warn!(stream, shard, "{what}, and it is skipped: {cause}");
                 Ok((Emitted::new(), Summary { skipped: 1, ..Summary::default() }))
             }
             (OnFailure::DeadLetter(_), [message]) => {
@@ -137,7 +149,11 @@ impl<H: Handler> Caller<H> {
                 checked.map_err(|error| {
                     error.context(format_args!("{what}, and it cannot be a dead letter"))
                 })?;
-                tracing::warn!("{what}, and it goes to the dead-letter stream: {cause}");
+                tracing::warn!(
+                    stream,
+                    shard,
+                    "{what}, and it goes to the dead-letter stream: {cause}"
+                );
                 Ok((vec![(index, letter)], Summary { dead_lettered: 1, ..Summary::default() }))
             }
             _ => Err(Error::new(ErrorKind::Handler, what)
@@ -180,6 +196,32 @@ fn is_hopeless(cause: &BoxError) -> bool {
                 ErrorKind::InvalidData | ErrorKind::TooLarge | ErrorKind::Config
             )
     })
+}
+
+fn count_failure(metric: &Metric, messages: &[Message]) {
+    if let Some(first) = messages.first() {
+        metric.count_error(
+            "handling",
+            &Error::new(ErrorKind::Handler, "").with_stream(first.stream()),
+        );
+    }
+}
+
+fn place_of(messages: &[Message]) -> (Option<&str>, Option<u32>) {
+    messages.first().map(|first| (first.stream().as_str(), first.shard())).unzip()
+}
+
+/// Its fields are worked out only if somebody listens.
+#[inline]
+pub(crate) fn span_of(messages: &[Message]) -> tracing::Span {
+    tracing::debug_span!(
+        "handle",
+        stream = place_of(messages).0,
+        shard = place_of(messages).1,
+        sequence = messages.first().map(|first| tracing::field::display(first.sequence())),
+        messages = messages.len(),
+        traceparent = messages.first().and_then(trace::parent),
+    )
 }
 
 fn describe(messages: &[Message]) -> String {

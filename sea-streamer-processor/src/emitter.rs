@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, StreamName,
+    Error, ErrorKind, Header, Record, Result, StreamName,
     backend::Backend,
     codec::{Encoder, encode},
 };
@@ -27,16 +27,20 @@ pub(crate) fn weight(record: &Record) -> usize {
 
 /// Collects what one call of a handler sends, up to 128 MiB. Nothing is written unless the call
 /// succeeds, and a record that cannot be sent fails the call.
+///
+/// Each record inherits the input's `traceparent` and `tracestate` headers, unless it has a
+/// `traceparent` or the handler takes batches.
 pub struct Emitter {
     outputs: Arc<[Output]>,
     records: Emitted,
+    trace_context: Vec<Header>,
     bytes: usize,
     refusal: Option<Error>,
 }
 
 impl Emitter {
-    pub(crate) fn new(outputs: Arc<[Output]>) -> Self {
-        Self { outputs, records: Vec::new(), bytes: 0, refusal: None }
+    pub(crate) fn new(outputs: Arc<[Output]>, trace_context: Vec<Header>) -> Self {
+        Self { outputs, trace_context, records: Vec::new(), bytes: 0, refusal: None }
     }
 
     pub(crate) fn finish(self) -> Result<Emitted> {
@@ -90,7 +94,10 @@ impl Emitter {
         )
     }
 
-    fn push(&mut self, output: Result<usize>, record: Record) {
+    fn push(&mut self, output: Result<usize>, mut record: Record) {
+        if !self.trace_context.is_empty() {
+            record = crate::trace::inherit(record, &self.trace_context);
+        }
         self.bytes = self.bytes.saturating_add(weight(&record));
         let checked = output.and_then(|index| {
             if self.bytes > LARGEST_OUTPUT {

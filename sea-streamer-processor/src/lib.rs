@@ -7,6 +7,7 @@ mod checkpoint;
 mod emitter;
 mod engine;
 mod handler;
+mod meters;
 mod plan;
 mod processor;
 mod reset;
@@ -15,6 +16,7 @@ mod sink;
 mod stop;
 #[cfg(feature = "topology")]
 pub mod topology;
+mod trace;
 mod window;
 
 pub use emitter::Emitter;

@@ -1,7 +1,7 @@
 //! Connects a processor's URLs, and refuses a guarantee that they cannot keep. Nothing is
 //! subscribed to or written before that.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
@@ -78,6 +78,12 @@ impl Plan {
         }
         let guarantee = guarantees.pop().or(processor.guarantee).unwrap_or(Guarantee::AtLeastOnce);
         Ok(Self { guarantee, inputs, outputs: outputs.into(), output_streamers })
+    }
+
+    /// The inputs' groups, which name the processor in logs and metrics.
+    pub(crate) fn groups(&self) -> String {
+        let groups = self.inputs.iter().map(|(_, subscription)| subscription.group.as_str());
+        Vec::from_iter(groups.filter(|group| !group.is_empty()).collect::<BTreeSet<_>>()).join(",")
     }
 
     pub(crate) async fn check_guarantee(&self) -> Result<()> {
@@ -168,8 +174,7 @@ pub(crate) fn share_a_connection(one: &SeaStreamer, other: &SeaStreamer) -> bool
     let settings = |streamer: &SeaStreamer| {
         let url = streamer.backend().address().url().clone();
         let own = url.options().filter(|(name, _)| !PER_STREAM_OPTIONS.contains(name));
-        own.map(|(name, value)| format!("{name}={value}"))
-            .collect::<std::collections::BTreeSet<_>>()
+        own.map(|(name, value)| format!("{name}={value}")).collect::<BTreeSet<_>>()
     };
     one.server() == other.server() && settings(one) == settings(other)
 }

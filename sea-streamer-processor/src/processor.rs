@@ -1,7 +1,9 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use sea_streamer_socket::Registry;
-use sea_streamer_types::{BoxError, ConsumerOptions, Message, Position, Result, codec::Decoder};
+use sea_streamer_types::{
+    BoxError, ConsumerOptions, Health, Message, Position, Result, codec::Decoder,
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -26,6 +28,7 @@ pub struct Processor {
     pub(crate) guarantee: Option<Guarantee>,
     pub(crate) registry: Registry,
     pub(crate) shutdown: Option<CancellationToken>,
+    pub(crate) health: Health,
     pub(crate) settings: Settings,
 }
 
@@ -80,7 +83,7 @@ impl Processor {
     }
 
     /// How many messages may be between receipt and acknowledgement. Their bytes are bounded too,
-    /// at 16 MiB. Default: 20,000.
+    /// at 16 MiB. Default: 32,000.
     pub fn max_in_flight(mut self, messages: usize) -> Self {
         self.settings.max_in_flight = messages.max(1);
         self
@@ -120,6 +123,12 @@ impl Processor {
     /// How long work under way gets to finish at a shutdown or a failure. Default: 30 seconds.
     pub fn drain_timeout(mut self, limit: Duration) -> Self {
         self.settings.drain_timeout = limit.min(LONGEST_WAIT);
+        self
+    }
+
+    /// Reports to this handle, for a readiness probe.
+    pub fn health(mut self, health: &Health) -> Self {
+        self.health = health.clone();
         self
     }
 

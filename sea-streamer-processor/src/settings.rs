@@ -93,7 +93,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             concurrency: 1,
-            max_in_flight: 20_000,
+            max_in_flight: 32_000,
             batching: None,
             retries: 2,
             backoff: (Duration::from_millis(100), Duration::from_secs(10)),

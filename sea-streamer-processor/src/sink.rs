@@ -4,8 +4,10 @@ use std::{collections::HashSet, sync::Arc};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Message, Producer, ProducerOptions, Result, ShardId, Streamer, Task, TaskOptions,
+    Health, Message, Producer, ProducerOptions, Result, ShardId, Status, Streamer, Task,
+    TaskOptions,
     backend::{Backend, Cursor},
+    internal::Beacon,
 };
 
 use crate::{
@@ -23,6 +25,7 @@ pub(crate) enum Sink {
 pub(crate) struct Transactions {
     server: SeaStreamer,
     options: TaskOptions,
+    health: Health,
     outputs: Arc<[Output]>,
     inputs: Vec<Input>,
 }
@@ -41,11 +44,13 @@ pub(crate) struct Holding {
 }
 
 impl Sink {
-    pub(crate) async fn open(plan: &Plan) -> Result<Self> {
+    pub(crate) async fn open(plan: &Plan, health: &Health) -> Result<Self> {
         // Under either guarantee, this finds a bad name or shard count before any input is taken.
         let mut producers = Vec::new();
         for (streamer, output) in plan.output_streamers.iter().zip(&*plan.outputs) {
-            producers.push(streamer.producer(&output.stream, ProducerOptions::new()).await?);
+            producers.push(
+                streamer.producer(&output.stream, ProducerOptions::new().health(health)).await?,
+            );
         }
         let (Guarantee::ExactlyOnce, Some(server)) =
             (plan.guarantee, plan.output_streamers.first())
@@ -66,8 +71,14 @@ impl Sink {
             });
         }
         let (server, options, outputs) =
-            (server.clone(), plan.task_options()?, plan.outputs.clone());
-        Ok(Self::Transactions(Transactions { server, options, outputs, inputs }))
+            (server.clone(), plan.task_options()?.health(health), plan.outputs.clone());
+        Ok(Self::Transactions(Transactions {
+            server,
+            options,
+            health: health.clone(),
+            outputs,
+            inputs,
+        }))
     }
 
     /// Puts the output of messages up to `last` behind all earlier output, and returns the producers
@@ -123,6 +134,8 @@ impl Transactions {
         shard: &ShardId,
     ) -> Result<(Holding, Option<Cursor>)> {
         let Input { backend, group, moved_by_others } = &self.inputs[input];
+        let beacon = Beacon::helper(&self.health);
+        beacon.set(Status::Starting);
         let identity = backend.stream_identity(shard.stream()).await?;
         let mut task = self
             .server

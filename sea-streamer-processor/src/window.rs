@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use sea_streamer_types::Message;
+use sea_streamer_types::{Message, internal::Tickets};
 use tokio::time::Instant;
 
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
 /// For input, and again for output that waits to be written.
 const MOST_BYTES: usize = 16 << 20;
 const BYTES_PER_WRITE: usize = 8 << 20;
+const IDLE_CAPACITY: usize = 64;
 
 /// One stretch of reading one shard. A lane that is removed never comes back.
 pub(crate) type LaneId = u64;
@@ -64,7 +65,19 @@ pub(crate) struct Done {
     pub(crate) summary: Summary,
 }
 
+/// What is to be written for some messages of a lane, and then acknowledged.
+#[derive(Default)]
+pub(crate) struct Write {
+    pub(crate) records: Emitted,
+    pub(crate) tickets: Tickets,
+    pub(crate) last: Option<Message>,
+    pub(crate) summary: Summary,
+    pub(crate) load: Load,
+}
+
 enum Stage {
+    /// It waits without an allocation of its own.
+    Alone(Message),
     /// Until this time, a micro-batch may wait for more.
     Waiting(Vec<Message>, Option<Instant>),
     Running,
@@ -75,12 +88,42 @@ enum Stage {
 struct Lane {
     first: u64,
     jobs: VecDeque<(Stage, Load)>,
+    /// The finished jobs before `first`, merged into writes.
+    writes: VecDeque<Write>,
     is_cut: bool,
 }
 
 impl Lane {
     fn job(&mut self, number: u64) -> Option<&mut (Stage, Load)> {
         self.jobs.get_mut(usize::try_from(number.checked_sub(self.first)?).ok()?)
+    }
+
+    /// Moves the finished jobs at the front into writes.
+    fn gather(&mut self) {
+        while let Some((Stage::Done(done), load)) = self.jobs.front_mut() {
+            if self.writes.back().is_none_or(Write::is_full) {
+                self.writes.push_back(Write::default());
+            }
+            if let Some(write) = self.writes.back_mut() {
+                done.messages.iter().for_each(|message| write.tickets.add(message));
+                write.last = done.messages.pop();
+                write.records.append(&mut done.records);
+                write.summary += done.summary;
+                write.load.add(*load);
+            }
+            self.jobs.pop_front();
+            self.first += 1;
+        }
+        // One lane's backlog must not keep its memory once it has moved to other lanes.
+        if self.jobs.is_empty() {
+            self.jobs.shrink_to(IDLE_CAPACITY);
+        }
+    }
+}
+
+impl Write {
+    fn is_full(&self) -> bool {
+        self.load.output_bytes >= BYTES_PER_WRITE
     }
 }
 
@@ -131,7 +174,7 @@ impl Window {
     }
 
     pub(crate) fn is_drained(&self, lane: LaneId) -> bool {
-        self.lanes.get(&lane).is_none_or(|lane| lane.jobs.is_empty())
+        self.lanes.get(&lane).is_none_or(|lane| lane.jobs.is_empty() && lane.writes.is_empty())
     }
 
     pub(crate) fn push(&mut self, id: LaneId, message: Message) {
@@ -139,14 +182,7 @@ impl Window {
         if lane.is_cut {
             return;
         }
-        let headers =
-            message.headers().iter().map(|header| 64 + header.value().map_or(0, <[u8]>::len));
-        let bytes = [message.key(), message.payload()]
-            .iter()
-            .flatten()
-            .map(|part| part.len())
-            .chain(headers)
-            .sum();
+        let bytes = message.size() + 64 * message.headers().len();
         let load = Load { messages: 1, unfinished: 1, input_bytes: bytes, output_bytes: 0 };
         self.load.add(load);
         if let (Some((max, _)), Some((Stage::Waiting(batch, until), so_far))) =
@@ -163,9 +199,11 @@ impl Window {
             None => message.key().map(|key| hasher.hash_one(key)),
         });
         let job = JobId { lane: id, number: lane.first + lane.jobs.len() as u64, key };
-        let until =
-            self.batching.filter(|(max, _)| *max > 1).map(|(_, linger)| Instant::now() + linger);
-        lane.jobs.push_back((Stage::Waiting(vec![message], until), load));
+        let stage = match self.batching.filter(|(max, _)| *max > 1) {
+            Some((_, linger)) => Stage::Waiting(vec![message], Some(Instant::now() + linger)),
+            None => Stage::Alone(message),
+        };
+        lane.jobs.push_back((stage, load));
         match key.map(|key| self.behind.entry(key)) {
             Some(Entry::Occupied(mut queue)) => return queue.get_mut().push_back(job),
             Some(Entry::Vacant(free)) => _ = free.insert(VecDeque::new()),
@@ -194,8 +232,10 @@ impl Window {
                 }
                 Some((_, (stage, _))) => {
                     self.ready.remove(place);
-                    if let Stage::Waiting(messages, _) = std::mem::replace(stage, Stage::Running) {
-                        return Ok((job, messages));
+                    match std::mem::replace(stage, Stage::Running) {
+                        Stage::Alone(message) => return Ok((job, vec![message])),
+                        Stage::Waiting(messages, _) => return Ok((job, messages)),
+                        _ => {}
                     }
                 }
                 None => {
@@ -218,13 +258,14 @@ impl Window {
 
     pub(crate) fn finish(&mut self, job: JobId, done: Done) {
         self.pass_turn(job);
-        if let Some((stage, load)) =
-            self.lanes.get_mut(&job.lane).and_then(|lane| lane.job(job.number))
+        if let Some(lane) = self.lanes.get_mut(&job.lane)
+            && let Some((stage, load)) = lane.job(job.number)
         {
             load.output_bytes = done.records.iter().map(|(_, record)| weight(record)).sum();
             self.load.output_bytes += load.output_bytes;
             self.load.unfinished -= std::mem::take(&mut load.unfinished);
             *stage = Stage::Done(done);
+            lane.gather();
         }
     }
 
@@ -240,7 +281,7 @@ impl Window {
 
     /// Drops the jobs after the last one that has started, and takes no more in this lane.
     pub(crate) fn cut(&mut self, id: LaneId) {
-        let started = |(stage, _): &(Stage, _)| !matches!(stage, Stage::Waiting(..));
+        let started = |(stage, _): &(Stage, _)| matches!(stage, Stage::Running | Stage::Done(_));
         let lane = self.lanes.entry(id).or_default();
         if !lane.is_cut {
             let last_started = lane.jobs.iter().rposition(started);
@@ -257,27 +298,17 @@ impl Window {
 
     pub(crate) fn remove(&mut self, id: LaneId) {
         self.cut_at(id, 0);
-        self.lanes.remove(&id);
+        let unwritten = self.lanes.remove(&id).into_iter().flat_map(|lane| lane.writes);
+        unwritten.for_each(|write| self.load.subtract(write.load));
+    }
+
+    pub(crate) fn has_done(&self, id: LaneId) -> bool {
+        self.lanes.get(&id).is_some_and(|lane| !lane.writes.is_empty())
     }
 
     /// The finished jobs at the front of a lane. They count as load until they are [`written`](Self::written).
-    pub(crate) fn take_done(&mut self, id: LaneId) -> Option<(Done, Load)> {
-        let lane = self.lanes.get_mut(&id)?;
-        let done =
-            lane.jobs.iter().take_while(|(stage, _)| matches!(stage, Stage::Done(_))).count();
-        let (messages, records) = (Vec::with_capacity(done), Vec::with_capacity(done));
-        let (mut all, mut total) = (Done { messages, records, ..Done::default() }, Load::default());
-        while total.output_bytes < BYTES_PER_WRITE
-            && let Some((Stage::Done(done), load)) = lane.jobs.front_mut()
-        {
-            all.messages.append(&mut done.messages);
-            all.records.append(&mut done.records);
-            all.summary += done.summary;
-            total.add(*load);
-            lane.jobs.pop_front();
-            lane.first += 1;
-        }
-        (total.messages > 0).then_some((all, total))
+    pub(crate) fn take_done(&mut self, id: LaneId) -> Option<Write> {
+        self.lanes.get_mut(&id)?.writes.pop_front()
     }
 
     pub(crate) fn written(&mut self, load: Load) {
@@ -306,7 +337,7 @@ mod tests {
             for (sequence, &(lane, key)) in inputs.iter().enumerate() {
                 let record = Record::new("").with_key(&[lane as u8, key]);
                 let message = Message::new(ShardId::new("s", lane), (sequence as u64).into(), Timestamp::from_millis(0), record);
-                expected[lane as usize].push(message.clone());
+                expected[lane as usize].push(sequence);
                 window.push(lane.into(), message);
             }
 
@@ -326,10 +357,12 @@ mod tests {
                 }
                 if !running.is_empty() {
                     let (job, messages) = running.swap_remove(choice.index(running.len()));
-                    window.finish(job, Done { messages, ..Done::default() });
-                    if let Some((done, load)) = window.take_done(job.lane) {
-                        written[job.lane as usize].extend(done.messages);
-                        window.written(load);
+                    let records = messages.iter().map(|message| (message.sequence().parts().0 as usize, message.into())).collect();
+                    window.finish(job, Done { messages, records, ..Done::default() });
+                    if let Some(write) = window.take_done(job.lane) {
+                        written[job.lane as usize].extend(write.records.iter().map(|(sequence, _)| *sequence));
+                        prop_assert_eq!(write.last.map(|last| last.sequence().parts().0 as usize), written[job.lane as usize].last().copied());
+                        window.written(write.load);
                     }
                 }
             }

@@ -225,6 +225,10 @@ impl TaskStore for RedisTask {
             |target| 4 + target,
         );
         self.writer.retain(&mut pipeline, &targets);
+        // The pipeline has a copy, and these may hold on to large replies.
+        drop(keys);
+        drop(targets);
+        drop(records);
 
         let mut replies = answer(self.writer.link.start(pipeline).await?, 1, false).await?;
         let [verdict, version] = replies.pop().unwrap_or_default().tuple()?;

@@ -52,7 +52,19 @@ impl Database {
         &self,
         work: impl Fn(&Connection) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        self.reader.submit(Access::Read, work).await?.await
+        self.begin_read(work).await?.await
+    }
+
+    /// Starts a [`read`](Self::read), whose answer can be awaited later.
+    pub(crate) async fn begin_read<T, F>(
+        &self,
+        work: F,
+    ) -> Result<impl Future<Output = Result<T>> + Send + use<T, F>>
+    where
+        T: Default + Send + 'static,
+        F: Fn(&Connection) -> Outcome<T> + Send + 'static,
+    {
+        self.reader.submit(Access::Read, work).await
     }
 
     /// Like [`read`](Self::read), in a transaction that may write.

@@ -8,6 +8,7 @@ mod group;
 mod headers;
 mod location;
 mod log;
+mod page;
 mod queue;
 mod reader;
 mod retention;

@@ -1,12 +1,11 @@
 //! Streams, shards and their messages.
 
-use std::{collections::HashMap, ops::Range, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
-use bytes::BytesMut;
-use rusqlite::{Connection, types::ValueRef};
+use rusqlite::Connection;
 use sea_streamer_types::{
-    Error, ErrorKind, Message, Position, Record, Result, Sequence, ShardId, StreamName,
-    StreamOptions, Timestamp, backend::Cursor,
+    Error, ErrorKind, Position, Record, Result, Sequence, ShardId, StreamName, StreamOptions,
+    Timestamp, backend::Cursor,
 };
 
 use crate::{database::Sql, headers, worker::Outcome};
@@ -16,7 +15,6 @@ const MOST_MESSAGES: i64 = (1 << SEQUENCE_BITS) - 1;
 const MOST_SHARD_IDS: i64 = (1 << (63 - SEQUENCE_BITS)) - 2;
 /// Bounds what a seek by time has to scan.
 const MESSAGES_PER_TIME_ENTRY: usize = 1000;
-const ARENA_BYTES: usize = 64 << 10;
 
 pub(crate) fn cursor(sequence: i64) -> Cursor {
     Cursor::new(sequence.unsigned_abs().into(), None)
@@ -121,63 +119,6 @@ impl Shard {
             }
             _ => return Err(Error::new(ErrorKind::Unsupported, "unknown position").into()),
         })
-    }
-
-    /// The messages in `sequences`, until `count` of them or `bytes` are reached.
-    pub(crate) fn read(
-        &self,
-        db: &Connection,
-        id: &ShardId,
-        sequences: Range<i64>,
-        count: usize,
-        bytes: usize,
-    ) -> Outcome<Vec<Message>> {
-        let sql = "SELECT id, timestamp, key, headers, payload FROM log WHERE id >= ? AND id < ? ORDER BY id";
-        let mut statement = db.prepare_cached(sql)?;
-        let mut rows = statement.query((self.row(sequences.start), self.row(sequences.end)))?;
-        let expected = count.min((sequences.end - sequences.start).max(0) as usize);
-        let (mut messages, mut arena, mut read) =
-            (Vec::with_capacity(expected), BytesMut::new(), 0);
-        while messages.len() < count
-            && read < bytes
-            && let Some(row) = rows.next()?
-        {
-            let sequence = cursor(Self::sequence(row.get(0)?)).next;
-            let damaged = || {
-                let message = format!("message {sequence} of {id} is damaged");
-                Error::new(ErrorKind::InvalidData, message)
-            };
-            let column = |index| match row.get_ref(index) {
-                Ok(ValueRef::Blob(bytes) | ValueRef::Text(bytes)) => Ok(Some(bytes)),
-                Ok(ValueRef::Null) => Ok(None),
-                _ => Err(damaged()),
-            };
-            // Copies into a shared block, which spares an allocation for each message.
-            let mut copy = |bytes: &[u8]| {
-                if arena.capacity() < bytes.len() {
-                    let likely =
-                        bytes.len().saturating_mul(expected.saturating_sub(messages.len()));
-                    arena = BytesMut::with_capacity(likely.min(ARENA_BYTES).max(bytes.len()));
-                }
-                arena.extend_from_slice(bytes);
-                arena.split().freeze()
-            };
-            let mut record = column(4)?.map(&mut copy).map_or_else(Record::tombstone, Record::new);
-            if let Some(key) = column(2)? {
-                record = record.with_key(copy(key));
-            }
-            if let Some(text) = column(3)? {
-                record = record.with_headers(headers::decode(text).ok_or_else(damaged)?);
-            }
-            read += record.size();
-            messages.push(Message::new(
-                id.clone(),
-                sequence,
-                Timestamp::from_millis(row.get(1)?),
-                record,
-            ));
-        }
-        Ok(messages)
     }
 
     /// Returns the first of the sequences that the records get.

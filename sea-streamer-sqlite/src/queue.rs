@@ -20,6 +20,7 @@ use crate::{
     database::Sql,
     group::{expiry, now, plain},
     log::{Shard, number},
+    page::Page,
     reader::{READ_BYTES, loss},
     worker::Outcome,
 };
@@ -99,7 +100,8 @@ impl Worker {
         let Some((shard, next, end)) = self.extent(db, source)? else { return Ok(Vec::new()) };
         let (id, mut found, mut bytes) = (&source.0, Vec::new(), 0);
         for (sequence,) in self.expired(db, shard, end, limit)? {
-            match shard.read(db, id, sequence..sequence + 1, 1, 1)?.pop() {
+            match Page::read(db, (&shard, id), sequence..sequence + 1, 1, 1)?.into_messages()?.pop()
+            {
                 Some(message) => {
                     bytes += message.payload().map_or(0, <[u8]>::len);
                     found.push(Ok(message));
@@ -128,7 +130,8 @@ impl Worker {
                     format_args!("{} unread message(s) were trimmed away", shard.first - next),
                 )));
             }
-            let messages = shard.read(db, id, next..end, limit, READ_BYTES)?;
+            let messages =
+                Page::read(db, (&shard, id), next..end, limit, READ_BYTES)?.into_messages()?;
             let next =
                 messages.last().map_or(end.max(shard.first), |last| number(last.sequence()) + 1);
             db.run("REPLACE INTO positions VALUES (?, ?, ?, 0)", (shard.id, &self.group, next))?;

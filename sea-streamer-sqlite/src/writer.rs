@@ -41,9 +41,11 @@ impl Writer for SqliteWriter {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
-        let records = batch.records.clone();
-        let runs =
-            records.chunk_by(|a, b| a.0.stream() == b.0.stream()).map(|run| run[0].0.stream());
+        let batch = batch.clone();
+        let runs = batch
+            .records()
+            .chunk_by(|a, b| a.0.stream() == b.0.stream())
+            .map(|run| run[0].0.stream());
         let streams: HashMap<_, _> =
             runs.map(|name| (name.clone(), self.sharded.get(name).copied().unwrap_or(1))).collect();
         let append = move |db: &_| {
@@ -51,7 +53,7 @@ impl Writer for SqliteWriter {
             for (name, shards) in &streams {
                 log::create(db, name, &StreamOptions::new().with_shards(*shards))?;
             }
-            log::append(db, &records)
+            log::append(db, batch.records())
         };
         let answer = self.sqlite.database.writer.submit(Access::Create, append).await?;
         // The worker has done the waiting. A retry from above could overtake a later batch.

@@ -77,12 +77,12 @@ impl Writer for LineWriter {
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
         let slot = self.output.jobs.reserve().await.map_err(|_| printer_stopped())?;
         let now = Timestamp::now();
-        let size = batch.records.iter().map(|(_, record)| record.size() + 64).sum();
+        let size = batch.records().iter().map(|(_, record)| record.size() + 64).sum();
         let (mut lines, mut written) =
-            (Vec::with_capacity(size), Vec::with_capacity(batch.records.len()));
+            (Vec::with_capacity(size), Vec::with_capacity(batch.records().len()));
         // Held until the job is queued, so that sequences rise in the order of the output.
         let mut sequences = self.output.sequences.lock();
-        for run in batch.records.chunk_by(|a, b| a.0 == b.0) {
+        for run in batch.records().chunk_by(|a, b| a.0 == b.0) {
             let next = sequences.entry(run[0].0.clone()).or_default();
             for (shard, record) in run {
                 let time = record.timestamp().unwrap_or(now);

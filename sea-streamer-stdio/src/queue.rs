@@ -58,7 +58,7 @@ impl LineQueue {
             sieve: Mutex::new(Sieve {
                 options: options.clone(),
                 subscription: subscription.clone(),
-                decoder: Decoder::new(options.format),
+                decoder: Decoder::new(options.format).expecting(&subscription.streams),
                 lines_seen: 0,
                 last_count: 0,
                 skipped: HashSet::new(),
@@ -96,10 +96,8 @@ impl Sieve {
             Piece::Lines(first, lines) => {
                 let mut messages = Vec::with_capacity(self.last_count);
                 for (number, line) in (first..).zip(each_line(lines)) {
-                    match self.message(line, share, now) {
-                        Ok(Some(message)) => messages.push(Ok(message)),
-                        Ok(None) => {}
-                        Err(error) => messages.push(Err(failed(number, error))),
+                    if let Err(error) = self.add(&mut messages, line, share, now) {
+                        messages.push(Err(failed(number, error)));
                     }
                 }
                 self.last_count = messages.len() + messages.len() / 16;
@@ -115,7 +113,13 @@ impl Sieve {
     }
 
     #[inline]
-    fn message(&mut self, line: Bytes, share: Share, now: Timestamp) -> Result<Option<Message>> {
+    fn add(
+        &mut self,
+        messages: &mut Vec<Result<Message>>,
+        line: Bytes,
+        share: Share,
+        now: Timestamp,
+    ) -> Result<()> {
         if line.len() > self.options.max_line {
             return Err(self.too_long());
         }
@@ -123,7 +127,7 @@ impl Sieve {
             line.is_empty() || self.options.format == Format::Json && line.trim_ascii().is_empty();
         let Line { record, sequence } = match is_blank {
             true if self.options.keep_blank => Line::bare(line),
-            true => return Ok(None),
+            true => return Ok(()),
             false => {
                 self.decoder.read(line).map_err(|why| Error::new(ErrorKind::InvalidData, why))?
             }
@@ -132,33 +136,41 @@ impl Sieve {
         self.lines_seen += 1;
 
         let streams = &self.subscription.streams;
-        let Some(stream) = record.stream().or(streams.first()) else { return Ok(None) };
+        let Some(stream) = record.stream().or(streams.first()) else { return Ok(()) };
         if !self.options.any_stream && !streams.contains(stream) {
             self.warn_of_skipping(&stream.clone());
-            return Ok(None);
+            return Ok(());
         }
         let rank = match record.key() {
             _ if share.of == 1 => 0,
             Some(key) => shard_for_key(key, share.of),
             None => (place % u64::from(share.of)) as u32,
         };
-        let shard = ShardId::new(stream, record.shard().unwrap_or(0));
-        let message =
-            Message::unstamped(shard, sequence.unwrap_or(Sequence::new(place)), now, record);
-        Ok((rank == share.rank && self.is_in_range(&message)).then_some(message))
+        let (shard, sequence) =
+            (record.shard().unwrap_or(0), sequence.unwrap_or(Sequence::new(place)));
+        if rank == share.rank
+            && self.is_in_range(shard, sequence, record.timestamp().unwrap_or(now))
+        {
+            messages.push(Ok(Message::unstamped(
+                ShardId::new(stream, shard),
+                sequence,
+                now,
+                record,
+            )));
+        }
+        Ok(())
     }
 
-    fn is_in_range(&self, message: &Message) -> bool {
+    #[inline]
+    fn is_in_range(&self, shard: u32, sequence: Sequence, time: Timestamp) -> bool {
         let Subscription { from, until, assign, .. } = &self.subscription;
         let has_begun = match from {
-            Position::Sequence(sequence) => message.sequence() >= *sequence,
-            Position::Time(time) => message.timestamp() >= *time,
+            Position::Sequence(first) => sequence >= *first,
+            Position::Time(first) => time >= *first,
             _ => true,
         };
-        let is_over = matches!(until, Some(Until::Time(time)) if message.timestamp() >= *time);
-        has_begun
-            && !is_over
-            && assign.as_ref().is_none_or(|shards| shards.contains(&message.shard()))
+        let is_over = matches!(until, Some(Until::Time(end)) if time >= *end);
+        has_begun && !is_over && assign.as_ref().is_none_or(|shards| shards.contains(&shard))
     }
 
     fn warn_of_skipping(&mut self, stream: &StreamName) {

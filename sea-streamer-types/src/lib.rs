@@ -10,6 +10,7 @@ mod capability;
 pub mod codec;
 mod consumer;
 mod error;
+mod health;
 mod message;
 mod position;
 mod producer;
@@ -20,6 +21,8 @@ mod sequence;
 mod stream;
 mod streamer;
 mod task;
+#[doc(hidden)]
+pub mod telemetry;
 mod timestamp;
 mod url;
 
@@ -28,6 +31,7 @@ pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability};
 pub use consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event, Mode};
 pub use error::{BoxError, Error, ErrorKind, Result};
+pub use health::{Health, Status};
 pub use message::Message;
 pub use position::{Position, Until};
 pub use producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};
@@ -39,3 +43,13 @@ pub use streamer::Streamer;
 pub use task::{Row, Task, TaskOptions, Transaction};
 pub use timestamp::Timestamp;
 pub use url::{Host, StreamUrl};
+
+/// Shared with this project's other crates, and promised to nobody else.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        consumer::Tickets,
+        health::Beacon,
+        retry::{Backoff, persist},
+    };
+}

@@ -110,6 +110,12 @@ impl Message {
         self.headers().iter().rfind(|h| h.name() == name)?.value()
     }
 
+    /// The bytes in the key, headers and payload together.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.content.len()
+    }
+
     pub(crate) fn describe(&self) -> String {
         format!("message {} of shard {}", self.sequence, self.shard())
     }

@@ -2,10 +2,19 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-use crate::{Error, Result};
+use crate::{Error, Health, Result, health::Beacon, telemetry::RETRIES};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const WARN_EVERY: u32 = 20;
+
+fn pauses() -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(20))
+        .with_max_delay(LONGEST_PAUSE)
+        .with_jitter()
+        .without_max_times()
+        .build()
+}
 
 /// Paces the retries of one activity, and logs an outage without flooding the log.
 #[derive(Debug)]
@@ -13,22 +22,25 @@ pub struct Backoff {
     activity: &'static str,
     pauses: ExponentialBackoff,
     failures: u32,
+    beacon: Option<Beacon>,
 }
 
 impl Backoff {
     /// `activity` is for the log, as in "reading".
     pub fn new(activity: &'static str) -> Self {
-        let pauses = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(20))
-            .with_max_delay(LONGEST_PAUSE)
-            .with_jitter()
-            .without_max_times()
-            .build();
-        Self { activity, pauses, failures: 0 }
+        Self { activity, pauses: pauses(), failures: 0, beacon: None }
+    }
+
+    /// Shows each outage in `health` too.
+    #[must_use]
+    pub fn reporting_to(self, health: &Health) -> Self {
+        Self { beacon: Some(Beacon::helper(health)), ..self }
     }
 
     /// Notes a failure.
     pub fn failed(&mut self, error: &Error) {
+        RETRIES.count_error(self.activity, error);
+        self.beacon.iter().for_each(|beacon| beacon.trouble(Some(error)));
         if self.failures.is_multiple_of(WARN_EVERY) {
             tracing::warn!("{} failed and will be retried: {error}", self.activity);
         }
@@ -45,7 +57,8 @@ impl Backoff {
     pub fn succeeded(&mut self) {
         if self.failures > 0 {
             tracing::info!("{} works again", self.activity);
-            *self = Self::new(self.activity);
+            (self.pauses, self.failures) = (pauses(), 0);
+            self.beacon.iter().for_each(|beacon| beacon.trouble(None));
         }
     }
 }

@@ -1,32 +1,75 @@
-use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
+use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, fmt, ops::Deref, sync::Arc};
+
+use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
 const MAX_NAME_BYTES: usize = 1024;
+/// These are never freed.
+const KEPT_NAMES: usize = 1024;
 pub(crate) const MAX_SHARDS: u32 = 10_000;
 
 /// The name of a stream: a Kafka topic, a Redis key. Cheap to clone.
-#[derive(Clone, Eq, PartialOrd, Ord)]
-pub struct StreamName(Arc<str>);
+#[derive(Clone)]
+pub struct StreamName(Name);
+
+#[derive(Clone)]
+enum Name {
+    /// Every message holds its stream's name, and threads would contend for a count of them.
+    Kept(&'static String),
+    Counted(Arc<String>),
+}
+
+impl StreamName {
+    /// The name as text.
+    #[inline]
+    pub fn as_str(&self) -> &str {
+        match &self.0 {
+            Name::Kept(name) => name,
+            Name::Counted(name) => name,
+        }
+    }
+
+    /// The same name, in a form that is free to clone for the first few that a process uses.
+    pub(crate) fn kept(&self) -> Self {
+        static KEPT: Mutex<BTreeMap<&str, &String>> = Mutex::new(BTreeMap::new());
+        let mut kept = KEPT.lock();
+        if !kept.contains_key(self.as_str())
+            && kept.len() < KEPT_NAMES
+            && self.len() <= MAX_NAME_BYTES
+        {
+            let name: &String = Box::leak(Box::new(self.to_string()));
+            kept.insert(name, name);
+        }
+        kept.get(self.as_str()).map_or_else(|| self.clone(), |name| Self(Name::Kept(name)))
+    }
+}
 
 /// Nearly every comparison is with a clone.
 impl PartialEq for StreamName {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+        std::ptr::eq(self.as_str(), other.as_str()) || self.as_str() == other.as_str()
+    }
+}
+
+impl Eq for StreamName {}
+
+impl PartialOrd for StreamName {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for StreamName {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.as_str().cmp(other)
     }
 }
 
 impl std::hash::Hash for StreamName {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.0.hash(state);
-    }
-}
-
-impl StreamName {
-    /// The name as text.
-    pub fn as_str(&self) -> &str {
-        &self.0
+        self.as_str().hash(state);
     }
 }
 
@@ -54,26 +97,27 @@ pub(crate) fn check_shard_count(shards: u32) -> Result<()> {
 impl Deref for StreamName {
     type Target = str;
 
+    #[inline]
     fn deref(&self) -> &str {
-        &self.0
+        self.as_str()
     }
 }
 
 impl Borrow<str> for StreamName {
     fn borrow(&self) -> &str {
-        &self.0
+        self.as_str()
     }
 }
 
 impl From<&str> for StreamName {
     fn from(name: &str) -> Self {
-        Self(name.into())
+        name.to_owned().into()
     }
 }
 
 impl From<String> for StreamName {
     fn from(name: String) -> Self {
-        Self(name.into())
+        Self(Name::Counted(Arc::new(name)))
     }
 }
 
@@ -84,6 +128,7 @@ impl From<&String> for StreamName {
 }
 
 impl From<&StreamName> for StreamName {
+    #[inline]
     fn from(name: &StreamName) -> Self {
         name.clone()
     }
@@ -97,13 +142,13 @@ impl PartialEq<str> for StreamName {
 
 impl fmt::Display for StreamName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.as_str().fmt(f)
     }
 }
 
 impl fmt::Debug for StreamName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.as_str().fmt(f)
     }
 }
 
@@ -111,7 +156,7 @@ impl fmt::Debug for StreamName {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId {
     stream: StreamName,
-    index: u32,
+    pub(crate) index: u32,
 }
 
 impl ShardId {

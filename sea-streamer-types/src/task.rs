@@ -3,12 +3,18 @@
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use metrics::Histogram;
+use tokio::time::Instant;
+use tracing::Instrument;
 
 use crate::{
-    Error, ErrorKind, IntoBytes, Record, Result, StreamName,
+    Error, ErrorKind, Health, IntoBytes, Record, Result, ShardId, StreamName,
     backend::{Backend, TaskStore, WriterSettings},
+    health::Beacon,
     producer::{Router, address},
     stream::{check_name, check_shard_count},
+    streamer::check_stream,
+    telemetry::{self, Traffic},
 };
 
 /// A transaction is held in memory until it commits.
@@ -19,6 +25,7 @@ const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone, Debug, Default)]
 pub struct TaskOptions {
     streams: BTreeMap<StreamName, Option<u32>>,
+    health: Health,
 }
 
 impl TaskOptions {
@@ -39,6 +46,13 @@ impl TaskOptions {
     #[must_use]
     pub fn shards(mut self, stream: impl Into<StreamName>, shards: u32) -> Self {
         self.streams.insert(stream.into(), Some(shards));
+        self
+    }
+
+    /// Reports to this handle.
+    #[must_use]
+    pub fn health(mut self, health: &Health) -> Self {
+        self.health = health.clone();
         self
     }
 }
@@ -72,6 +86,9 @@ pub struct Task {
     name: String,
     /// Why nothing more can be committed until the task is opened again.
     spent: Option<Error>,
+    health: Health,
+    traffic: Traffic,
+    commit_time: Histogram,
 }
 
 impl Task {
@@ -98,7 +115,12 @@ impl Task {
         let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
         settings.streams = streams.into_iter().collect();
         let store = backend.open_task(application, name, &settings).await?;
+        let labels =
+            [("server", address.server()), ("group", application), ("kind", "transaction")];
         Ok(Self {
+            health: options.health,
+            traffic: Traffic::sent(address.server()),
+            commit_time: telemetry::COMMIT_TIME.histogram(&labels),
             backend,
             store,
             router,
@@ -165,7 +187,7 @@ impl Task {
 #[must_use = "a transaction does nothing unless it is committed"]
 pub struct Transaction<'a> {
     task: &'a mut Task,
-    records: Vec<Record>,
+    records: Vec<(ShardId, Record)>,
     changes: BTreeMap<Bytes, Option<Bytes>>,
     bytes: usize,
 }
@@ -176,9 +198,16 @@ impl Transaction<'_> {
     /// # Errors
     /// The backend cannot carry the record, or the transaction is full. It is then left as it was.
     pub fn send(&mut self, stream: impl Into<StreamName>, record: impl Into<Record>) -> Result<()> {
-        let record = address(&*self.task.backend, record.into().with_stream(stream), None)?;
+        let (stream, mut record) = (stream.into(), record.into());
+        record.stream = None;
+        // Records come in runs, and a run's name need be checked only once.
+        let stream = match self.records.last().filter(|(last, _)| *last.stream() == stream) {
+            Some((last, _)) => last.stream().clone(),
+            None => check_stream(&*self.task.backend, &stream).map(|()| stream)?,
+        };
+        let shard = address(&*self.task.backend, &record, Some(&stream))?;
         self.grow(record.content.footprint())?;
-        self.records.push(record);
+        self.records.push((shard, record));
         Ok(())
     }
 
@@ -226,12 +255,32 @@ impl Transaction<'_> {
     /// # Cancel safety
     /// Cancelling leaves the outcome unknown.
     pub async fn commit(self) -> Result<Option<u64>> {
-        let Self { task, records, changes, .. } = self;
-        task.spent.clone().map_or(Ok(()), Err)?;
-        let shards = task.router.route(task.store.writer(), &records).await?;
-        let records = shards.into_iter().zip(records).map(|(shard, record)| Ok((shard?, record)));
-        let records = records.collect::<Result<_>>()?;
+        let (commit_time, started) = (self.task.commit_time.clone(), Instant::now());
+        let beacon = Beacon::helper(&self.task.health);
+        beacon.waiting_since(Some(started));
+        let span = tracing::debug_span!(
+            "transaction",
+            task = self.task.name,
+            messages = self.records.len(),
+            rows = self.changes.len()
+        );
+        let result = self.write().instrument(span).await;
+        match &result {
+            Ok(_) => commit_time.record(started.elapsed()),
+            Err(error) => telemetry::ERRORS.count_error("committing", error),
+        }
+        result
+    }
 
+    async fn write(self) -> Result<Option<u64>> {
+        let Self { task, mut records, changes, .. } = self;
+        task.spent.clone().map_or(Ok(()), Err)?;
+        let refused = task.router.route(task.store.writer(), &mut records).await?;
+        refused.into_iter().try_for_each(|(_, error)| Err(error))?;
+        let runs = records.chunk_by(|a, b| a.0.stream() == b.0.stream());
+        let size = |run: &[(_, Record)]| run.iter().map(|(_, record)| record.size()).sum();
+        let sent: Vec<_> =
+            runs.map(|run| (run[0].0.stream().clone(), run.len(), size(run))).collect();
         let message = format!(
             "an earlier commit of task {} has an unknown outcome; open the task again",
             task.name
@@ -245,7 +294,11 @@ impl Transaction<'_> {
                 task.spent = None;
                 task.router.forget();
             }
-            Ok(_) => task.spent = None,
+            Ok(_) => {
+                task.spent = None;
+                sent.iter()
+                    .for_each(|(stream, count, bytes)| task.traffic.add(stream, *count, *bytes));
+            }
         }
         result
     }

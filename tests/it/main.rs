@@ -13,6 +13,7 @@ mod leaks;
 mod lines;
 mod manual;
 mod memory;
+mod observability;
 mod processor;
 mod redis;
 mod redis_nodes;

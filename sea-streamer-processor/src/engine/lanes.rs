@@ -3,23 +3,27 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::future::{BoxFuture, try_join_all};
 use sea_streamer_types::{
-    Error, ErrorKind, Message, Mode, Producer, Result, ShardId, backend::Cursor,
+    Error, ErrorKind, Message, Mode, Producer, Result, ShardId, backend::Cursor, telemetry::RETRIES,
 };
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::Instant};
+use tracing::Instrument;
 
 use super::{Engine, inputs::Input};
 use crate::{
     Summary,
     checkpoint::PAUSE_BEFORE_REOPENING,
     sink::{Holding, Sink},
-    window::{Done, LaneId, Load},
+    window::{LaneId, Load, Write},
 };
 
 const MOST_UNCONFIRMED_WRITES: usize = 32;
+const PACE_PER_LANE: Duration = Duration::from_millis(2);
+const LONGEST_PACE: Duration = Duration::from_millis(200);
 
 struct Lane {
     input: usize,
@@ -30,6 +34,8 @@ struct Lane {
     /// Writes that have begun and are not confirmed.
     unconfirmed: usize,
     is_revoking: bool,
+    /// When its last write began.
+    wrote: Option<Instant>,
 }
 
 /// What a background task has done for a lane.
@@ -116,6 +122,7 @@ impl Lanes {
                 is_writing: false,
                 unconfirmed: 0,
                 is_revoking: false,
+                wrote: None,
             },
         );
         self.last_id
@@ -123,12 +130,17 @@ impl Lanes {
 
     fn open(&mut self, id: LaneId, input: usize, shard: ShardId) {
         let sink = self.sink.clone();
-        self.tasks.spawn(async move {
-            match &*sink {
-                Sink::Transactions(sink) => Report::Opened(id, sink.take_over(input, &shard).await),
-                Sink::Producers(_) => Report::Rested(id),
+        self.tasks.spawn(
+            async move {
+                match &*sink {
+                    Sink::Transactions(sink) => {
+                        Report::Opened(id, sink.take_over(input, &shard).await)
+                    }
+                    Sink::Producers(_) => Report::Rested(id),
+                }
             }
-        });
+            .in_current_span(),
+        );
     }
 
     fn are_transactional(&self) -> bool {
@@ -199,11 +211,19 @@ impl Engine {
     }
 
     /// A lane's writes begin one after the other, and what is done meanwhile makes up the next.
-    pub(super) fn write_what_is_done(&mut self) {
+    /// Returns when one that is being held back is due.
+    pub(super) fn write_what_is_done(&mut self) -> Option<Instant> {
+        let (now, pace, mut earliest) = (Instant::now(), self.pace(), None);
         let is_free = |lane: &Lane| !lane.is_writing && lane.unconfirmed < MOST_UNCONFIRMED_WRITES;
         for (&id, lane) in self.lanes.lanes.iter_mut().filter(|(_, lane)| is_free(lane)) {
+            if let Some(due) = lane.wrote.map(|at| at + pace).filter(|due| *due > now)
+                && self.window.has_done(id)
+            {
+                earliest = earliest.into_iter().chain([due]).min();
+                continue;
+            }
             let consumer = &self.inputs[lane.input].consumer;
-            let Some((Done { messages, records, summary }, load)) = self.window.take_done(id)
+            let Some(Write { records, tickets, last, summary, load }) = self.window.take_done(id)
             else {
                 if lane.is_revoking && lane.unconfirmed == 0 && self.window.is_drained(id) {
                     consumer.hand_over(&lane.shard);
@@ -211,25 +231,44 @@ impl Engine {
                 continue;
             };
             (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
+            lane.wrote = Some(now);
             self.lanes.writes += 1;
             let (sink, acker, mut holding) =
                 (self.lanes.sink.clone(), consumer.acker(), lane.holding.take());
-            self.lanes.tasks.spawn(async move {
-                let sent = match messages.last() {
-                    Some(last) => sink.write(holding.as_mut(), records, last).await,
-                    None => Ok(Vec::new()),
-                };
-                let producers = match sent {
-                    Ok(producers) => producers,
-                    Err(error) => return Report::Written { lane: id, load, result: Err(error) },
-                };
-                let confirming = Box::pin(async move {
-                    let flushed = try_join_all(producers.iter().map(Producer::flush)).await;
-                    let result = flushed.map(|_| acker.ack_all(&messages)).map(|()| summary);
-                    Report::Written { lane: id, load, result }
-                });
-                Report::Sent { lane: id, holding, confirming }
-            });
+            self.lanes.tasks.spawn(
+                async move {
+                    let sent = match &last {
+                        Some(last) => sink.write(holding.as_mut(), records, last).await,
+                        None => Ok(Vec::new()),
+                    };
+                    let producers = match sent {
+                        Ok(producers) => producers,
+                        Err(error) => {
+                            return Report::Written { lane: id, load, result: Err(error) };
+                        }
+                    };
+                    let confirming = Box::pin(async move {
+                        let flushed = try_join_all(producers.iter().map(Producer::flush)).await;
+                        let result = flushed.map(|_| tickets.redeem(&acker)).map(|()| summary);
+                        Report::Written { lane: id, load, result }
+                    });
+                    Report::Sent { lane: id, holding, confirming }
+                }
+                .in_current_span(),
+            );
+        }
+        earliest
+    }
+
+    /// The least time between a lane's transactions. Without it, many lanes would keep the server busy
+    /// with tiny ones.
+    fn pace(&self) -> Duration {
+        let may_grow = self.window.room() > 0 && !self.inputs.have_ended();
+        match self.lanes.are_transactional() && may_grow {
+            true => {
+                LONGEST_PACE.min(PACE_PER_LANE * self.lanes.lanes.len().saturating_sub(1) as u32)
+            }
+            false => Duration::ZERO,
         }
     }
 
@@ -246,7 +285,10 @@ impl Engine {
                 self.window.written(load);
                 self.lanes.lanes.entry(id).and_modify(|lane| lane.unconfirmed -= 1);
                 match result {
-                    Ok(summary) => self.summary += summary,
+                    Ok(summary) => {
+                        self.summary += summary;
+                        self.meters.count(summary);
+                    }
                     Err(error) => self.recover(id, error),
                 }
             }
@@ -270,7 +312,7 @@ impl Engine {
             }
             Report::Panicked => {
                 self.fail(Error::new(ErrorKind::Backend, "a backend panicked"));
-                self.deadline = Some(tokio::time::Instant::now());
+                self.deadline = Some(Instant::now());
             }
         }
     }
@@ -293,7 +335,9 @@ impl Engine {
         if !self.lanes.are_transactional() || !is_in_doubt {
             return self.fail(error);
         }
-        tracing::warn!("{shard} goes on from its checkpoint, after: {error}");
+        tracing::warn!(stream = %shard.stream(), shard = shard.index(), "{shard} goes on from its checkpoint, after: {error}");
+        RETRIES.count_error("committing", &error);
+        self.beacon.trouble(Some(&error));
         self.hold_back(input, &shard);
         let id = self.lanes.add(input, shard.clone());
         if is_revoking {

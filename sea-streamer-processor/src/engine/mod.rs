@@ -6,13 +6,19 @@ mod lanes;
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use sea_streamer_types::{Error, ErrorKind, Event, Message, Result};
+use sea_streamer_types::{
+    Error, ErrorKind, Event, Message, Result, Status,
+    internal::Beacon,
+    telemetry::{IN_FLIGHT, Level},
+};
 use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
 
 use crate::{
     Processor, Summary,
-    attempt::Caller,
+    attempt::{Caller, span_of},
     handler::Handler,
+    meters::Meters,
     plan::Plan,
     settings::Settings,
     sink::Sink,
@@ -33,17 +39,22 @@ struct Engine {
     lanes: Lanes,
     window: Window,
     summary: Summary,
+    meters: Meters,
+    in_flight: Level,
+    beacon: Beacon,
     /// Set once the processor is stopping.
     deadline: Option<Instant>,
     failure: Option<Error>,
     loss: Option<Error>,
 }
 
-pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<Summary> {
+pub(crate) async fn run(mut processor: Processor, handler: impl Handler) -> Result<Summary> {
+    let beacon = Beacon::owner(&processor.health);
+    processor.options = processor.options.health(&processor.health);
     let starting = async {
         let plan = Plan::make(&processor).await?;
         plan.check_guarantee().await?;
-        Ok::<_, Error>((Sink::open(&plan).await?, plan))
+        Ok::<_, Error>((Sink::open(&plan, &processor.health).await?, plan))
     };
     let Some(started) =
         processor.shutdown.clone().unwrap_or_default().run_until_cancelled(starting).await
@@ -62,7 +73,12 @@ pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<S
         outputs: plan.outputs.clone(),
         input_servers: inputs.servers(),
     };
+    let group = plan.groups();
+    beacon.set(Status::Ready);
     let mut engine = Engine {
+        meters: Meters::new(&group),
+        in_flight: IN_FLIGHT.level(&[("group", &group)]),
+        beacon,
         window: Window::new(&settings),
         lanes: Lanes::new(Arc::new(sink)),
         settings,
@@ -72,7 +88,8 @@ pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<S
         failure: None,
         loss: None,
     };
-    engine.serve(&caller, stop).await;
+    engine.serve(&caller, stop).instrument(tracing::info_span!("processor", group)).await;
+    engine.beacon.set(Status::Stopped);
     match engine.close().await {
         // As with `| head`, the only reader has had all that it wanted.
         (summary, Err(error))
@@ -84,14 +101,17 @@ pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<S
     }
 }
 
+/// A job, when it began, and what came of it.
+type Worked = (JobId, Instant, Result<Done>);
+
 async fn work<H: Handler>(
     caller: &Caller<H>,
     input: usize,
-    job: JobId,
-    messages: Vec<Message>,
-) -> (JobId, Result<Done>) {
-    let handled = caller.process(input, &messages).await;
-    (job, handled.map(|(records, summary)| Done { messages, records, summary }))
+    (job, messages): (JobId, Vec<Message>),
+    began: Instant,
+) -> Worked {
+    let handled = caller.process(input, &messages).instrument(span_of(&messages)).await;
+    (job, began, handled.map(|(records, summary)| Done { messages, records, summary }))
 }
 
 impl Engine {
@@ -99,14 +119,15 @@ impl Engine {
         let (mut running, mut spare) = (FuturesUnordered::new(), None);
         let mut was_asked_to_stop = false;
         loop {
-            let slice_end = Instant::now() + TIME_SLICE;
-            let (mut batch_due, mut is_cut_short) = (None, false);
+            // The clock is read once for each call, and serves both the time slice and the metric.
+            let mut now = Instant::now();
+            let (slice_end, mut batch_due, mut is_cut_short) = (now + TIME_SLICE, None, false);
             loop {
                 if running.len() < self.settings.concurrency && self.may_start(running.len()) {
                     match self.window.start(self.window.room() > 0 && !self.inputs.have_ended()) {
-                        Ok((job, messages)) => {
+                        Ok(job) => {
                             // Most calls never wait, and so can all run in the same box.
-                            let call = work(caller, self.lanes.input_of(job.lane), job, messages);
+                            let call = work(caller, self.lanes.input_of(job.0.lane), job, now);
                             let mut boxed = match spare.take() {
                                 Some(mut boxed) => {
                                     Pin::set(&mut boxed, call);
@@ -114,25 +135,29 @@ impl Engine {
                                 }
                                 None => Box::pin(call),
                             };
-                            match boxed.as_mut().now_or_never() {
-                                Some((job, result)) => {
-                                    self.finish_job(job, result);
+                            now = match boxed.as_mut().now_or_never() {
+                                Some(worked) => {
                                     spare = Some(boxed);
+                                    self.finish_job(worked)
                                 }
-                                None => running.push(boxed),
-                            }
-                            is_cut_short = Instant::now() >= slice_end;
+                                None => {
+                                    running.push(boxed);
+                                    Instant::now()
+                                }
+                            };
+                            is_cut_short = now >= slice_end;
                             if is_cut_short { break } else { continue }
                         }
                         Err(due) => batch_due = due,
                     }
                 }
-                match (Instant::now() < slice_end).then(|| running.next().now_or_never()) {
-                    Some(Some(Some((job, result)))) => self.finish_job(job, result),
+                match (now < slice_end).then(|| running.next().now_or_never()) {
+                    Some(Some(Some(worked))) => now = self.finish_job(worked),
                     _ => break,
                 }
             }
-            self.write_what_is_done();
+            self.in_flight.set(self.window.in_flight() as u64);
+            let write_due = self.write_what_is_done();
             if self.inputs.have_ended()
                 && self.window.in_flight() == 0
                 && self.lanes.are_idle(self.deadline.is_some())
@@ -142,9 +167,9 @@ impl Engine {
 
             tokio::task::consume_budget().await;
             let (room, appetite) = (self.window.room(), self.appetite());
-            let wake_at = [batch_due, self.deadline].into_iter().flatten().min();
+            let wake_at = [batch_due, write_due, self.deadline].into_iter().flatten().min();
             tokio::select! {
-                Some((job, result)) = running.next() => self.finish_job(job, result),
+                Some(worked) = running.next() => { self.finish_job(worked); }
                 Some(report) = self.lanes.next_report() => self.take_report(report),
                 (input, event) = self.inputs.next_event(room, appetite) => self.take_event(input, event),
                 () = stop.requested() => match std::mem::replace(&mut was_asked_to_stop, true) {
@@ -176,13 +201,17 @@ impl Engine {
         self.settings.concurrency.saturating_mul(per_call).saturating_sub(self.window.unfinished())
     }
 
-    fn finish_job(&mut self, job: JobId, result: Result<Done>) {
+    /// Returns the time.
+    fn finish_job(&mut self, (job, began, result): Worked) -> Instant {
+        let now = Instant::now();
+        self.meters.handler_time.record(now - began);
         match result {
             Ok(done) => self.window.finish(job, done),
             Err(error) if self.window.fail(job) => self.fail(error),
             // Its shard has moved on, so the failure is the next owner's to meet.
             Err(_) => {}
         }
+        now
     }
 
     fn take_event(&mut self, input: usize, event: Result<Option<Event>>) {
@@ -209,6 +238,7 @@ impl Engine {
     }
 
     fn stop_receiving(&mut self) {
+        self.beacon.set(Status::Stopped);
         self.inputs.stop();
         self.cut_lanes(|input| input.is_resumable);
     }

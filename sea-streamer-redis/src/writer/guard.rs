@@ -134,7 +134,7 @@ impl Guard {
         targets: &Targets<'_>,
         encoder: &mut Encoder,
     ) -> Guarded {
-        let (number, count, expiry) = (batch.number, batch.records.len(), self.expiry_millis());
+        let (number, count, expiry) = (batch.number, batch.records().len(), self.expiry_millis());
         let is_first_attempt = number > self.newest;
         let is_transaction = is_first_attempt && !self.is_cluster && count > FEW_RECORDS;
         let mut parts = Vec::new();

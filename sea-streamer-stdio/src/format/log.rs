@@ -32,12 +32,12 @@ impl Encoder {
         record: &Record,
         line: &mut Vec<u8>,
     ) {
-        let time = self.time.get(&timestamp, || timestamp.to_string().replace('Z', ""));
-        let stream = self.stream.get(shard.stream(), || escape_stream(shard.stream()));
+        let time = self.time.get(&timestamp, || format!("[{timestamp} | ").replace('Z', ""));
+        let stream = self.stream.get(shard.stream(), || escape_stream(shard.stream()) + " | ");
         let (mut digits, (major, minor)) = (itoa::Buffer::new(), sequence.parts());
-        for part in ["[", time, " | ", stream, " | ", digits.format(major)] {
-            line.extend_from_slice(part.as_bytes());
-        }
+        line.extend_from_slice(time.as_bytes());
+        line.extend_from_slice(stream.as_bytes());
+        line.extend_from_slice(digits.format(major).as_bytes());
         if sequence.as_u64().is_none() {
             line.push(b'-');
             line.extend_from_slice(digits.format(minor).as_bytes());
@@ -87,6 +87,7 @@ pub(super) struct Decoder {
     stream: Last<String, Option<StreamName>>,
     /// A header up to its sequence, and what that says.
     lead: Option<(Vec<u8>, Timestamp, StreamName)>,
+    pub(super) expected: Vec<StreamName>,
 }
 
 enum Payload {
@@ -164,7 +165,11 @@ impl Decoder {
 
         let mut positional = || fields.next_if(|field| !field.contains('='));
         if let Some(field) = positional() {
-            record = record.with_stream(self.stream.get(field, || stream(field)).as_ref()?);
+            let known = |name: StreamName| {
+                self.expected.iter().find(|known| **known == name).cloned().unwrap_or(name)
+            };
+            record =
+                record.with_stream(self.stream.get(field, || stream(field).map(known)).as_ref()?);
         }
         let sequence = positional().map(str::parse).transpose().ok()?;
         if let Some(field) = positional() {
@@ -193,10 +198,11 @@ impl Decoder {
 
 /// The digits at the start, and what follows the `end` behind them.
 #[inline]
-fn number_before<'a>(text: &'a [u8], end: &[u8]) -> Option<(u64, &'a [u8])> {
-    let length = text.iter().take(19).take_while(|byte| byte.is_ascii_digit()).count();
-    let number =
-        text[..length].iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0'));
+fn number_before<'a, const N: usize>(text: &'a [u8], end: &[u8; N]) -> Option<(u64, &'a [u8])> {
+    let digits = text.iter().take(19).take_while(|byte| byte.is_ascii_digit());
+    let (number, length) = digits.fold((0, 0), |(number, length), digit| {
+        (number * 10 + u64::from(digit - b'0'), length + 1)
+    });
     Some((number, text[length..].strip_prefix(end).filter(|_| length > 0)?))
 }
 

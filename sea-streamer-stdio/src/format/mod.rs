@@ -112,6 +112,12 @@ impl Decoder {
         Self { format, log: log::Decoder::default(), json: json::Decoder::default() }
     }
 
+    /// Lines of these streams get clones of these very names, which compare and clone faster.
+    pub(crate) fn expecting(mut self, streams: &[StreamName]) -> Self {
+        self.log.expected = streams.to_vec();
+        self
+    }
+
     /// `line` comes without its line ending. An error is the problem in words.
     #[inline]
     pub(crate) fn read(&mut self, line: Bytes) -> Result<Line, String> {
@@ -133,6 +139,7 @@ impl<K, V> Default for Last<K, V> {
 }
 
 impl<K, V> Last<K, V> {
+    #[inline]
     fn get<Q>(&mut self, key: &Q, convert: impl FnOnce() -> V) -> &V
     where
         Q: ToOwned<Owned = K> + PartialEq + ?Sized,

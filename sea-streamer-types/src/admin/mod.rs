@@ -165,19 +165,31 @@ pub(crate) async fn describe_group(backend: &dyn Backend, group: &str) -> Result
     if members.is_empty() && stored.is_empty() {
         return Err(no_such_group(backend, group));
     }
+    let lags = lags(backend, &stored).await?;
+    let position =
+        |((shard, at), lag): ((_, Cursor), _)| GroupPosition { shard, next: at.next, lag };
+    let positions = stored.into_iter().zip(lags).map(position).collect();
+    Ok(GroupInfo { name: group.to_owned(), members, positions })
+}
+
+/// How many messages lie ahead of each position, where the backend can tell.
+pub(crate) async fn lags(
+    backend: &dyn Backend,
+    positions: &[(ShardId, Cursor)],
+) -> Result<Vec<Option<u64>>> {
+    let shards: Vec<_> = positions.iter().map(|(shard, _)| shard.clone()).collect();
     let firsts = locate(backend, shards.clone(), Position::Earliest).await?;
     let ends = locate(backend, shards, Position::Latest).await?;
-    let mut positions = Vec::new();
-    for (((shard, at), (_, first)), (_, end)) in stored.into_iter().zip(firsts).zip(ends) {
-        let mut lag = if at.next < first.next { first } else { at }.distance_to(end);
+    let mut lags = Vec::new();
+    for (((shard, at), (_, first)), (_, end)) in positions.iter().zip(firsts).zip(ends) {
+        let mut lag = if at.next < first.next { first } else { *at }.distance_to(end);
         if lag.is_none() {
-            let counted = backend.locate(std::slice::from_ref(&shard), Position::Sequence(at.next));
+            let counted = backend.locate(std::slice::from_ref(shard), Position::Sequence(at.next));
             lag = counted.await?.first().and_then(|at| at.distance_to(end));
         }
-        let next = at.next;
-        positions.push(GroupPosition { shard, next, lag });
+        lags.push(lag);
     }
-    Ok(GroupInfo { name: group.to_owned(), members, positions })
+    Ok(lags)
 }
 
 pub(crate) async fn reset_group(

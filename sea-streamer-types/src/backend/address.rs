@@ -33,7 +33,7 @@ impl Address {
         names.iter().try_for_each(|name| check_name("stream", name))?;
         Ok(Self {
             server: url.server(server_segments),
-            streams: names.into_iter().map(StreamName::from).collect(),
+            streams: names.into_iter().map(|name| StreamName::from(name).kept()).collect(),
             url,
         })
     }

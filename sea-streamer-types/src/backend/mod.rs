@@ -30,13 +30,10 @@ pub use read::{Cursor, Fetched, Reader, Want};
 pub use task::{REMEMBERED_VERSIONS, TaskStore};
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
+pub use crate::url::{OptionValue, nearest};
 use crate::{
     Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
 };
-// Shared with this project's other crates, and not promised to anyone else.
-#[doc(hidden)]
-pub use crate::retry::{Backoff, persist};
-pub use crate::url::{OptionValue, nearest};
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.
 ///

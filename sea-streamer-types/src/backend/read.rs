@@ -42,7 +42,7 @@ impl Cursor {
     }
 
     /// The number of messages from here to `end`, where that can be told.
-    pub(crate) fn distance_to(self, end: Self) -> Option<u64> {
+    pub fn distance_to(self, end: Self) -> Option<u64> {
         if self.next >= end.next {
             return Some(0);
         }

@@ -1,4 +1,4 @@
-use std::{pin::Pin, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
@@ -26,16 +26,22 @@ impl WriterSettings {
     }
 }
 
-/// Records to write in order, each with its shard.
-#[derive(Debug)]
+/// Records to write in order. Cheap to clone.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Batch {
     /// Counts a producer's batches from 1. A retry has the same number.
     pub number: u64,
     /// No batch up to this number will be retried.
     pub settled: u64,
-    /// Never empty.
-    pub records: Vec<(ShardId, Record)>,
+    pub(crate) records: Arc<Vec<(ShardId, Record)>>,
+}
+
+impl Batch {
+    /// At least one record, each with the shard that it goes to.
+    pub fn records(&self) -> &[(ShardId, Record)] {
+        &self.records
+    }
 }
 
 /// What became of each record of a batch. The sequence is `None` if the server does not tell.

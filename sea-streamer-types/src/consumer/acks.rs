@@ -2,10 +2,11 @@
 
 use std::{
     collections::VecDeque,
+    ops::Range,
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use crate::backend::Cursor;
+use crate::{Acker, Message, backend::Cursor};
 
 /// Names one stretch of reading by one consumer. A seek or a change of owner begins another, which
 /// makes the acknowledgements of earlier messages void.
@@ -26,6 +27,31 @@ pub(crate) struct Ticket {
     pub(super) number: u64,
     /// That of the cursor before the message.
     pub(crate) ordinal: Option<u64>,
+}
+
+/// What it takes to acknowledge some messages, without keeping them.
+#[derive(Debug, Default)]
+pub struct Tickets(Vec<(Epoch, Range<u64>)>);
+
+impl Tickets {
+    /// Adds one message.
+    #[inline]
+    pub fn add(&mut self, message: &Message) {
+        let Ticket { epoch, number, .. } = message.ticket;
+        match self.0.last_mut() {
+            _ if epoch == Epoch::default() => {}
+            Some((last, numbers)) if *last == epoch && numbers.end == number => numbers.end += 1,
+            _ => self.0.push((epoch, number..number + 1)),
+        }
+    }
+
+    /// Acknowledges them all.
+    pub fn redeem(self, acker: &Acker) {
+        let each = |(epoch, numbers): (_, Range<_>)| {
+            numbers.map(move |number| Ticket { epoch, number, ordinal: None })
+        };
+        acker.0.ack_tickets(self.0.into_iter().flat_map(each));
+    }
 }
 
 /// The messages of one shard from the oldest unacknowledged one on.
@@ -60,7 +86,7 @@ impl AckWindow {
         self.slots.drain(..slots);
         self.first += slots as u64;
         // One shard's backlog must not keep its memory once it has moved to other shards.
-        if self.slots.is_empty() && self.slots.capacity() > 4096 {
+        if self.slots.is_empty() && self.slots.capacity() > 1024 {
             self.slots = VecDeque::new();
         }
         slots

@@ -7,6 +7,7 @@ use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, MissedTickBehavior},
 };
+use tracing::Instrument;
 
 use super::{ConsumerOptions, state::Shared};
 use crate::{Error, ErrorKind, Position, Result, ShardId, backend::Change, retry::Backoff};
@@ -150,8 +151,11 @@ pub(super) fn spawn_reading(
     reading: impl Future<Output = ()> + Send + 'static,
 ) -> tokio_util::task::AbortOnDropHandle<()> {
     let guard = FailOnDrop(shared.clone());
-    tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
-        reading.await;
-        guard.0.closing.cancelled().await;
-    }))
+    tokio_util::task::AbortOnDropHandle::new(tokio::spawn(
+        async move {
+            reading.await;
+            guard.0.closing.cancelled().await;
+        }
+        .in_current_span(),
+    ))
 }

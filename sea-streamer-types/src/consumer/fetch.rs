@@ -5,13 +5,16 @@ use std::sync::Arc;
 use super::state::Shared;
 use crate::{Timestamp, backend::Reader, retry::Backoff};
 
+/// So few messages go to a waiting program before the next read is made, which would delay them.
+const TRICKLE: usize = 8;
+
 /// `finish_at` is an `until=` that was still in the future at the start.
 pub(super) async fn run(
     shared: Arc<Shared>,
     mut reader: Box<dyn Reader>,
     finish_at: Option<Timestamp>,
 ) {
-    let mut backoff = Backoff::new("reading");
+    let mut backoff = Backoff::new("reading").reporting_to(&shared.health);
     // Between that time and the ends being found, nobody can tell which messages are wanted.
     let awaits_ends = || {
         finish_at.is_some_and(|time| time.remaining().is_zero())
@@ -36,9 +39,13 @@ pub(super) async fn run(
             Ok(fetched) => {
                 backoff.succeeded();
                 if !fetched.is_empty() && !awaits_ends() {
-                    shared.update(|state| {
-                        state.lanes.accept(&epochs, &wants, fetched, &mut state.inbox)
+                    let is_trickle = shared.update(|state| {
+                        state.lanes.accept(&epochs, &wants, fetched, &mut state.inbox);
+                        state.asked_for > 0 && (1..=TRICKLE).contains(&state.inbox.messages())
                     });
+                    if is_trickle {
+                        tokio::task::yield_now().await;
+                    }
                 }
                 tokio::task::consume_budget().await;
             }

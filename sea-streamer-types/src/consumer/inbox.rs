@@ -6,8 +6,10 @@ use crate::{Error, Message, backend::Cursor};
 /// What an item without messages counts for, so that a flood of them fills the inbox too.
 const NOTICE_BYTES: usize = 256;
 
+pub(super) type Run = std::vec::IntoIter<Message>;
+
 pub(super) enum Item {
-    Messages(Epoch, std::vec::IntoIter<Message>),
+    Messages(Epoch, Run),
     /// The shard's position moves here once everything before has been received.
     Jump(Epoch, Cursor, Option<Error>),
     Error(Error),
@@ -66,13 +68,14 @@ impl Inbox {
         Some(item)
     }
 
-    /// Hands over up to `limit` messages of the run at the front, and returns how many.
-    pub(super) fn take_messages(&mut self, limit: usize, each: impl FnMut(Message)) -> usize {
+    /// Lets `take` remove messages from the run at the front, and returns how many it did.
+    pub(super) fn take_messages(&mut self, take: impl FnOnce(&mut Run)) -> usize {
         let Some((Item::Messages(_, run), _)) = self.items.front_mut() else {
             return 0;
         };
-        let count = limit.min(run.len());
-        run.by_ref().take(count).for_each(each);
+        let before = run.len();
+        take(run);
+        let count = before - run.len();
         self.messages -= count;
         if run.len() == 0 {
             self.pop();

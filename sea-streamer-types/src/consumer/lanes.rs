@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     Event,
-    acks::{AckWindow, Epoch},
+    acks::{AckWindow, Epoch, Ticket},
     inbox::{Inbox, Item},
 };
 use crate::{
@@ -33,6 +33,17 @@ impl Lane {
     /// After the last message that is acknowledged along with all before it.
     pub(super) fn position(&self) -> Cursor {
         self.window.oldest().unwrap_or(self.received)
+    }
+
+    /// The program gets these messages. Given the lane's epoch, they await their acknowledgement.
+    pub(super) fn receive(&mut self, messages: &mut [Message], epoch: Option<Epoch>) {
+        for message in messages {
+            if let Some(epoch) = epoch {
+                let number = self.window.open(self.received);
+                message.ticket = Ticket { epoch, number, ordinal: self.received.ordinal };
+            }
+            self.received = self.received.past(message.sequence());
+        }
     }
 }
 
@@ -73,6 +84,7 @@ impl Lanes {
     ) {
         let start = self.early_seeks.remove(&shard).unwrap_or(start);
         self.remove(&shard, inbox);
+        tracing::debug!(stream = %shard.stream(), shard = shard.index(), from = %start.next, "shard assigned");
         inbox.events.push_back(Event::Assigned(shard.clone()));
         self.insert(Lane {
             shard,
@@ -102,6 +114,7 @@ impl Lanes {
         if self.take_out(shard, inbox).is_none() {
             return;
         }
+        tracing::debug!(stream = %shard.stream(), shard = shard.index(), "shard revoked");
         // Cancelling out unseen events keeps them bounded while the program is not looking.
         inbox.retract(&Event::Revoking(shard.clone()));
         if !inbox.retract(&Event::Assigned(shard.clone())) {

@@ -11,15 +11,18 @@ mod receive;
 mod shard_driver;
 mod state;
 mod subscribe;
+mod watch;
 
 use std::{fmt, sync::Arc};
 
 pub(crate) use acks::Ticket;
+pub use acks::Tickets;
 pub use options::{AckMode, Balance, ConsumerOptions, Mode};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Capabilities, Error, ErrorKind, Message, Position, Result, ShardId, StreamName,
@@ -40,6 +43,7 @@ pub struct Consumer {
     subscription: Subscription,
     /// A source that cannot give again what was read ahead.
     one_way_source: Option<Arc<dyn Queue>>,
+    _watch: AbortOnDropHandle<()>,
 }
 
 /// What [`Consumer::next_event`] returns.
@@ -232,6 +236,7 @@ fn stopped() -> Error {
 impl Drop for Consumer {
     fn drop(&mut self) {
         self.shared.closing.cancel();
+        self.shared.beacon.lock().take();
         let state = self.shared.lock();
         if state.has_received && !state.has_acked && !matches!(state.tracking, Tracking::Nothing) {
             tracing::warn!(

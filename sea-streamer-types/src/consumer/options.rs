@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use crate::{
-    Capability, Error, Position, Result, StreamName, StreamUrl, Until,
+    Capability, Error, Health, Position, Result, StreamName, StreamUrl, Until,
     backend::{Backend, OptionValue, Subscription},
     stream::{check_name, check_shard_count},
     streamer::{DEFAULT_CLOSE_TIMEOUT, check_stream},
@@ -85,6 +85,7 @@ pub struct ConsumerOptions {
     pub(super) handover: Duration,
     pub(super) close_timeout: Duration,
     pub(super) mirror: bool,
+    pub(super) health: Health,
 }
 
 impl Default for ConsumerOptions {
@@ -105,6 +106,7 @@ impl Default for ConsumerOptions {
             handover: Duration::from_secs(60),
             close_timeout: DEFAULT_CLOSE_TIMEOUT,
             mirror: false,
+            health: Health::new(),
         }
     }
 }
@@ -216,6 +218,13 @@ impl ConsumerOptions {
         self
     }
 
+    /// Reports to this handle. There is no URL option for it.
+    #[must_use]
+    pub fn health(mut self, health: &Health) -> Self {
+        self.health = health.clone();
+        self
+    }
+
     /// Says that the program keeps its own checkpoints, and [resumes](crate::Consumer::resume_at)
     /// from those. The group's positions then only show its lag, and resetting them is refused.
     /// There is no URL option for this.
@@ -242,6 +251,7 @@ impl ConsumerOptions {
             handover: url.option("handover")?.unwrap_or(self.handover),
             close_timeout: url.option("close_timeout")?.unwrap_or(self.close_timeout),
             mirror: self.mirror,
+            health: self.health,
         })
     }
 
@@ -276,7 +286,7 @@ impl ConsumerOptions {
         }
         let reads_the_past = grouped || self.until.is_some();
         Ok(Subscription {
-            streams,
+            streams: streams.iter().map(StreamName::kept).collect(),
             mode,
             group: self.group.clone().unwrap_or_default(),
             member: format!(

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use metrics::Histogram;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -14,6 +15,7 @@ use super::{
     driver::{Driver, spawn_reading},
     inbox::Item,
     state::{Shared, State, Tracking},
+    watch,
 };
 use crate::{
     Capability, Message, Position, Result, ShardId, Until,
@@ -40,6 +42,7 @@ pub(super) struct QueueDriver {
     has_ends: bool,
     lease: Duration,
     kept: Instant,
+    commit_time: Histogram,
     reading: AbortOnDropHandle<()>,
 }
 
@@ -79,6 +82,7 @@ impl QueueDriver {
             has_ends: false,
             lease: subscription.lease_or_default(),
             kept: Instant::now(),
+            commit_time: watch::commit_time(&**backend, subscription),
         };
         driver.tick().await?;
         Ok(driver)
@@ -91,6 +95,7 @@ impl QueueDriver {
         if discovery.is_due() {
             discovery.look().await?;
         }
+        self.shared.lock().shared_shards.clone_from(&discovery.shards);
         let appeared = discovery.shards[self.sources.lock().len()..].to_vec();
         if !appeared.is_empty() {
             let starts = locate(&*self.backend, appeared, Position::Earliest).await?;
@@ -133,7 +138,9 @@ impl Driver for QueueDriver {
             Tracking::Claims(claims) if !claims.acked.is_empty() => claims.acked.clone(),
             _ => return Ok(()),
         };
+        let started = Instant::now();
         self.queue.ack(&acked).await?;
+        self.commit_time.record(started.elapsed());
         if let Tracking::Claims(claims) = &mut self.shared.lock().tracking {
             claims.acked.drain(..acked.len());
         }
@@ -164,7 +171,7 @@ impl Driver for QueueDriver {
 }
 
 async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources, until: Option<Until>) {
-    let mut backoff = Backoff::new("reading");
+    let mut backoff = Backoff::new("reading").reporting_to(&shared.health);
     let mut has_begun = false;
     let (mut claim, mut claimed_at) = (1, Instant::now());
     loop {
@@ -226,9 +233,13 @@ async fn drop_those_past_the_end(items: &mut Vec<Result<Message>>, sources: &Sou
 fn enqueue(state: &mut State, items: Vec<Result<Message>>) {
     let mut items = items.into_iter();
     while items.len() > 0 {
-        let mut run =
-            Vec::with_capacity(items.as_slice().iter().take_while(|item| item.is_ok()).count());
-        let error = items.try_for_each(|item| item.map(|message| run.push(message))).err();
+        let good = items.as_slice().iter().take_while(|item| item.is_ok()).count();
+        let mut run: Vec<_> = match good == items.len() {
+            // This keeps the allocation.
+            true => std::mem::take(&mut items).map_while(Result::ok).collect(),
+            false => items.by_ref().take(good).flatten().collect(),
+        };
+        let error = items.next().and_then(Result::err);
         if let Tracking::Claims(claims) = &mut state.tracking {
             run.iter_mut().for_each(|message| claims.hold(message));
         }

@@ -79,8 +79,16 @@ impl Consumer {
         }
         let mut batch = Vec::new();
         let mut take = |state: &mut State| {
-            batch.reserve(max.min(state.inbox.messages()));
-            Some(state.take(max, |message| batch.push(message)))
+            let expected = max.min(state.inbox.messages());
+            Some(state.take(max, |run, count| {
+                if batch.is_empty() && count == run.len() && count == expected {
+                    // This keeps the run's allocation, and copies nothing.
+                    batch = std::mem::take(run).collect();
+                } else {
+                    batch.reserve(expected.saturating_sub(batch.len()));
+                    batch.extend(run.take(count));
+                }
+            }))
         };
         let taken = poll_fn(|cx| self.poll_when_ready(cx, max, events, &mut take)).await?;
         Ok(match taken {
@@ -92,7 +100,7 @@ impl Consumer {
 
     fn poll_message(&self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         let mut message = None;
-        let take = |state: &mut State| Some(state.take(1, |taken| message = Some(taken)));
+        let take = |state: &mut State| Some(state.take(1, |run, _| message = run.next()));
         ready!(self.poll_when_ready(cx, 1, false, take))?;
         Poll::Ready(Ok(message))
     }

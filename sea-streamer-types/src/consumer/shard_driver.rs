@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use metrics::Histogram;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -13,6 +14,7 @@ use super::{
     fetch,
     lanes::Lane,
     state::Shared,
+    watch,
 };
 use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, Until,
@@ -38,6 +40,7 @@ pub(super) struct ShardDriver {
     /// Ours, but not being read yet.
     unopened: Vec<ShardId>,
     idle_since: Option<Instant>,
+    commit_time: Histogram,
     _reading: AbortOnDropHandle<()>,
 }
 
@@ -78,6 +81,7 @@ impl ShardDriver {
             offered: 0,
             starts,
             idle_since: Some(Instant::now()),
+            commit_time: watch::commit_time(&**backend, subscription),
             _reading: spawn_reading(shared, fetch::run(shared.clone(), reader, finish_at)),
         };
         driver.tick().await?;
@@ -302,6 +306,7 @@ impl Driver for ShardDriver {
             .filter(|lane| self.mode != Mode::RealTime && lane.stored != Some(position(lane)))
             .map(|lane| (lane.shard.clone(), position(lane)))
             .collect();
+        let started = Instant::now();
         match &mut self.membership {
             _ if moved.is_empty() => return Ok(()),
             Some(membership) => {
@@ -318,6 +323,7 @@ impl Driver for ShardDriver {
                 self.backend.store_positions(&self.group, &moved).await?;
             }
         }
+        self.commit_time.record(started.elapsed());
         let mut state = self.shared.lock();
         for (shard, position) in moved {
             if let Some(lane) = state.lanes.of(&shard) {

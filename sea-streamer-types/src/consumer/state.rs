@@ -11,10 +11,14 @@ use super::{
     AckMode, ConsumerOptions, Event,
     acks::Ticket,
     claims::Claims,
-    inbox::{Inbox, Item},
+    inbox::{Inbox, Item, Run},
     lanes::Lanes,
 };
-use crate::{Error, Message, Result};
+use crate::{
+    Error, Health, Message, Result, ShardId, Status,
+    health::Beacon,
+    telemetry::{ERRORS, Traffic},
+};
 
 pub(super) const ACK_ADVICE: &str =
     "call ack() on each message when it is done with, or set ack=auto";
@@ -26,6 +30,9 @@ pub(super) struct Shared {
     /// A read that is under way asks for the wrong things.
     pub(super) redirect: Notify,
     pub(super) closing: CancellationToken,
+    pub(super) health: Health,
+    /// Shows a failure for as long as the program has the consumer.
+    pub(super) beacon: Mutex<Option<Beacon>>,
 }
 
 /// What is done with acknowledgements.
@@ -56,6 +63,9 @@ pub(super) struct State {
     pub(super) failure: Option<Error>,
     stall: Option<(Instant, bool)>,
     pub(super) waker: Option<Waker>,
+    traffic: Traffic,
+    /// Under `balance=messages`, the shards that it takes from.
+    pub(super) shared_shards: Vec<ShardId>,
 }
 
 pub(super) enum Taken {
@@ -65,7 +75,12 @@ pub(super) enum Taken {
 }
 
 impl Shared {
-    pub(super) fn new(options: &ConsumerOptions, tracking: Tracking, reads_lanes: bool) -> Self {
+    pub(super) fn new(
+        options: &ConsumerOptions,
+        tracking: Tracking,
+        reads_lanes: bool,
+        traffic: Traffic,
+    ) -> Self {
         let state = State {
             inbox: Inbox::default(),
             lanes: Lanes::default(),
@@ -84,12 +99,16 @@ impl Shared {
             failure: None,
             stall: None,
             waker: None,
+            traffic,
+            shared_shards: Vec::new(),
         };
         Self {
             state: Mutex::new(state),
             demand: Notify::new(),
             redirect: Notify::new(),
             closing: CancellationToken::new(),
+            health: options.health.clone(),
+            beacon: Mutex::new(None),
         }
     }
 
@@ -121,13 +140,21 @@ impl Shared {
     }
 
     pub(super) fn fail(&self, error: Error) {
+        if self.lock().failure.is_none() && !self.closing.is_cancelled() {
+            ERRORS.count_error("reading", &error);
+            self.beacon.lock().iter().for_each(|beacon| beacon.set(Status::Failed(error.clone())));
+        }
         self.update(|state| _ = state.failure.get_or_insert(error));
     }
 
     pub(super) fn ack<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
+        self.ack_tickets(messages.into_iter().map(|message| message.ticket));
+    }
+
+    pub(super) fn ack_tickets(&self, tickets: impl Iterator<Item = Ticket>) {
         let mut state = self.lock();
         let was_blocked = state.room_for_unacked() == 0;
-        messages.into_iter().for_each(|message| state.ack(message.ticket));
+        tickets.for_each(|ticket| state.ack(ticket));
         if was_blocked {
             drop(state);
             self.update(|_| ());
@@ -166,9 +193,12 @@ impl State {
     pub(super) fn room_for_unacked(&self) -> usize {
         match &self.tracking {
             Tracking::Nothing => usize::MAX,
-            Tracking::Positions => self.max_unacked.saturating_sub(self.unacked),
-            Tracking::Claims(claims) => self.max_unacked.saturating_sub(claims.len()),
+            _ => self.max_unacked.saturating_sub(self.unacked()),
         }
+    }
+
+    pub(super) fn unacked(&self) -> usize {
+        if let Tracking::Claims(claims) = &self.tracking { claims.len() } else { self.unacked }
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -230,9 +260,13 @@ impl State {
         }
     }
 
-    /// Gives `each` up to `max` messages, or returns what stands before the next. Call it only when
-    /// [`is_ready`](Self::is_ready).
-    pub(super) fn take(&mut self, max: usize, mut each: impl FnMut(Message)) -> Result<Taken> {
+    /// Has `remove` take up to `max` messages, so many at a time from the front of a run, or returns what
+    /// stands before the next. Call it only when [`is_ready`](Self::is_ready).
+    pub(super) fn take(
+        &mut self,
+        max: usize,
+        mut remove: impl FnMut(&mut Run, usize),
+    ) -> Result<Taken> {
         if let Some(event) = self.inbox.events.pop_front() {
             return Ok(Taken::Event(event));
         }
@@ -241,20 +275,25 @@ impl State {
         while taken < limit {
             match self.inbox.front() {
                 Some(&Item::Messages(epoch, _)) => {
-                    let (mut lane, tracking) = (self.lanes.get_mut(epoch), &mut self.tracking);
-                    taken += self.inbox.take_messages(limit - taken, |mut message| {
-                        if let Some(lane) = &mut lane {
-                            if let Tracking::Positions = tracking {
-                                let number = lane.window.open(lane.received);
-                                message.ticket =
-                                    Ticket { epoch, number, ordinal: lane.received.ordinal };
-                                self.unacked += 1;
+                    let wanted = limit - taken;
+                    taken += self.inbox.take_messages(|run| {
+                        let count = wanted.min(run.len());
+                        let messages = &mut run.as_mut_slice()[..count];
+                        match (self.lanes.get_mut(epoch), &mut self.tracking) {
+                            (Some(lane), Tracking::Positions) => {
+                                lane.receive(messages, Some(epoch));
+                                self.unacked += count;
                             }
-                            lane.received = lane.received.past(message.sequence());
-                        } else if let Tracking::Claims(claims) = tracking {
-                            claims.received(&message);
+                            (Some(lane), _) => lane.receive(messages, None),
+                            (None, Tracking::Claims(claims)) => {
+                                messages.last().into_iter().for_each(|last| claims.received(last));
+                            }
+                            (None, _) => {}
                         }
-                        each(message);
+                        self.traffic.count(
+                            messages.iter().map(|message| (message.stream(), message.size())),
+                        );
+                        remove(run, count);
                     });
                 }
                 Some(item) if !item.interrupts() => _ = self.pop_notice(),
@@ -274,6 +313,7 @@ impl State {
             && self.inbox.front().is_some_and(Item::interrupts)
             && let Some(error) = self.pop_notice()
         {
+            ERRORS.count_error("reading", &error);
             return Err(error);
         }
         self.failure.clone().map_or(Ok(Taken::End), Err)

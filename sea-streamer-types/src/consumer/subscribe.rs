@@ -3,6 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use super::{
     Consumer, ConsumerOptions,
@@ -11,9 +13,14 @@ use super::{
     queue_driver::QueueDriver,
     shard_driver::ShardDriver,
     state::{Shared, Tracking},
+    watch::Watch,
 };
 use crate::{
-    Capability, Error, Mode, Result, ShardId, StreamName, backend::Backend, retry::persist,
+    Capability, Error, Mode, Result, ShardId, Status, StreamName,
+    backend::{Backend, Subscription},
+    health::Beacon,
+    retry::persist,
+    telemetry::{self, Traffic},
     url::PRODUCER_OPTIONS,
 };
 
@@ -37,6 +44,18 @@ impl Consumer {
             return Err(Error::config(message));
         }
 
+        let (server, stream) =
+            (backend.address().server(), telemetry::listed(&subscription.streams));
+        let span = tracing::info_span!(parent: None, "consumer", server, stream, group = subscription.group);
+        Self::start(backend, subscription, options).instrument(span).await
+    }
+
+    async fn start(
+        backend: Arc<dyn Backend>,
+        subscription: Subscription,
+        options: ConsumerOptions,
+    ) -> Result<Self> {
+        let starting = Beacon::owner(&options.health);
         let can = backend.capabilities();
         let reads_shards = can.has(Capability::Replay) && !subscription.work_queue;
         let tracking = match subscription.mode {
@@ -45,7 +64,8 @@ impl Consumer {
             _ if can.has(Capability::WorkQueue) => Tracking::Claims(Claims::new()),
             _ => Tracking::Nothing,
         };
-        let shared = Arc::new(Shared::new(&options, tracking, reads_shards));
+        let traffic = Traffic::received(backend.address().server(), &subscription.group);
+        let shared = Arc::new(Shared::new(&options, tracking, reads_shards, traffic));
         let mut one_way_source = None;
         let (driver, unstored): (Box<dyn Driver>, _) = if reads_shards {
             let (driver, unstored) =
@@ -58,8 +78,20 @@ impl Consumer {
         };
 
         let (requests, inbox) = mpsc::channel(1);
+        let watch = Watch {
+            backend: backend.clone(),
+            shared: shared.clone(),
+            subscription: subscription.clone(),
+            assumed: options.shards,
+        };
+        let beacon = Beacon::owner(&options.health);
+        beacon.set(shared.lock().failure.clone().map_or(Status::Ready, Status::Failed));
+        *shared.beacon.lock() = Some(beacon);
         let consumer = Self {
-            driver: Some(tokio::spawn(driver::run(driver, shared.clone(), options, inbox))),
+            _watch: AbortOnDropHandle::new(tokio::spawn(watch.run().in_current_span())),
+            driver: Some(tokio::spawn(
+                driver::run(driver, shared.clone(), options, inbox).in_current_span(),
+            )),
             shared,
             requests,
             backend,
@@ -67,6 +99,7 @@ impl Consumer {
             one_way_source,
         };
         consumer.await_stored_start(&unstored).await?;
+        drop(starting);
         Ok(consumer)
     }
 

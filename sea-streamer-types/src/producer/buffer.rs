@@ -2,11 +2,16 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use parking_lot::Mutex;
+use metrics::Histogram;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Delivery, Receipt, delivery::Outcome, failures::Failures};
-use crate::{Error, Record, Result};
+use crate::{
+    Error, ProducerOptions, Record, Result, ShardId,
+    health::Beacon,
+    telemetry::{self, Labels, Level},
+};
 
 const BATCH_RECORDS: usize = 1000;
 const BATCH_BYTES: usize = 1 << 20;
@@ -17,6 +22,9 @@ pub(super) struct Buffer {
     pub(super) failures: Arc<Mutex<Failures>>,
     filled: Notify,
     drained: Notify,
+    beacon: Beacon,
+    level: Level,
+    send_time: Histogram,
 }
 
 #[derive(Default)]
@@ -31,79 +39,100 @@ struct State {
 }
 
 struct Slot {
-    records: Vec<Record>,
+    records: Vec<(ShardId, Record)>,
     count: usize,
     bytes: usize,
     opened: Instant,
     outcome: Arc<Outcome>,
 }
 
-pub(super) enum Refusal {
-    Full(Record),
-    Stopped(Error),
+/// The right to add one record. It holds the buffer's lock.
+pub(super) struct Room<'a> {
+    buffer: &'a Buffer,
+    state: MutexGuard<'a, State>,
 }
 
-impl Buffer {
-    pub(super) fn new(capacity: usize) -> Self {
-        Self {
-            capacity,
-            state: Mutex::default(),
-            failures: Arc::default(),
-            filled: Notify::new(),
-            drained: Notify::new(),
-        }
-    }
-
-    /// Any room admits a record of any size, so a large one is neither starved nor stuck.
-    /// `reserved` is for a sink that has already promised room.
+impl Room<'_> {
     #[inline]
-    pub(super) fn push(&self, record: Record, reserved: bool) -> Result<Delivery, Refusal> {
-        let bytes = record.content.footprint();
-        let mut state = self.state.lock();
-        if let Some(error) = &state.stopped {
-            return Err(Refusal::Stopped(error.clone()));
-        }
-        if state.bytes >= self.capacity && !reserved {
-            return Err(Refusal::Full(record));
-        }
+    pub(super) fn push(self, shard: ShardId, record: Record) -> Delivery {
+        let (Self { buffer, mut state }, bytes) = (self, record.content.footprint());
         state.bytes += bytes;
         let pump_is_idle = state.batches.len() == state.taken;
         let has_room = |slot: &Slot| slot.count < BATCH_RECORDS && slot.bytes < BATCH_BYTES;
         if pump_is_idle || !state.batches.back().is_some_and(has_room) {
-            let expected =
-                state.batches.back().filter(|_| !pump_is_idle).map_or(0, |full| full.count);
-            state.newest += 1;
-            let outcome = Outcome::new(state.newest, self.failures.clone());
-            state.batches.push_back(Slot {
-                // Behind a full batch, this one is likely to fill too.
-                records: Vec::with_capacity(expected),
-                count: 0,
-                bytes: 0,
-                opened: Instant::now(),
-                outcome,
-            });
+            buffer.open_slot(&mut state);
         }
         let last = state.batches.len() - 1;
         let slot = &mut state.batches[last];
         let delivery = Delivery::new(slot.outcome.clone(), slot.count);
-        slot.records.push(record);
+        slot.records.push((shard, record));
         slot.count += 1;
         slot.bytes += bytes;
         drop(state);
         if pump_is_idle {
-            self.filled.notify_one();
+            buffer.filled.notify_one();
         }
-        Ok(delivery)
+        delivery
+    }
+}
+
+impl Buffer {
+    pub(super) fn new(options: &ProducerOptions, labels: &Labels<'_>) -> Self {
+        Self {
+            capacity: options.buffer,
+            state: Mutex::default(),
+            failures: Arc::default(),
+            filled: Notify::new(),
+            drained: Notify::new(),
+            beacon: Beacon::helper(&options.health),
+            level: telemetry::SEND_BUFFER.level(labels),
+            send_time: telemetry::SEND_TIME.histogram(labels),
+        }
+    }
+
+    /// Any room admits a record of any size, so a large one is neither starved nor stuck.
+    /// `is_promised` is for a sink that has already said that it is ready.
+    #[inline]
+    pub(super) fn try_room(&self, is_promised: bool) -> Result<Option<Room<'_>>> {
+        let state = self.state.lock();
+        match &state.stopped {
+            Some(error) => Err(error.clone()),
+            None => Ok((state.bytes < self.capacity || is_promised)
+                .then_some(Room { buffer: self, state })),
+        }
+    }
+
+    fn open_slot(&self, state: &mut State) {
+        // Behind a full batch, this one is likely to fill too.
+        let full = state.batches.back().filter(|_| state.batches.len() > state.taken);
+        let records = Vec::with_capacity(full.map_or(0, |full| full.count));
+        state.newest += 1;
+        let outcome = Outcome::new(state.newest, self.failures.clone());
+        state.batches.push_back(Slot {
+            records,
+            count: 0,
+            bytes: 0,
+            opened: Instant::now(),
+            outcome,
+        });
+        self.show(state);
+    }
+
+    fn show(&self, state: &State) {
+        self.beacon.waiting_since(state.batches.front().map(|oldest| oldest.opened));
+        self.level.set(state.bytes as u64);
     }
 
     /// The next batch and when it was begun; `None` once no more can come. Cancel-safe.
-    pub(super) async fn take(&self) -> Option<(Vec<Record>, Instant)> {
+    pub(super) async fn take(&self) -> Option<(Vec<(ShardId, Record)>, Instant)> {
         loop {
             {
                 let state = &mut *self.state.lock();
                 if let Some(slot) = state.batches.get_mut(state.taken) {
                     state.taken += 1;
-                    return Some((std::mem::take(&mut slot.records), slot.opened));
+                    let taken = (std::mem::take(&mut slot.records), slot.opened);
+                    self.show(state);
+                    return Some(taken);
                 }
                 if state.abandoned {
                     return None;
@@ -120,8 +149,10 @@ impl Buffer {
         if let Some(slot) = &slot {
             state.taken -= 1;
             state.bytes -= slot.bytes;
+            self.send_time.record(slot.opened.elapsed());
             slot.outcome.publish(results);
         }
+        self.show(&state);
         drop(state);
         self.drained.notify_waiters();
     }
@@ -136,6 +167,7 @@ impl Buffer {
         }
         state.bytes = 0;
         state.stopped = Some(unsent.clone());
+        self.show(&state);
         drop(state);
         self.drained.notify_waiters();
     }

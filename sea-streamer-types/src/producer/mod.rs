@@ -19,15 +19,18 @@ pub use options::ProducerOptions;
 use parking_lot::Mutex;
 pub(crate) use router::Router;
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
 use crate::{
-    Capability, Error, ErrorKind, Record, Result, StreamName,
+    Capability, Error, ErrorKind, Record, Result, ShardId, Status, StreamName,
     backend::{Backend, WriterSettings},
+    health::Beacon,
     stream::check_expected_shards,
     streamer::check_stream,
+    telemetry::Traffic,
     url::CONSUMER_OPTIONS,
 };
-use buffer::{Buffer, Refusal};
+use buffer::Buffer;
 use pump::Pump;
 
 const TIME_TO_TIDY_UP: Duration = Duration::from_secs(1);
@@ -50,6 +53,7 @@ struct Shared {
     buffer: Arc<Buffer>,
     close_timeout: Duration,
     pump: JoinHandle<()>,
+    _beacon: Beacon,
 }
 
 /// Why [`Producer::try_send`] did not take a record.
@@ -70,6 +74,7 @@ impl Producer {
     ) -> Result<Self> {
         let url = backend.address().url();
         let options = options.overridden_by(url)?;
+        let beacon = Beacon::owner(&options.health);
         url.warn_of_ignored(CONSUMER_OPTIONS, "consumers");
         if let Some(stream) = &anchor {
             check_stream(&*backend, stream)?;
@@ -80,14 +85,19 @@ impl Producer {
         }
         let writer = backend.writer(&WriterSettings::new(options.delivery_timeout)).await?;
         let router = Router::new(options.shards, backend.capabilities().has(Capability::Shards));
-        let buffer = Arc::new(Buffer::new(options.buffer));
-        let pump = Pump::new(buffer.clone(), writer, router, options.delivery_timeout);
+        let (server, stream) = (backend.address().server(), anchor.as_deref().unwrap_or_default());
+        let span = tracing::info_span!(parent: None, "producer", server, stream);
+        let buffer = Arc::new(Buffer::new(&options, &[("server", server), ("stream", stream)]));
+        let pump = Pump::new(buffer.clone(), writer, router, Traffic::sent(server), &options);
+        beacon.set(Status::Ready);
         let shared = Arc::new(Shared {
             backend,
             buffer,
             close_timeout: options.close_timeout,
-            pump: tokio::spawn(pump.run()),
+            pump: tokio::spawn(pump.run().instrument(span)),
+            _beacon: beacon,
         });
+        let anchor = anchor.as_ref().map(StreamName::kept);
         Ok(Self { shared, anchor, sink: Mutex::new(None) })
     }
 
@@ -106,14 +116,13 @@ impl Producer {
     /// # Cancel safety
     /// If cancelled, the record has not been queued.
     pub async fn send(&self, record: impl Into<Record>) -> Result<Delivery> {
-        let mut record = self.addressed(record.into())?;
+        let record = record.into();
+        let shard = self.address(&record)?;
         // A loop of sends must let the pump, and the rest of the runtime, have a turn.
         tokio::task::consume_budget().await;
         loop {
-            match self.shared.buffer.push(record, false) {
-                Ok(delivery) => return Ok(delivery),
-                Err(Refusal::Stopped(error)) => return Err(error),
-                Err(Refusal::Full(returned)) => record = returned,
+            if let Some(room) = self.shared.buffer.try_room(false)? {
+                return Ok(room.push(shard, record));
             }
             self.shared.buffer.room().await;
         }
@@ -124,11 +133,12 @@ impl Producer {
     /// # Errors
     /// [`TrySendError::Full`], or what [`send`](Self::send) would return.
     pub fn try_send(&self, record: impl Into<Record>) -> Result<Delivery, TrySendError> {
-        let record = self.addressed(record.into()).map_err(TrySendError::Refused)?;
-        self.shared.buffer.push(record, false).map_err(|refusal| match refusal {
-            Refusal::Full(record) => TrySendError::Full(Box::new(record)),
-            Refusal::Stopped(error) => TrySendError::Refused(error),
-        })
+        let record = record.into();
+        let shard = self.address(&record).map_err(TrySendError::Refused)?;
+        match self.shared.buffer.try_room(false).map_err(TrySendError::Refused)? {
+            Some(room) => Ok(room.push(shard, record)),
+            None => Err(TrySendError::Full(Box::new(record))),
+        }
     }
 
     /// Waits until the server has answered for everything sent so far, by any clone.
@@ -177,7 +187,7 @@ impl Producer {
     }
 
     #[inline]
-    fn addressed(&self, record: Record) -> Result<Record> {
+    fn address(&self, record: &Record) -> Result<ShardId> {
         address(&*self.shared.backend, record, self.anchor.as_ref())
     }
 
@@ -202,21 +212,24 @@ impl Producer {
     }
 }
 
-/// Gives a record its stream, and refuses it if the backend would.
+/// The stream that a record goes to, as a shard whose number is yet to be set.
+///
+/// # Errors
+/// The backend would refuse the record.
 #[inline]
 pub(crate) fn address(
     backend: &dyn Backend,
-    mut record: Record,
+    record: &Record,
     anchor: Option<&StreamName>,
-) -> Result<Record> {
-    match &record.stream {
-        Some(stream) => check_stream(backend, stream)?,
-        None => record.stream = Some(anchor.ok_or_else(no_stream)?.clone()),
-    }
-    match (backend.check_record(&record), &record.stream) {
-        (Err(error), Some(stream)) => Err(error.with_stream(stream)),
-        (checked, _) => checked.map(|()| record),
-    }
+) -> Result<ShardId> {
+    let stream = match (&record.stream, anchor) {
+        (Some(named), anchor) if Some(named) != anchor => {
+            check_stream(backend, named).map(|()| named)?
+        }
+        (_, anchor) => anchor.ok_or_else(no_stream)?,
+    };
+    backend.check_record(record).map_err(|error| error.with_stream(stream))?;
+    Ok(ShardId::new(stream, 0))
 }
 
 fn no_stream() -> Error {
@@ -276,10 +289,9 @@ impl<R: Into<Record>> Sink<R> for Producer {
     }
 
     fn start_send(self: Pin<&mut Self>, record: R) -> Result<()> {
-        match self.shared.buffer.push(self.addressed(record.into())?, true) {
-            Err(Refusal::Stopped(error)) => Err(error),
-            _ => Ok(()),
-        }
+        let record = record.into();
+        let shard = self.address(&record)?;
+        self.shared.buffer.try_room(true).map(|room| _ = room.map(|room| room.push(shard, record)))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {

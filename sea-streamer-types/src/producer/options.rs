@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Result, StreamUrl, streamer::DEFAULT_CLOSE_TIMEOUT};
+use crate::{Health, Result, StreamUrl, streamer::DEFAULT_CLOSE_TIMEOUT};
 
 /// How a [`Producer`](crate::Producer) behaves. Each option is also a URL option of the same name,
 /// and the URL wins.
@@ -10,6 +10,7 @@ pub struct ProducerOptions {
     pub(crate) buffer: usize,
     pub(crate) delivery_timeout: Duration,
     pub(crate) close_timeout: Duration,
+    pub(crate) health: Health,
 }
 
 impl Default for ProducerOptions {
@@ -19,6 +20,7 @@ impl Default for ProducerOptions {
             buffer: 8 << 20,
             delivery_timeout: Duration::from_secs(120),
             close_timeout: DEFAULT_CLOSE_TIMEOUT,
+            health: Health::new(),
         }
     }
 }
@@ -58,12 +60,20 @@ impl ProducerOptions {
         self
     }
 
+    /// Reports to this handle. There is no URL option for it.
+    #[must_use]
+    pub fn health(mut self, health: &Health) -> Self {
+        self.health = health.clone();
+        self
+    }
+
     pub(crate) fn overridden_by(self, url: &StreamUrl) -> Result<Self> {
         let options = Self {
             shards: url.option("shards")?.or(self.shards),
             buffer: url.option("buffer")?.unwrap_or(self.buffer).max(1),
             delivery_timeout: url.option("delivery_timeout")?.unwrap_or(self.delivery_timeout),
             close_timeout: url.option("close_timeout")?.unwrap_or(self.close_timeout),
+            health: self.health,
         };
         options.shards.map_or(Ok(()), crate::stream::check_shard_count)?;
         Ok(options)

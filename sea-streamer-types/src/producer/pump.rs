@@ -1,20 +1,22 @@
 //! The task that moves a producer's batches from its buffer to the backend, in order.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, iter::repeat, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{Receipt, buffer::Buffer, router::Router};
 use crate::{
-    Error, ErrorKind, Record, Result,
+    Error, ErrorKind, ProducerOptions, Record, Result, ShardId,
     backend::{Batch, Pending, Writer, Written},
     retry::Backoff,
+    telemetry::{self, Traffic},
 };
 
 pub(super) struct Pump {
     buffer: Arc<Buffer>,
     writer: Box<dyn Writer>,
     router: Router,
+    traffic: Traffic,
     delivery_timeout: Duration,
     flights: VecDeque<Flight>,
     launched: u64,
@@ -34,16 +36,18 @@ impl Pump {
         buffer: Arc<Buffer>,
         writer: Box<dyn Writer>,
         router: Router,
-        delivery_timeout: Duration,
+        traffic: Traffic,
+        options: &ProducerOptions,
     ) -> Self {
         Self {
             buffer,
             writer,
             router,
-            delivery_timeout,
+            traffic,
+            delivery_timeout: options.delivery_timeout,
             flights: VecDeque::new(),
             launched: 0,
-            backoff: Backoff::new("sending"),
+            backoff: Backoff::new("sending").reporting_to(&options.health),
         }
     }
 
@@ -61,34 +65,26 @@ impl Pump {
         }
     }
 
-    async fn launch(&mut self, records: Vec<Record>, opened: Instant) {
-        let shards = loop {
-            match self.router.route(&mut *self.writer, &records).await {
-                Ok(shards) => break shards,
+    async fn launch(&mut self, mut records: Vec<(ShardId, Record)>, opened: Instant) {
+        let refused = loop {
+            match self.router.route(&mut *self.writer, &mut records).await {
+                Ok(refused) => break refused,
                 Err(error) if self.may_retry(&error, opened) => {
                     self.backoff.pause_after(&error).await
                 }
-                Err(error) => break vec![Err(self.given_up(error)); records.len()],
+                Err(error) => break (0..records.len()).zip(repeat(self.given_up(error))).collect(),
             }
         };
-        let mut routed = Vec::with_capacity(records.len());
-        let mut refused = Vec::new();
-        for (place, (shard, record)) in shards.into_iter().zip(records).enumerate() {
-            match shard {
-                Ok(shard) => routed.push((shard, record)),
-                Err(error) => refused.push((place, error)),
-            }
-        }
-        if routed.is_empty() {
+        if refused.len() == records.len() {
             self.land_all().await;
-            return self.buffer.settle(refused.into_iter().map(|(_, error)| Err(error)).collect());
+            return self.settle(refused.into_iter().map(|(_, error)| Err(error)).collect());
         }
-
+        refused.iter().rev().for_each(|(place, _)| _ = records.remove(*place));
         self.launched += 1;
         let batch = Batch {
             number: self.launched,
             settled: self.launched - 1 - self.flights.len() as u64,
-            records: routed,
+            records: Arc::new(records),
         };
         let started = self.writer.write(&batch).await;
         let failed_at_once = started.is_err();
@@ -133,16 +129,27 @@ impl Pump {
             answer = self.write_again(&mut flight.batch, error.kind()).await;
         };
 
+        let confirmed =
+            flight.batch.records.iter().zip(&written).filter(|(_, answer)| answer.is_ok());
+        self.traffic.count(confirmed.map(|((shard, record), _)| (shard.stream(), record.size())));
         let mut written = written.into_iter();
-        let mut results: Vec<_> = (flight.batch.records.into_iter())
+        let mut results: Vec<_> = (flight.batch.records.iter())
             .map(|(shard, _)| match written.next() {
-                Some(sequence) => sequence.map(|sequence| Receipt { shard, sequence }),
+                Some(sequence) => {
+                    sequence.map(|sequence| Receipt { shard: shard.clone(), sequence })
+                }
                 None => Err(Error::new(ErrorKind::OutcomeUnknown, "the backend gave no answer")),
             })
             .collect();
         for (place, error) in flight.refused {
             results.insert(place, Err(error));
         }
+        self.settle(results);
+    }
+
+    fn settle(&self, results: Vec<Result<Receipt>>) {
+        let errors = results.iter().filter_map(|result| result.as_ref().err());
+        errors.for_each(|error| telemetry::ERRORS.count_error("sending", error));
         self.buffer.settle(results);
     }
 
@@ -150,10 +157,9 @@ impl Pump {
         batch.settled = batch.number - 1;
         if cause == ErrorKind::NotFound {
             self.router.forget();
-            let records: Vec<_> = batch.records.iter().map(|(_, record)| record).collect();
-            let shards = self.router.route(&mut *self.writer, records).await?;
-            for (shard, (routed, _)) in shards.into_iter().zip(&mut batch.records) {
-                *routed = shard?;
+            let records = Arc::make_mut(&mut batch.records);
+            if let Some((_, error)) = self.router.route(&mut *self.writer, records).await?.pop() {
+                return Err(error);
             }
         }
         self.writer.write(batch).await?.await

@@ -9,6 +9,7 @@ use crate::{
 
 const REFRESH: Duration = Duration::from_secs(5);
 const REMEMBERED_STREAMS: usize = 100_000;
+const SPREAD_SINGLY: usize = 1000;
 
 /// Picks each record's shard.
 pub(crate) struct Router {
@@ -23,6 +24,9 @@ pub(crate) struct Router {
 struct Route {
     shards: u32,
     turn: u32,
+    /// The records that have gone to the shards in turn, and how many more the present turn takes.
+    spread: usize,
+    left_in_turn: usize,
     prepared: Instant,
 }
 
@@ -40,42 +44,41 @@ impl Router {
         self.routes.clear();
     }
 
-    /// Gives each record its shard, or the reason that it has none.
+    /// Sets the number of each record's shard. Returns the places of those that can have none, in
+    /// order, with the reasons.
     ///
     /// # Errors
     /// A retryable one, if a stream's shard count cannot be learnt now.
-    pub(crate) async fn route<'a>(
+    pub(crate) async fn route(
         &mut self,
         writer: &mut dyn Writer,
-        records: impl IntoIterator<Item = &'a Record>,
-    ) -> Result<Vec<Result<ShardId>>> {
+        records: &mut [(ShardId, Record)],
+    ) -> Result<Vec<(usize, Error)>> {
         if self.routes.len() > REMEMBERED_STREAMS {
             self.forget();
         }
-        let mut records = records.into_iter().peekable();
-        let mut shards = Vec::with_capacity(records.size_hint().0);
-        let mut refused: HashMap<&StreamName, Error> = HashMap::new();
-        let any_shard = self.any_shard;
-        // One look-up serves each run of records for the same stream.
-        while let Some(&first) = records.peek() {
-            let stream = first.stream().ok_or_else(super::no_stream)?;
-            let mut route = match refused.get(stream) {
+        let (mut refused, mut places, any_shard) = (Vec::new(), 0.., self.any_shard);
+        let mut refused_streams: HashMap<StreamName, Error> = HashMap::new();
+        for run in records.chunk_by_mut(|a, b| a.0.stream() == b.0.stream()) {
+            let (stream, count) = (run[0].0.stream().clone(), run.len());
+            let mut route = match refused_streams.get(&stream) {
                 Some(error) => Err(error.clone()),
-                None => self.prepared(writer, stream).await,
+                None => self.prepared(writer, &stream).await,
             };
             match &route {
                 Err(error) if error.is_retryable() => return Err(error.clone()),
-                Err(error) => _ = refused.insert(stream, error.clone()),
+                Err(error) => _ = refused_streams.insert(stream.clone(), error.clone()),
                 Ok(_) => {}
             }
-            while let Some(record) = records.next_if(|record| record.stream() == Some(stream)) {
-                shards.push(match &mut route {
-                    Ok(route) => route.pick(stream, record, any_shard),
-                    Err(error) => Err(error.clone()),
-                });
+            for ((shard, record), place) in run.iter_mut().zip(&mut places) {
+                let route = route.as_mut().map_err(|error| error.clone());
+                match route.and_then(|route| route.pick(&stream, record, any_shard, count)) {
+                    Ok(index) => shard.index = index,
+                    Err(error) => refused.push((place, error)),
+                }
             }
         }
-        Ok(shards)
+        Ok(refused)
     }
 
     async fn prepared(
@@ -100,6 +103,8 @@ impl Router {
             shards,
             // Many short-lived producers must not all begin with shard 0.
             turn: uuid::Uuid::new_v4().as_fields().0,
+            spread: 0,
+            left_in_turn: 0,
             prepared,
         });
         (route.shards, route.prepared) = (shards, prepared);
@@ -108,8 +113,15 @@ impl Router {
 }
 
 impl Route {
-    fn pick(&mut self, stream: &StreamName, record: &Record, any_shard: bool) -> Result<ShardId> {
-        let index = match (record.shard(), record.key()) {
+    #[inline]
+    fn pick(
+        &mut self,
+        stream: &StreamName,
+        record: &Record,
+        any_shard: bool,
+        batch: usize,
+    ) -> Result<u32> {
+        Ok(match (record.shard(), record.key()) {
             (Some(index), _) if index < self.shards || any_shard => index,
             (Some(index), _) => {
                 let message = format!("there is no shard {index}; the last is {}", self.shards - 1);
@@ -117,11 +129,40 @@ impl Route {
             }
             (None, _) if self.shards == 1 => 0,
             (None, Some(key)) => shard_for_key(key, self.shards),
-            (None, None) => {
-                self.turn = (self.turn % self.shards + 1) % self.shards;
-                self.turn
+            (None, None) => self.in_turn(batch),
+        })
+    }
+
+    /// Servers write a run to one shard faster than a record to each. So turns grow longer under
+    /// load, but stay small beside what each shard has had, which keeps the shards even.
+    fn in_turn(&mut self, batch: usize) -> u32 {
+        self.left_in_turn = self.left_in_turn.min(batch);
+        if self.left_in_turn == 0 || self.turn >= self.shards {
+            let share = self.spread.saturating_sub(SPREAD_SINGLY) / self.shards as usize;
+            self.left_in_turn = (share / 8).min(batch / 4).max(1);
+            self.turn = (self.turn % self.shards + 1) % self.shards;
+        }
+        (self.spread, self.left_in_turn) = (self.spread.saturating_add(1), self.left_in_turn - 1);
+        self.turn
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn turns_grow_longer_and_shards_stay_even(shards in 2u32..65, batch in 1usize..1001, batches in 1usize..100) {
+            let mut route = Route { shards, turn: 0, spread: 0, left_in_turn: 0, prepared: Instant::now() };
+            let mut counts = vec![0; shards as usize];
+            for _ in 0..batches {
+                (0..batch).for_each(|_| counts[route.in_turn(batch) as usize] += 1);
             }
-        };
-        Ok(ShardId::new(stream, index))
+            let mean = batch * batches / shards as usize;
+            prop_assert!(counts.iter().all(|&count: &usize| count.abs_diff(mean) <= 1 + mean / 4), "{counts:?}");
+        }
     }
 }

@@ -95,7 +95,10 @@ impl Job {
     pub(crate) fn run(self) -> Result<()> {
         // The server takes the other core, and redis-rs is quicker when it frees what it allocates.
         let mut runtime = match self.program {
-            Program::Redis(_) => Builder::new_current_thread(),
+            Program::Redis(redis::Program::ThreadedLatency) => Builder::new_multi_thread(),
+            Program::Redis(_) | Program::Ours(ours::Program::SingleThreadLatency) => {
+                Builder::new_current_thread()
+            }
             _ => Builder::new_multi_thread(),
         };
         runtime.enable_all().build()?.block_on(self.work())
@@ -139,6 +142,7 @@ impl Stopwatch {
 
     pub(crate) fn report(mut ages: Vec<Duration>) {
         ages.sort();
+
         println!("{}", ages[ages.len() * 99 / 100].as_secs_f64() * 1e6);
     }
 }

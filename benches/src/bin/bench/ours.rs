@@ -19,6 +19,8 @@ pub(crate) enum Program {
     Processor,
     ExactlyOnce,
     Latency,
+    SingleThreadLatency,
+    LatencyWithoutRetries,
     Idle,
 }
 
@@ -35,7 +37,8 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
         Program::Loop => relay(&to_end, &output).await,
         Program::Processor => process(&in_group, &output, Guarantee::AtLeastOnce).await,
         Program::ExactlyOnce => process(&in_group, &output, Guarantee::ExactlyOnce).await,
-        Program::Latency => latency(&output, job).await,
+        Program::Latency | Program::SingleThreadLatency => latency(&output, job).await,
+        Program::LatencyWithoutRetries => latency(&format!("{output}?idempotent=false"), job).await,
         Program::Idle => idle(&output, job).await,
     }
 }

@@ -49,7 +49,13 @@ pub(crate) fn suites() -> Vec<Suite> {
     ];
     let redis_members = [us(ConsumeInGroup), redis_rs(redis::Program::ConsumeInGroup)];
     let redis_relays = [&relays[..], &[redis_rs(redis::Program::Relay)]].concat();
-    let redis_latency = [us(Latency), redis_rs(redis::Program::Latency)];
+    let redis_latency = [
+        us(Latency),
+        redis_rs(redis::Program::Latency),
+        ("sea-streamer, one thread", Program::Ours(SingleThreadLatency)),
+        ("idempotent=false", Program::Ours(LatencyWithoutRetries)),
+        ("redis-rs, two threads", Program::Redis(redis::Program::ThreadedLatency)),
+    ];
     let kafka_writers = [
         us(Produce),
         ("ThreadedProducer", Program::Kafka(kafka::Program::ThreadedProducer)),

@@ -17,6 +17,7 @@ pub(crate) enum Program {
     ConsumeInGroup,
     Relay,
     Latency,
+    ThreadedLatency,
 }
 
 /// Each entry's ID and payload.
@@ -64,7 +65,7 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
             let copy = |page: Page| xadd(&job.output, page.iter().map(|(_, payload)| &payload[..]));
             return send(&control, read(reading, job, batch, None).map_ok(copy)).await;
         }
-        Program::Latency => {
+        Program::Latency | Program::ThreadedLatency => {
             return latency(control, reading, job.output.clone(), samples[0].clone()).await;
         }
     }

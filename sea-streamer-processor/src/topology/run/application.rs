@@ -2,7 +2,7 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use sea_streamer_socket::Registry;
 use sea_streamer_types::{
-    ConsumerOptions, Position, Result, StreamUrl, backend::OptionValue, shard_for_key,
+    ConsumerOptions, Health, Position, Result, StreamUrl, backend::OptionValue, shard_for_key,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -30,6 +30,7 @@ pub struct Application {
     pub(super) on_failure: OnFailure,
     pub(super) registry: Registry,
     pub(super) shutdown: Option<CancellationToken>,
+    pub(super) health: Health,
     pub(super) reader: StateReader,
 }
 
@@ -49,6 +50,7 @@ impl Application {
             on_failure: OnFailure::Stop,
             registry: Registry::default(),
             shutdown: None,
+            health: Health::new(),
             reader: StateReader::default(),
         }
     }
@@ -106,6 +108,11 @@ impl Application {
         Self { shutdown: Some(token), ..self }
     }
 
+    /// Reports to this handle, for a readiness probe.
+    pub fn health(self, health: &Health) -> Self {
+        Self { health: health.clone(), ..self }
+    }
+
     /// The backends that URLs may name. Default: the built-in ones.
     pub fn registry(self, registry: Registry) -> Self {
         Self { registry, ..self }
@@ -145,6 +152,11 @@ impl Application {
         let inputs: Vec<_> =
             inputs.map(|source| (source.streamer.clone(), source.subscription.clone())).collect();
         crate::reset::reset(&inputs, home, position).await
+    }
+
+    /// Names it in logs and metrics.
+    pub(super) fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
     }
 
     pub(super) fn take_options_of(&mut self, urls: &[StreamUrl]) -> Result<()> {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Error, Message, ShardId,
     backend::{Cursor, Fetched, Want},
+    telemetry::Level,
 };
 use tokio::sync::Notify;
 
@@ -19,6 +20,12 @@ pub(super) enum Item {
     Messages(Vec<Message>),
     Jump(Cursor),
     Error(Error),
+}
+
+impl Item {
+    fn messages(&self) -> &[Message] {
+        if let Self::Messages(messages) = self { messages } else { &[] }
+    }
 }
 
 /// Why a shard has nothing to give.
@@ -63,22 +70,20 @@ pub(super) struct Queue {
     /// Whether the read that is under way names an end.
     pub(super) is_read_to_an_end: bool,
     pub(super) wake: Arc<Notify>,
+    pub(super) lag: Option<Level>,
 }
 
 impl Queue {
     pub(super) fn push(&mut self, item: Item) {
-        let size = |message: &Message| {
-            256 + message.payload().map_or(0, <[u8]>::len) + message.key().map_or(0, <[u8]>::len)
-        };
-        let bytes = 256
-            + if let Item::Messages(messages) = &item {
-                messages.iter().map(size).sum()
-            } else {
-                0
-            };
+        let bytes = 256 + item.messages().iter().map(|message| 256 + message.size()).sum::<usize>();
         self.bytes += bytes;
         self.items.push_back((item, bytes));
         self.wake.notify_one();
+    }
+
+    /// The messages that the task has yet to take.
+    pub(super) fn waiting(&self) -> u64 {
+        self.items.iter().map(|(item, _)| item.messages().len() as u64).sum()
     }
 
     fn jump(&mut self, to: Cursor) {
@@ -175,6 +180,7 @@ impl Feed {
                 is_left_out: false,
                 is_read_to_an_end: false,
                 wake,
+                lag: None,
             },
         );
         self.curiosity.notify_one();

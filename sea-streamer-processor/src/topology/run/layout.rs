@@ -133,7 +133,8 @@ impl Layout {
         };
         for (node, streamer, is_at_home) in outputs {
             // This also finds a bad name or shard count before any input is taken.
-            let producer = streamer.url_producer(ProducerOptions::new()).await?;
+            let producer =
+                streamer.url_producer(ProducerOptions::new().health(&application.health)).await?;
             if node == DEAD_LETTERS && !globals.is_empty() {
                 layout.global_dead_letters = Some(producer.clone());
             }

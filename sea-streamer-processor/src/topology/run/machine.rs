@@ -104,7 +104,11 @@ impl Machine {
         if is_first && self.plan().minds_order() {
             self.inputs.iter_mut().try_for_each(|input| input.restore_order(&self.cx))?;
         }
+        let (began, processed) = (Instant::now(), self.cx.summary.processed);
         let pause = self.process()?;
+        if self.cx.summary.processed > processed {
+            self.run.meters.handler_time.record(began.elapsed());
+        }
         (self.cx.rows.committed, self.cx.globals) = (Snapshot::default(), None);
         let may_wait =
             matches!(pause, Pause::Waiting) && self.sealed.elapsed() < COMMIT_EVERY && !is_first;

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use sea_streamer_socket::SeaStreamer;
-use sea_streamer_types::{Error, ErrorKind, Result, Streamer, Task, TaskOptions, backend::Backoff};
+use sea_streamer_types::{
+    Error, ErrorKind, Result, Streamer, Task, TaskOptions, internal::Backoff,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{layout::Layout, restore::from_json};

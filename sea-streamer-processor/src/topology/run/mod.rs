@@ -23,13 +23,16 @@ pub use application::Application;
 use layout::Layout;
 pub(crate) use manifest::reset;
 use parking_lot::Mutex;
-use sea_streamer_types::{Error, ErrorKind, Result, backend::off_runtime};
+use sea_streamer_types::{
+    Error, ErrorKind, Result, Status, backend::off_runtime, internal::Beacon,
+};
 use stage::Stage;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::{program::Program, query::Holdings, state::Disk};
-use crate::{Summary, stop::Stop};
+use crate::{Summary, meters::Meters, stop::Stop};
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -43,6 +46,7 @@ struct Run {
     stop: CancellationToken,
     globals_loaded: CancellationToken,
     summary: Mutex<Summary>,
+    meters: Meters,
     failure: Mutex<Option<Error>>,
     loss: Mutex<Option<Error>>,
 }
@@ -52,6 +56,11 @@ impl Run {
     fn fail(&self, error: Error) {
         self.failure.lock().get_or_insert(error);
         self.stop.cancel();
+    }
+
+    fn count(&self, done: Summary) {
+        *self.summary.lock() += done;
+        self.meters.count(done);
     }
 
     async fn prepare(mut application: Application) -> Result<Self> {
@@ -72,6 +81,7 @@ impl Run {
             .iter()
             .map(|(node, destination)| (*node, destination.stream.clone()));
         Ok(Self {
+            meters: Meters::new(application.label()),
             program: Program::wire(&graph, destinations.collect()),
             disk: disk.await?,
             stages: std::mem::take(&mut layout.stages).into_iter().map(Stage::new).collect(),
@@ -94,7 +104,7 @@ impl Run {
         Holdings { disk: self.disk.clone(), stores, tasks: Default::default() }
     }
 
-    async fn serve(self: &Arc<Self>, mut requests: Stop) -> Result<()> {
+    async fn serve(self: &Arc<Self>, mut requests: Stop, beacon: &Beacon) -> Result<()> {
         let (mut helpers, mut stages) = (JoinSet::new(), JoinSet::new());
         // All consumers of stdin must exist before any of them receives.
         let mut readings = Vec::new();
@@ -103,17 +113,22 @@ impl Run {
                 readings.push(reading::open(self.clone(), origin.clone(), feed.clone()).await?);
             }
         }
-        readings.into_iter().for_each(|reading| _ = helpers.spawn(reading));
+        readings.into_iter().for_each(|reading| _ = helpers.spawn(reading.in_current_span()));
         for (number, stage) in self.stages.iter().enumerate() {
             let set = if stage.plan.is_global { &mut helpers } else { &mut stages };
-            set.spawn(stage::serve(self.clone(), number));
+            set.spawn(
+                stage::serve(self.clone(), number, Beacon::owner(&self.application.health))
+                    .in_current_span(),
+            );
         }
         if !self.stages.iter().any(|stage| stage.plan.is_global) {
             self.globals_loaded.cancel();
         }
 
+        beacon.set(Status::Ready);
         let overdue = async {
             self.stop.cancelled().await;
+            beacon.set(Status::Stopped);
             tokio::time::sleep(DRAIN_TIMEOUT).await;
         };
         let (mut overdue, mut was_asked) = (std::pin::pin!(overdue), false);
@@ -161,7 +176,7 @@ impl Drop for Withdraw {
 }
 
 async fn run(application: Application) -> Result<Summary> {
-    let shutdown = application.shutdown.clone();
+    let (shutdown, beacon) = (application.shutdown.clone(), Beacon::owner(&application.health));
     let Some(prepared) =
         shutdown.clone().unwrap_or_default().run_until_cancelled(Run::prepare(application)).await
     else {
@@ -170,7 +185,9 @@ async fn run(application: Application) -> Result<Summary> {
     let run = Arc::new(prepared?);
     *run.application.reader.0.lock() = Some(run.holdings());
     let shown = Withdraw(run.application.reader.clone());
-    let served = run.serve(Stop::new(shutdown)?).await;
+    let span = tracing::info_span!("application", group = run.application.label());
+    let served = run.serve(Stop::new(shutdown)?, &beacon).instrument(span).await;
+    beacon.set(Status::Stopped);
     drop(shown);
 
     let (summary, loss) = (*run.summary.lock(), run.loss.lock().take());

@@ -4,8 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, try_join_all};
 use sea_streamer_types::{
-    Consumer, ConsumerOptions, Position, ProducerOptions, Result, ShardId, Streamer, Until,
-    backend::{Backoff, Cursor, Reader, persist},
+    Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId, Status,
+    Streamer, Until,
+    backend::{Cursor, Fetched, Reader},
+    internal::{Backoff, Beacon, persist},
+    telemetry::{Level, Traffic},
 };
 use tokio::time::timeout;
 
@@ -62,16 +65,23 @@ pub(super) async fn open(
     let reader = backend.reader(&origin.subscription).await?;
     Ok(Box::pin(async move {
         tokio::try_join!(
-            read_log(reader, &feed),
-            watch_ends(&origin, &feed),
+            read_log(&run, &origin, reader, &feed),
+            watch_ends(&run, &origin, &feed),
             end_link(&run, &origin, &feed)
         )
         .map(drop)
     }))
 }
 
-async fn read_log(mut reader: Box<dyn Reader>, feed: &Feed) -> Result<()> {
-    let (mut backoff, mut is_choosy) = (Backoff::new("reading"), false);
+async fn read_log(
+    run: &Run,
+    origin: &Origin,
+    mut reader: Box<dyn Reader>,
+    feed: &Feed,
+) -> Result<()> {
+    let mut traffic = Traffic::received(&origin.streamer.server(), run.application.label());
+    let (mut backoff, mut is_choosy) =
+        (Backoff::new("reading").reporting_to(&run.application.health), false);
     loop {
         if !is_choosy {
             _ = timeout(WAIT_FOR_ROOM, room(feed)).await;
@@ -94,6 +104,13 @@ async fn read_log(mut reader: Box<dyn Reader>, feed: &Feed) -> Result<()> {
         match read {
             Ok(fetched) => {
                 backoff.succeeded();
+                for progress in &fetched {
+                    if let Fetched::Messages(_, messages) = progress {
+                        traffic.count(
+                            messages.iter().map(|message| (message.stream(), message.size())),
+                        );
+                    }
+                }
                 feed.state.lock().accept(&ids, fetched);
                 tokio::task::consume_budget().await;
             }
@@ -109,7 +126,8 @@ async fn room(feed: &Feed) {
     }
 }
 
-async fn watch_ends(origin: &Origin, feed: &Feed) -> Result<()> {
+async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
+    let beacon = Beacon::helper(&run.application.health);
     let backend = origin.streamer.backend();
     for look in 1_u32.. {
         _ = timeout(LOOK_EVERY, feed.curiosity.notified()).await;
@@ -118,6 +136,7 @@ async fn watch_ends(origin: &Origin, feed: &Feed) -> Result<()> {
         if shards.is_empty() {
             continue;
         }
+        beacon.waiting_since(Some(tokio::time::Instant::now()));
         if look % LOOKS_PER_SHARD_COUNT == 0
             && let Ok([Some(count)]) = backend
                 .shard_counts(std::slice::from_ref(&origin.stream), Some(origin.shards))
@@ -133,13 +152,29 @@ async fn watch_ends(origin: &Origin, feed: &Feed) -> Result<()> {
         }
         // A shard that cannot be reached may have a backlog, so it must not turn idle. The reader says why.
         let ends = timeout(LONGEST_LOOK, backend.locate(&shards, Position::Latest)).await;
+        beacon.waiting_since(None);
+        beacon.set(match &ends {
+            Ok(Ok(_)) => Status::Ready,
+            Ok(Err(error)) => Status::Degraded(error.clone()),
+            Err(_) => Status::Degraded(
+                backend.address().error(ErrorKind::Unavailable, "the server does not answer"),
+            ),
+        });
         let mut ends = ends.ok().and_then(Result::ok).into_iter().flatten();
         let mut state = feed.state.lock();
         for id in ids {
             let end = ends.next();
-            let Some(queue) = state.queues.get_mut(&id).filter(|queue| queue.end != end) else {
+            let Some(queue) = state.queues.get_mut(&id) else { continue };
+            if let Some(unread) = end.and_then(|end| queue.fetched.distance_to(end)) {
+                let lag = unread + queue.waiting();
+                let level = || {
+                    Level::of_lag(backend.address().server(), &queue.shard, run.application.label())
+                };
+                queue.lag.get_or_insert_with(level).set(lag);
+            }
+            if queue.end == end {
                 continue;
-            };
+            }
             queue.end = end;
             queue.wake.notify_one();
             // The read that is under way may be waiting for a message where there is only a gap.

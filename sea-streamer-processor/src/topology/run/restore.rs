@@ -56,30 +56,34 @@ pub(super) fn stamp(changes: &mut Changes, version: u64, incarnation: &str) {
     changes.insert(STAMP, Some([&version.to_be_bytes(), incarnation.as_bytes()].concat().into()));
 }
 
-/// Returns the checkpoint, if the task has ever committed, and how many rows were read.
-pub(super) async fn restore(task: &mut Task, local: &Local) -> Result<(Option<Checkpoint>, u64)> {
+/// Returns the checkpoint, if the task has ever committed. `count` is told how many rows each page has.
+pub(super) async fn restore(
+    task: &mut Task,
+    local: &Local,
+    count: impl Fn(u64) + Copy,
+) -> Result<Option<Checkpoint>> {
     let parse = |row: &[u8]| {
         row.split_first_chunk().map(|(version, rest)| (u64::from_be_bytes(*version), rest.to_vec()))
     };
     let copy = local.clone();
     let known = off_runtime(move || copy.snapshot()?.read(&STAMP, parse)).await?.flatten();
-    let (mut found, mut read) = (None, 0);
+    let mut found = None;
     if let Some((version, incarnation)) = known
         && version >= task.horizon().await?
     {
         // Starting at the copy's own checkpoint shows whether it is a copy of this table at all.
-        found = replay(task, local, version.saturating_sub(1), &mut read).await?;
+        found = replay(task, local, version.saturating_sub(1), count).await?;
         found.take_if(|(checkpoint, _)| checkpoint.incarnation.as_bytes() != incarnation);
     }
     if found.is_none() {
         let copy = local.clone();
         off_runtime(move || copy.wipe()).await?;
-        found = replay(task, local, 0, &mut read).await?;
+        found = replay(task, local, 0, count).await?;
     }
-    let Some((checkpoint, version)) = found else { return Ok((None, read)) };
+    let Some((checkpoint, version)) = found else { return Ok(None) };
     let (copy, mut changes) = (local.clone(), Changes::new());
     stamp(&mut changes, version, &checkpoint.incarnation);
-    off_runtime(move || copy.apply(&changes)).await.map(|()| (Some(checkpoint), read))
+    off_runtime(move || copy.apply(&changes)).await.map(|()| Some(checkpoint))
 }
 
 /// Copies the rows after `version`, and returns the last checkpoint among them with its version.
@@ -87,7 +91,7 @@ async fn replay(
     task: &mut Task,
     local: &Local,
     mut version: u64,
-    read: &mut u64,
+    count: impl Fn(u64),
 ) -> Result<Option<(Checkpoint, u64)>> {
     let (mut last, mut is_a_processors) = (None, false);
     loop {
@@ -95,7 +99,7 @@ async fn replay(
         if page.is_empty() {
             break;
         }
-        *read += page.len() as u64;
+        count(page.len() as u64);
         let (copy, mut changes) = (local.clone(), Changes::new());
         for row in page {
             version = row.version;

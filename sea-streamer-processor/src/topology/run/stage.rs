@@ -8,14 +8,16 @@ use std::{
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Error, ErrorKind, Position, Result, ShardId, Streamer,
-    backend::{Backoff, Change, Cursor, Membership},
+    Error, ErrorKind, Position, Result, ShardId, Status, Streamer,
+    backend::{Change, Cursor, Membership},
+    internal::{Backoff, Beacon},
 };
 use tokio::{
     task::JoinSet,
     time::{Instant, MissedTickBehavior},
 };
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::{
     Run,
@@ -69,7 +71,8 @@ struct Keeper {
     trimmable: (BTreeMap<ShardId, Cursor>, Instant),
 }
 
-pub(super) async fn serve(run: Arc<Run>, number: usize) -> Result<()> {
+/// `beacon` says "starting" until the group has had time to give this instance its tasks.
+pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Result<()> {
     let plan = &run.stages[number].plan;
     if !plan.is_global
         && run.stop.run_until_cancelled(run.globals_loaded.cancelled()).await.is_none()
@@ -94,7 +97,7 @@ pub(super) async fn serve(run: Arc<Run>, number: usize) -> Result<()> {
             keeper.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
         membership.offer(&ShardId::all(&lead.stream, plan.tasks).collect::<Vec<_>>()).await?;
     }
-    let served = keeper.serve().await;
+    let served = keeper.serve(&beacon).await;
     keeper.tasks.shutdown().await;
     if let Some(membership) = &mut keeper.membership
         && let Err(error) = membership.leave().await
@@ -114,9 +117,12 @@ async fn next_change(membership: &mut Option<Box<dyn Membership>>) -> Result<Cha
 }
 
 impl Keeper {
-    async fn serve(&mut self) -> Result<()> {
-        let (run, mut ticks, mut backoff) =
-            (self.run.clone(), tokio::time::interval(TICK), Backoff::new("storing positions"));
+    async fn serve(&mut self, beacon: &Beacon) -> Result<()> {
+        let (run, mut ticks, mut backoff) = (
+            self.run.clone(),
+            tokio::time::interval(TICK),
+            Backoff::new("storing positions").reporting_to(&self.run.application.health),
+        );
         let stage = &run.stages[self.number];
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -134,8 +140,15 @@ impl Keeper {
                 .collect::<Vec<_>>()
             {
                 let stop = self.running.entry(index).or_insert(run.stop.child_token()).clone();
-                let task = task::serve(run.clone(), self.number, index, stop);
+                let span = tracing::info_span!("task", stream = %stage.plan.origins[stage.plan.lead].stream, shard = index);
+                let beacon = Beacon::helper(&run.application.health);
+                beacon.set(Status::Restoring);
+                let task =
+                    task::serve(run.clone(), self.number, index, stop, beacon).instrument(span);
                 self.tasks.spawn(async move { (index, task.await) });
+            }
+            if !self.owned.is_empty() || Instant::now() >= self.trusts_positions_at {
+                beacon.set(Status::Ready);
             }
             tokio::select! {
                 change = next_change(&mut self.membership) => self.follow(change?),

@@ -3,8 +3,10 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, ShardId, Streamer, Task,
+    Error, ErrorKind, Record, Result, ShardId, Status, Streamer, Task,
     backend::{Cursor, off_runtime},
+    internal::Beacon,
+    telemetry::{RESTORING, RETRIES},
 };
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -37,10 +39,11 @@ pub(super) async fn serve(
     stage: usize,
     index: u32,
     stop: CancellationToken,
+    beacon: Beacon,
 ) -> Result<bool> {
     let plan = &run.stages[stage].plan;
     loop {
-        let error = match live(&run, stage, index, &stop).await {
+        let error = match live(&run, stage, index, &stop, &beacon).await {
             Err(error) => error,
             ended => return ended,
         };
@@ -60,21 +63,34 @@ pub(super) async fn serve(
             "task {:?} goes on from its checkpoint, after: {error}",
             plan.task_name(index)
         );
+        RETRIES.count_error("committing", &error);
+        beacon.trouble(Some(&error));
         if stop.run_until_cancelled(tokio::time::sleep(PAUSE_BEFORE_REOPENING)).await.is_none() {
             return Ok(false);
         }
     }
 }
 
-async fn live(run: &Arc<Run>, number: usize, index: u32, stop: &CancellationToken) -> Result<bool> {
+async fn live(
+    run: &Arc<Run>,
+    number: usize,
+    index: u32,
+    stop: &CancellationToken,
+    beacon: &Beacon,
+) -> Result<bool> {
     let (stage, wake) = (&run.stages[number], Arc::new(Notify::new()));
+    let restoring = RESTORING.level(&[("group", run.application.label())]);
+    restoring.set(1);
+    beacon.set(Status::Restoring);
     let Some(opened) = stop.run_until_cancelled(open(run, number, index, stop, &wake)).await else {
         return Ok(false);
     };
     let ((mut machine, mut task), mut shown) = (opened?, None);
     loop {
         let worked;
-        let working = tokio::task::spawn_blocking(move || (machine.work(), machine));
+        let span = tracing::Span::current();
+        let working =
+            tokio::task::spawn_blocking(move || (span.in_scope(|| machine.work()), machine));
         (worked, machine) = working.await.map_err(|interrupted| {
             let words = interrupted
                 .try_into_panic()
@@ -109,8 +125,11 @@ async fn live(run: &Arc<Run>, number: usize, index: u32, stop: &CancellationToke
                 }
                 producer.flush().await?;
             }
-            *run.summary.lock() +=
-                if stage.plan.is_global { Summary { processed: 0, ..summary } } else { summary };
+            run.count(if stage.plan.is_global {
+                Summary { processed: 0, ..summary }
+            } else {
+                summary
+            });
             if !changes.is_empty() {
                 let local = machine.local.clone();
                 off_runtime(move || local.apply(&changes)).await?;
@@ -120,7 +139,12 @@ async fn live(run: &Arc<Run>, number: usize, index: u32, stop: &CancellationToke
         if !stage.plan.is_global
             || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded()
         {
-            shown.get_or_insert_with(|| run.application.reader.show(&stage.plan.task_name(index)));
+            shown.get_or_insert_with(|| {
+                let shown = run.application.reader.show(&stage.plan.task_name(index));
+                restoring.set(0);
+                beacon.set(Status::Ready);
+                shown
+            });
             run.globals_loaded.cancel();
         }
         match pause {
@@ -176,10 +200,14 @@ async fn open(
     let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index, budget));
     let (mut task, mut places, mut incarnation) = (None, Default::default(), None);
     if let Some(home) = home {
-        let task =
-            task.insert(home.streamer.open_task(&home.name, &name, home.task_options()).await?);
-        let (checkpoint, restored) = restore(task, &local).await?;
-        run.summary.lock().restored += restored;
+        let task = task.insert(
+            home.streamer
+                .open_task(&home.name, &name, home.task_options().health(&run.application.health))
+                .await?,
+        );
+        let count = |restored| run.count(Summary { restored, ..Summary::default() });
+        let checkpoint = restore(task, &local, count).await?;
+        tracing::debug!("state restored");
         incarnation = Some(uuid::Uuid::new_v4().simple().to_string());
         if let Some(Checkpoint { incarnation: known, time, serial, inputs, .. }) = checkpoint {
             (incarnation, cx.time, cx.serial, places) = (Some(known), time, serial, inputs);

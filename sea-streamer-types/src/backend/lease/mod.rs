@@ -9,6 +9,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use super::{Change, Cursor, Membership, Subscription};
 use crate::{Error, ErrorKind, MemberInfo, Result, ShardId};
@@ -72,7 +73,9 @@ pub(super) async fn join(
         shards: Vec::new(),
         requests,
         changes,
-        keeper: AbortOnDropHandle::new(tokio::spawn(Keeper::new(attendance, outbox).run(inbox))),
+        keeper: AbortOnDropHandle::new(tokio::spawn(
+            Keeper::new(attendance, outbox).run(inbox).in_current_span(),
+        )),
     }))
 }
 
