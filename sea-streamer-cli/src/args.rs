@@ -3,24 +3,17 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
 use sea_streamer::{ConsumerOptions, Position, StreamUrl, Until, stdio::Format};
 
-const EXAMPLES: &str = "\
-Examples:
-  echo hello | sea-streamer produce redis://localhost/orders
-  sea-streamer consume kafka://localhost:9092/orders --from -15m --format log
-  sea-streamer relay kafka://localhost:9092/orders redis://localhost/orders --group copy
-  sea-streamer group describe redis://localhost copy
-
-Exit codes: 0 done, 1 failed or a message was lost, 2 wrong usage, 130 second interrupt.";
+use crate::help;
 
 /// Send, read, copy and administer streams, on any backend, by URL.
 #[derive(Parser)]
-#[command(name = "sea-streamer", version, after_help = EXAMPLES)]
+#[command(name = "sea-streamer", version, after_help = help::MAIN)]
 pub(crate) struct Cli {
     /// The format of this command's stdin and stdout: raw, log or json [default: raw]
-    #[arg(long, global = true)]
+    #[arg(short, long, global = true)]
     pub(crate) format: Option<Format>,
     /// Log more to stderr
     #[arg(short, long, global = true)]
@@ -32,14 +25,19 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Send each line of stdin as a message
+    #[command(after_help = help::PRODUCE)]
     Produce(Produce),
     /// Print messages to stdout
+    #[command(after_help = help::CONSUME)]
     Consume(Consume),
     /// Copy messages, with their keys, headers and timestamps
+    #[command(after_help = help::RELAY)]
     Relay(Relay),
     /// Make a relay or processor start again: forget its checkpoints and move its group
+    #[command(after_help = help::RESET)]
     Reset(Reset),
     /// Create, list, describe, trim and delete streams
+    #[command(after_help = help::STREAM)]
     Stream {
         /// Print JSON in place of tables
         #[arg(long, global = true)]
@@ -48,12 +46,19 @@ pub(crate) enum Command {
         command: StreamCommand,
     },
     /// List, describe, reset and delete groups
+    #[command(after_help = help::GROUP)]
     Group {
         /// Print JSON in place of tables
         #[arg(long, global = true)]
         json: bool,
         #[command(subcommand)]
         command: GroupCommand,
+    },
+    /// Print a script that completes this command's words in a shell
+    #[command(after_help = help::COMPLETIONS)]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
 }
 
@@ -64,8 +69,11 @@ pub(crate) struct Produce {
     /// Take each message's key from this field of its JSON payload
     #[arg(long, value_name = "NAME")]
     pub(crate) key_field: Option<String>,
+    /// Take each message's key from before the first occurrence of this text in its line
+    #[arg(short = 'K', long, value_name = "TEXT", conflicts_with = "key_field", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) key_separator: Option<String>,
     /// Add a header to each message; may be repeated
-    #[arg(long = "header", value_name = "NAME=VALUE", value_parser = header)]
+    #[arg(short = 'H', long = "header", value_name = "NAME=VALUE", value_parser = header)]
     pub(crate) headers: Vec<(String, String)>,
     /// What to do with empty lines
     #[arg(long, default_value = "skip", value_parser = ["skip", "keep"])]
@@ -84,7 +92,7 @@ fn header(text: &str) -> Result<(String, String), &'static str> {
 #[derive(Args)]
 pub(crate) struct Reading {
     /// Resume where this group stopped, and share the work with its other members
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     group: Option<String>,
     /// Start at earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m); Redis goes
     /// by when it received a message, other backends by its timestamp
@@ -94,13 +102,19 @@ pub(crate) struct Reading {
     /// Finish at end, an RFC 3339 time or a time ago (-15m)
     #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
     until: Option<Until>,
+    /// The same as --until end
+    #[arg(short, long, conflicts_with = "until")]
+    end: bool,
 }
 
 impl Reading {
     pub(crate) fn options(self) -> ConsumerOptions {
         let options = self.group.into_iter().fold(ConsumerOptions::new(), ConsumerOptions::group);
         let options = self.from.into_iter().fold(options, ConsumerOptions::from);
-        self.until.into_iter().fold(options, ConsumerOptions::until)
+        self.until
+            .or(self.end.then_some(Until::End))
+            .into_iter()
+            .fold(options, ConsumerOptions::until)
     }
 }
 
@@ -139,7 +153,7 @@ pub(crate) struct Reset {
     #[arg(value_name = "TO")]
     pub(crate) target: String,
     /// Its group, unless FROM has group=
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     pub(crate) group: Option<String>,
     /// Where to start again: earliest, latest, a sequence, an RFC 3339 time or a time ago (-15m)
     #[arg(long, value_name = "POSITION", allow_hyphen_values = true, default_value = "earliest")]
@@ -213,7 +227,13 @@ pub(crate) enum GroupCommand {
         url: String,
     },
     /// Show a group's members, positions and lag
-    Describe(GroupAt),
+    Describe {
+        #[command(flatten)]
+        group: GroupAt,
+        /// Show it again every second, until interrupted
+        #[arg(short, long)]
+        watch: bool,
+    },
     /// Move a group that has no live members
     Reset {
         #[command(flatten)]
@@ -239,7 +259,7 @@ pub(crate) struct GroupAt {
     #[arg(value_name = "GROUP")]
     pub(crate) name: Option<String>,
     /// The same as GROUP
-    #[arg(long = "group", value_name = "NAME", conflicts_with = "name")]
+    #[arg(short = 'g', long = "group", value_name = "NAME", conflicts_with = "name")]
     pub(crate) flag: Option<String>,
 }
 

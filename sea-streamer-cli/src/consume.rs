@@ -1,10 +1,17 @@
-use sea_streamer::{Consumer, Result, SeaStreamer, Streamer, stdio::Format};
+use std::io::IsTerminal;
+
+use sea_streamer::{
+    Capability, Consumer, Mode, Position, Result, SeaStreamer, Streamer,
+    backend::Subscription,
+    stdio::{Format, escape_for_terminal},
+};
 use tokio::io::AsyncWriteExt;
 
 use crate::{
     args::Consume,
+    progress,
     shutdown::{Losses, Shutdown},
-    terminal::stdout_failed,
+    terminal::{hint, stdout_failed},
 };
 
 pub(crate) const BATCH: usize = 4096;
@@ -14,7 +21,17 @@ pub(crate) async fn run(args: Consume, format: Format) -> Result<()> {
     // Before joining, or a signal could end a member that never leaves its group.
     let shutdown = Shutdown::on_signal()?;
     shutdown.watch_stdout();
-    let mut consumer = streamer.url_consumer(args.reading.options()).await?;
+    let options = args.reading.options();
+    if progress::is_wanted(true) {
+        progress::follow_reading(&streamer, &options, args.count).await;
+    }
+    let mut consumer = streamer.url_consumer(options.clone()).await?;
+    let Subscription { mode, from, until, .. } = Subscription::of(&*streamer.backend(), options)?;
+    if (mode, from, until) == (Mode::RealTime, Position::Latest, None)
+        && streamer.capabilities().has(Capability::Replay)
+    {
+        hint("Waiting for new messages; add --from earliest for old ones too. Ctrl-C stops.");
+    }
 
     let mut losses = Losses::default();
     let count = args.count.unwrap_or(usize::MAX);
@@ -31,15 +48,20 @@ async fn print(
     losses: &mut Losses,
 ) -> Result<()> {
     let (mut stdout, mut lines) = (tokio::io::stdout(), Vec::new());
+    let is_terminal = std::io::stdout().is_terminal();
     while left > 0
         && let Some(batch) = shutdown.next_batch(consumer, left.min(BATCH), losses).await?
     {
         lines.clear();
         format.write_lines(&batch, &mut lines);
+        if is_terminal {
+            lines = escape_for_terminal(&lines);
+        }
         stdout.write_all(&lines).await.map_err(stdout_failed)?;
         stdout.flush().await.map_err(stdout_failed)?;
         consumer.ack_all(&batch);
         left -= batch.len();
+        progress::advance(batch.len());
     }
     Ok(())
 }

@@ -1,11 +1,18 @@
+use std::{
+    io::IsTerminal,
+    time::{Duration, Instant},
+};
+
 use sea_streamer::{
-    Error, ErrorKind, GroupInfo, Result, SeaStreamer, ShardId, StreamUrl, Streamer,
+    Error, ErrorKind, GroupInfo, Result, SeaStreamer, ShardId, StreamUrl, Streamer, Timestamp,
 };
 use serde_json::json;
+use tokio::time::MissedTickBehavior;
 
 use crate::{
     args::{GroupAt, GroupCommand},
-    terminal::{or_dash, print, print_names, print_table},
+    shutdown::Shutdown,
+    terminal::{or_dash, print, print_names, print_table, report},
 };
 
 pub(crate) async fn run(command: GroupCommand, json: bool) -> Result<()> {
@@ -14,8 +21,17 @@ pub(crate) async fn run(command: GroupCommand, json: bool) -> Result<()> {
             let groups = SeaStreamer::connect(&url).await?.list_groups().await?;
             print_names(&groups.iter().map(String::as_str).collect::<Vec<_>>(), json)
         }
-        GroupCommand::Describe(group) => {
+        GroupCommand::Describe { group, watch } => {
             let (streamer, name) = group.connect().await?;
+            if watch {
+                let shutdown = Shutdown::on_signal()?;
+                shutdown.watch_stdout();
+                return shutdown
+                    .0
+                    .run_until_cancelled(keep_showing(&streamer, &name, json))
+                    .await
+                    .unwrap_or(Ok(()));
+            }
             show(&streamer.describe_group(&name).await?, json)
         }
         GroupCommand::Reset { group, to } => {
@@ -34,6 +50,37 @@ pub(crate) async fn run(command: GroupCommand, json: bool) -> Result<()> {
     }
 }
 
+/// A terminal is redrawn. Anything else gets one report after another, and JSON a line for each.
+async fn keep_showing(streamer: &SeaStreamer, name: &str, json: bool) -> Result<()> {
+    const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+    let (mut ticks, mut last) = (tokio::time::interval(Duration::from_secs(1)), None);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        let group = match streamer.describe_group(name).await {
+            Err(error) if error.is_retryable() => {
+                report(&error);
+                continue;
+            }
+            group => group?,
+        };
+        if !json {
+            let now = total_lag(&group).map(|lag| (lag as f64, Instant::now()));
+            let trend =
+                std::mem::replace(&mut last, now).zip(now).map(|((before, then), (lag, at))| {
+                    format!(", lag {:+.0}/s", (lag - before) / (at - then).as_secs_f64())
+                });
+            let start = if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
+            print(format_args!("{start}{}{}", Timestamp::now(), trend.unwrap_or_default()))?;
+        }
+        show(&group, json)?;
+    }
+}
+
+fn total_lag(group: &GroupInfo) -> Option<u64> {
+    group.positions.iter().map(|position| position.lag).sum()
+}
+
 impl GroupAt {
     async fn connect(self) -> Result<(SeaStreamer, String)> {
         let wrong = |message| Err(Error::new(ErrorKind::Config, message));
@@ -49,11 +96,12 @@ impl GroupAt {
     }
 }
 
-fn show(GroupInfo { name, members, positions, .. }: &GroupInfo, json: bool) -> Result<()> {
+fn show(group: &GroupInfo, json: bool) -> Result<()> {
+    let GroupInfo { name, members, positions, .. } = group;
     let owner = |shard: &ShardId| {
         members.iter().find(|member| member.shards.contains(shard)).map(|member| &member.name)
     };
-    let lag: Option<u64> = positions.iter().map(|position| position.lag).sum();
+    let lag = total_lag(group);
     if json {
         let positions = positions.iter().map(|position| {
             json!({

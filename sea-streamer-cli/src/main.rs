@@ -3,13 +3,16 @@
 mod args;
 mod consume;
 mod groups;
+mod help;
 mod log;
 mod produce;
+mod progress;
 mod relay;
 mod shutdown;
 mod streams;
 mod terminal;
 
+use clap::CommandFactory;
 use sea_streamer::{ErrorKind, Result, stdio::Format};
 
 use args::{Cli, Command};
@@ -18,7 +21,9 @@ use args::{Cli, Command};
 async fn main() {
     let cli = Cli::from_env();
     log::init(cli.verbose);
-    let code = match run(cli).await {
+    let outcome = run(cli).await;
+    progress::clear();
+    let code = match outcome {
         Ok(()) => 0,
         // The reader has had all that it wanted, as with `| head`.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => 0,
@@ -43,6 +48,15 @@ async fn run(cli: Cli) -> Result<()> {
             relay::run(args).await
         }
         Command::Reset(args) => relay::reset(args).await,
+        Command::Completions { shell } => {
+            // The generator panics if a write fails.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sea-streamer", &mut script);
+            // Its bash script spells a name with a hyphen in two ways, and so completes no subcommand's flags.
+            let script =
+                String::from_utf8_lossy(&script).replace("sea__subcmd__streamer", "sea__streamer");
+            terminal::print(script.trim_end())
+        }
         Command::Stream { json, command } => {
             streams::run(command, json || format == Format::Json).await
         }

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::{collections::HashMap, io::IsTerminal};
 
 use sea_streamer::{
     ConsumerOptions, Error, ErrorKind, Message, Record, Result, StreamUrl, Streamer,
@@ -9,7 +9,9 @@ use serde_json::value::RawValue;
 use crate::{
     args::Produce,
     consume::BATCH,
-    shutdown::{Losses, Shutdown},
+    progress,
+    shutdown::{Losses, Shutdown, is_stdio},
+    terminal::hint,
 };
 
 pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
@@ -18,20 +20,26 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
         url = url.with_option("max_line", limit);
     }
     // Whatever stream a line came from, it is meant for the stream that the command names.
-    let stdin =
-        StdioStreamer::connect_with(url, StdioOptions::new().format(format).any_stream(true))
-            .await?;
+    let options = StdioOptions::new().format(format).any_stream(true);
+    let stdin = StdioStreamer::with_io(url, options, progress::Stdin, std::io::sink())?;
     let mut lines = stdin.consumer(&["stdin"], ConsumerOptions::new()).await?;
     let producer = sea_streamer::producer(&args.url).await?;
+    if std::io::stdin().is_terminal() {
+        hint("Type a message on each line. Ctrl-D ends.");
+    } else if progress::is_wanted(is_stdio(&args.url)?) {
+        progress::follow_stdin();
+    }
 
     let mut count = 0_u64;
     let mut convert = |message: &Message| -> Result<Record> {
         count += 1;
         let mut record = Record::from(message);
+        let numbered = |error: Error| error.context(format_args!("input message {count}"));
         if let Some(field) = &args.key_field {
-            let key = key_in(message, field)
-                .map_err(|error| error.context(format_args!("input message {count}")))?;
-            record = record.with_key(key);
+            record = record.with_key(key_in(message, field).map_err(numbered)?);
+        } else if let Some(separator) = &args.key_separator {
+            let (key, payload) = split_off_key(message, separator).map_err(numbered)?;
+            record = record.with_key(key).with_payload(payload);
         }
         Ok(args
             .headers
@@ -43,9 +51,9 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
         while let Some(batch) =
             shutdown.next_batch(&mut lines, BATCH, &mut Losses::default()).await?
         {
-            // Where lines are JSON, one of spaces is as blank as an empty one.
+            // Where lines have keys, one of spaces is as blank as an empty one.
             let is_blank = |message: &&Message| {
-                args.key_field.is_some()
+                (args.key_field.is_some() || args.key_separator.is_some())
                     && message.payload().is_some_and(|line| line.trim_ascii().is_empty())
             };
             for message in batch.iter().filter(|message| !is_blank(message)) {
@@ -58,6 +66,14 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
     }
     .await;
     producer.close().await.and(sent)
+}
+
+fn split_off_key<'a>(message: &'a Message, separator: &str) -> Result<(&'a [u8], &'a [u8])> {
+    let line = message.payload().unwrap_or_default();
+    let place = line.windows(separator.len()).position(|part| part == separator.as_bytes());
+    let missing =
+        || Error::new(ErrorKind::InvalidData, format!("it lacks the key separator {separator:?}"));
+    place.map(|place| (&line[..place], &line[place + separator.len()..])).ok_or_else(missing)
 }
 
 /// A string's content, or any other value as it was spelt.

@@ -1,20 +1,26 @@
-use sea_streamer::{Guarantee, Processor, Result};
+use sea_streamer::{Guarantee, Processor, Result, SeaStreamer};
 
 use crate::{
     args::{Relay, Reset},
-    shutdown::Shutdown,
+    progress,
+    shutdown::{Shutdown, is_stdio},
 };
 
 pub(crate) async fn run(args: Relay) -> Result<()> {
     let guarantee = if args.exactly_once { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
+    let options = args.reading.options();
+    if progress::is_wanted(is_stdio(&args.target)?) && !is_stdio(&args.source)? {
+        progress::follow_reading(&SeaStreamer::connect(&args.source).await?, &options, None).await;
+    }
     let relay = Processor::new()
         .shutdown_on(Shutdown::when_writing_to(&args.target)?.0)
         .input(args.source)
         .output(args.target)
-        .input_options(args.reading.options())
+        .input_options(options)
         .guarantee(guarantee);
     let copied = relay.run(async |message, out| {
         out.send(message);
+        progress::advance(1);
         Ok(())
     });
     copied.await.map(drop)

@@ -33,7 +33,7 @@ impl Shutdown {
     /// [`on_signal`](Self::on_signal) for a command that writes to the URL `target`.
     pub(crate) fn when_writing_to(target: &str) -> Result<Self> {
         let shutdown = Self::on_signal()?;
-        if target.parse::<StreamUrl>()?.scheme() == "stdio" {
+        if is_stdio(target)? {
             shutdown.watch_stdout();
         }
         Ok(shutdown)
@@ -82,6 +82,10 @@ impl Shutdown {
             }
         }
     }
+}
+
+pub(crate) fn is_stdio(url: &str) -> Result<bool> {
+    Ok(url.parse::<StreamUrl>()?.scheme() == "stdio")
 }
 
 #[derive(Default)]

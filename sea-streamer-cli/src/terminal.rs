@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use comfy_table::{Table, presets};
 use sea_streamer::{Error, ErrorKind, Result};
 
-use crate::args::Consent;
+use crate::{args::Consent, progress::Stderr};
 
 /// Names come from servers, and must not be able to drive the terminal.
 fn printable(text: &str) -> String {
@@ -15,7 +15,14 @@ fn printable(text: &str) -> String {
 }
 
 pub(crate) fn report(error: &Error) {
-    _ = writeln!(io::stderr(), "error: {}", printable(&error.to_string()));
+    _ = Stderr.write_all(format!("error: {}\n", printable(&error.to_string())).as_bytes());
+}
+
+/// Says why nothing seems to happen, if a person is there to read it.
+pub(crate) fn hint(words: &str) {
+    if io::stderr().is_terminal() {
+        _ = Stderr.write_all(format!("{words}\n").as_bytes());
+    }
 }
 
 pub(crate) fn stdout_failed(cause: io::Error) -> Error {

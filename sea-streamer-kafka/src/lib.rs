@@ -48,6 +48,9 @@ impl KafkaStreamer {
     ///
     /// # Errors
     /// A bad URL, brokers that cannot be reached within `connect_timeout`, refused credentials.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect(url: &str) -> Result<Self> {
         Self::connect_with(url.parse()?, KafkaOptions::new()).await
     }
@@ -56,6 +59,9 @@ impl KafkaStreamer {
     ///
     /// # Errors
     /// As for `connect`.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect_with(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
         let config = Arc::new(Config::new(url, options).await?);
         let settings = config.clone();

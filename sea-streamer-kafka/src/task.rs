@@ -81,7 +81,7 @@ impl KafkaTask {
         let (client, asking, topic) =
             (writer.client.clone(), config.clone(), table.stream().clone());
         if blocking(move || partitions(client.client(), &asking, &topic)).await?.is_none() {
-            let options = StreamOptions::new().with_shards(TABLE_PARTITIONS).with_compaction();
+            let options = StreamOptions::new().shards(TABLE_PARTITIONS).compact(true);
             match create_topic(&config, table.stream(), &options).await {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => {}

@@ -6,6 +6,8 @@ mod attempt;
 mod checkpoint;
 mod emitter;
 mod engine;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod handler;
 mod meters;
 mod plan;
@@ -22,6 +24,7 @@ mod window;
 pub use emitter::Emitter;
 pub use processor::Processor;
 pub use settings::{Guarantee, OnFailure, Summary};
+#[doc(hidden)]
 pub use stop::Signals;
 pub use tokio_util::sync::CancellationToken;
 

@@ -163,6 +163,9 @@ impl Processor {
     ///
     /// # Errors
     /// As for `run`.
+    ///
+    /// # Cancel safety
+    /// As for `run`.
     pub async fn run_typed<T>(
         self,
         codec: impl Decoder<T>,
@@ -177,6 +180,9 @@ impl Processor {
     /// Before anything is skipped or dead-lettered, each message of a failed batch is tried alone.
     ///
     /// # Errors
+    /// As for `run`.
+    ///
+    /// # Cancel safety
     /// As for `run`.
     pub async fn run_batches(
         mut self,

@@ -101,9 +101,9 @@ impl Redis {
             let layout = match (record.shards, assumed) {
                 (Some(2..), _) => Some(record),
                 (_, Some(shards)) if has_assumed_keys && !exists => {
-                    Some(StreamOptions::new().with_shards(shards))
+                    Some(StreamOptions::new().shards(shards))
                 }
-                _ => length.ok().map(|_| exists.then(|| record.with_shards(1)))?,
+                _ => length.ok().map(|_| exists.then(|| record.shards(1)))?,
             };
             // A stream that is not found keeps its keys' names: it may be read with `shards=`.
             match layout.as_ref().and_then(|layout| layout.shards) {

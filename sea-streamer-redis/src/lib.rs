@@ -4,6 +4,8 @@
 mod admin;
 mod entry;
 mod extent;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod group;
 mod keys;
 mod layout;
@@ -44,6 +46,9 @@ impl RedisStreamer {
     ///
     /// # Errors
     /// A bad URL, a server that cannot be reached within `connect_timeout`, refused credentials.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect(url: &str) -> Result<Self> {
         Self::connect_with(url.parse()?, RedisOptions::new()).await
     }
@@ -52,6 +57,9 @@ impl RedisStreamer {
     ///
     /// # Errors
     /// As for `connect`.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect_with(url: StreamUrl, options: RedisOptions) -> Result<Self> {
         let server = Arc::new(Server::connect(url, options).await?);
         let control = Link::new(server.clone());

@@ -18,6 +18,9 @@ impl SeaStreamer {
     ///
     /// # Errors
     /// A bad URL, an unknown scheme, or a server that cannot be reached or refuses the credentials.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect(url: &str) -> Result<Self> {
         Registry::default().connect(url).await
     }
@@ -33,6 +36,9 @@ impl Streamer for SeaStreamer {
 ///
 /// # Errors
 /// Those of [`SeaStreamer::connect`] and [`Streamer::url_producer`].
+///
+/// # Cancel safety
+/// Safe: nothing is left open.
 pub async fn producer(url: &str) -> Result<Producer> {
     SeaStreamer::connect(url).await?.url_producer(ProducerOptions::new()).await
 }
@@ -41,6 +47,9 @@ pub async fn producer(url: &str) -> Result<Producer> {
 ///
 /// # Errors
 /// Those of [`SeaStreamer::connect`] and [`Streamer::url_consumer`].
+///
+/// # Cancel safety
+/// No message is lost, but a group may count the member until its lease ends.
 pub async fn consumer(url: &str) -> Result<Consumer> {
     SeaStreamer::connect(url).await?.url_consumer(ConsumerOptions::new()).await
 }

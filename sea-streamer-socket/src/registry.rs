@@ -77,6 +77,9 @@ impl Registry {
     ///
     /// # Errors
     /// A bad URL, an unknown scheme, or the backend's own.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect(&self, url: &str) -> Result<SeaStreamer> {
         self.connect_url(url.parse()?).await
     }
@@ -85,6 +88,9 @@ impl Registry {
     ///
     /// # Errors
     /// An unknown scheme, or the backend's own.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect_url(&self, url: StreamUrl) -> Result<SeaStreamer> {
         let connect = self.0.get(url.scheme()).ok_or_else(|| self.unknown(url.scheme()))?;
         connect(url).await

@@ -4,6 +4,8 @@
 mod admin;
 mod database;
 mod file;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod group;
 mod headers;
 mod location;
@@ -45,6 +47,9 @@ impl SqliteStreamer {
     /// # Errors
     /// A bad URL; a file that is no database, belongs to another application, has a newer schema
     /// or is read-only.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect(url: &str) -> Result<Self> {
         Self::connect_with(url.parse()?, SqliteOptions::new()).await
     }
@@ -53,6 +58,9 @@ impl SqliteStreamer {
     ///
     /// # Errors
     /// As for `connect`.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect_with(url: StreamUrl, options: SqliteOptions) -> Result<Self> {
         let (address, location) = location::parse(url, options)?;
         let database = Database::at(location, address.server());

@@ -30,7 +30,7 @@ pub(crate) fn options(db: &Connection, stream: &StreamName) -> Outcome<Option<St
     let found =
         db.all::<(u32, Option<i64>, Option<i64>, Option<i64>, bool)>(sql, [stream.as_str()])?.pop();
     Ok(found.map(|(shards, age, bytes, messages, compact)| {
-        let mut options = StreamOptions::new().with_shards(shards);
+        let mut options = StreamOptions::new().shards(shards);
         options.max_age = age.map(|age| Duration::from_millis(age.unsigned_abs()));
         options.max_bytes = bytes.map(i64::unsigned_abs);
         options.max_messages = messages.map(i64::unsigned_abs);

@@ -29,7 +29,7 @@ impl Writer for SqliteWriter {
     async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
         let name = stream.clone();
         let count = self.sqlite.database.write(move |db| {
-            log::create(db, &name, &StreamOptions::new().with_shards(shards.unwrap_or(1)))?;
+            log::create(db, &name, &StreamOptions::new().shards(shards.unwrap_or(1)))?;
             Ok(log::options(db, &name)?.and_then(|options| options.shards).unwrap_or(1))
         });
         let count = count.await?;
@@ -51,7 +51,7 @@ impl Writer for SqliteWriter {
         let append = move |db: &_| {
             // A stream that was deleted since it was prepared is made again, as by a first send.
             for (name, shards) in &streams {
-                log::create(db, name, &StreamOptions::new().with_shards(*shards))?;
+                log::create(db, name, &StreamOptions::new().shards(*shards))?;
             }
             log::append(db, batch.records())
         };

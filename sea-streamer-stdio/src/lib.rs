@@ -2,11 +2,14 @@
 //! be tested in a shell pipe.
 
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod input;
 mod lines;
 mod options;
 mod output;
 mod queue;
+mod terminal;
 
 use std::{
     fmt,
@@ -23,13 +26,15 @@ use sea_streamer_types::{
         Address, Backend, Queue, Subscription, Writer, WriterSettings, async_trait, off_runtime,
     },
 };
+#[doc(hidden)]
+pub use terminal::escape_for_terminal;
 
 use input::Input;
 use output::{LineWriter, Output};
 use queue::LineQueue;
 
 static STDIN: LazyLock<Arc<Input>> = LazyLock::new(|| Input::new(Box::new(std::io::stdin())));
-static STDOUT: LazyLock<Arc<Output>> = LazyLock::new(|| Output::new(Box::new(std::io::stdout())));
+static STDOUT: LazyLock<Arc<Output>> = LazyLock::new(|| Output::new(terminal::stdout()));
 
 /// A [`Streamer`] over lines of text.
 #[derive(Clone, Debug)]
@@ -47,6 +52,9 @@ impl StdioStreamer {
     ///
     /// # Errors
     /// [`ErrorKind::Config`] for a bad URL.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect(url: &str) -> Result<Self> {
         Self::connect_with(url.parse()?, StdioOptions::new()).await
     }
@@ -55,6 +63,9 @@ impl StdioStreamer {
     ///
     /// # Errors
     /// [`ErrorKind::Config`] for a bad URL, and [`ErrorKind::Backend`] if its `file=` cannot be opened.
+    ///
+    /// # Cancel safety
+    /// Safe: nothing is left open.
     pub async fn connect_with(url: StreamUrl, options: StdioOptions) -> Result<Self> {
         let Some(path) = url.option::<String>("file")? else {
             return Self::new(url, options, STDIN.clone(), STDOUT.clone());

@@ -80,9 +80,7 @@ impl Fixture {
     /// Creates a stream with a fresh name.
     pub async fn new_stream(&self, shards: u32) -> String {
         let stream = unique_name("stream");
-        self.create_stream(&stream, StreamOptions::new().with_shards(shards))
-            .await
-            .expect("create");
+        self.create_stream(&stream, StreamOptions::new().shards(shards)).await.expect("create");
         stream
     }
 

@@ -10,6 +10,8 @@ mod capability;
 pub mod codec;
 mod consumer;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod health;
 mod message;
 mod position;

@@ -18,9 +18,13 @@ pub(crate) fn check_stream(backend: &dyn Backend, stream: &StreamName) -> Result
 /// A connection to one server: it makes producers and consumers, and administers streams and
 /// groups. Options in its URL override those given in code.
 ///
+/// # Errors
 /// Every method can fail with [`Unsupported`](crate::ErrorKind::Unsupported) where the backend
 /// lacks the [capability](Self::capabilities), with [`Config`](crate::ErrorKind::Config) for a bad
-/// name or option, and with the server's own errors. A cancelled change may still take effect.
+/// name or option, and with the server's own errors.
+///
+/// # Cancel safety
+/// Every method may be cancelled. A cancelled change may still take effect.
 #[async_trait]
 pub trait Streamer: Debug + Send + Sync {
     /// The backend underneath. Everything else is built on it.

@@ -2,6 +2,7 @@
 
 mod codecs;
 mod command;
+mod compatibility;
 mod conformance;
 mod crashes;
 mod exactly_once;
@@ -20,4 +21,5 @@ mod redis_nodes;
 mod redis_security;
 mod sqlite;
 mod support;
+mod terminal;
 mod topology;

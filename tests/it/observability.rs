@@ -15,7 +15,7 @@ use sea_streamer::{
     codec::{Json, Text},
     topology::{Application, Source, Topology, Windows},
 };
-use sea_streamer_testkit::eventually;
+use sea_streamer_testkit::{eventually, servers::KafkaCluster};
 
 use crate::support::*;
 
@@ -229,6 +229,29 @@ fn an_outage_shows_in_health_and_retries_until_it_ends() {
         assert!(sum(&metrics.render(), "send_buffer_bytes", &[&stream]) > 0.0);
 
         proxy.cut_next_replies(0);
+        eventually(async || reading.is_ready() && writing.is_ready()).await;
+        producer.close().await.unwrap();
+    });
+}
+
+#[test]
+fn a_frozen_kafka_broker_shows_in_health_until_it_answers() {
+    let mut cluster = KafkaCluster::start(1);
+    with(&cluster.url(), async |fixture| {
+        let (stream, [reading, writing]) =
+            (fixture.new_stream(1).await, [Health::new(), Health::new()]);
+        let _consumer = fixture.reader(&stream, ConsumerOptions::new().health(&reading)).await;
+        let options = ProducerOptions::new().health(&writing);
+        let producer = fixture.producer(&stream, options).await.unwrap();
+        producer.send("tea").await.unwrap().await.unwrap();
+        assert!(reading.is_ready() && writing.is_ready());
+
+        cluster.brokers[0].freeze();
+        producer.send("coffee").await.unwrap();
+        let is_degraded = |health: &Health| matches!(health.status(), Status::Degraded(_));
+        eventually(async || is_degraded(&reading) && is_degraded(&writing)).await;
+
+        cluster.brokers[0].thaw();
         eventually(async || reading.is_ready() && writing.is_ready()).await;
         producer.close().await.unwrap();
     });

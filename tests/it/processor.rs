@@ -265,7 +265,7 @@ fn sending_to_an_unknown_output_is_a_failure() {
 #[test]
 fn a_batch_is_of_one_shard_and_one_bad_message_does_not_take_the_others_with_it() {
     under_both_guarantees(async |bench| {
-        bench.memory.create_stream("in", StreamOptions::new().with_shards(2)).await.unwrap();
+        bench.memory.create_stream("in", StreamOptions::new().shards(2)).await.unwrap();
         bench
             .memory
             .send("in", (0..14).map(|n| Record::new(n.to_string()).with_shard(n % 2)))
@@ -332,7 +332,7 @@ fn a_drain_ends_at_its_deadline() {
 #[test]
 fn a_second_instance_takes_shards_from_a_slow_one_without_repeats() {
     under_both_guarantees(async |bench| {
-        bench.memory.create_stream("in", StreamOptions::new().with_shards(4)).await.unwrap();
+        bench.memory.create_stream("in", StreamOptions::new().shards(4)).await.unwrap();
         bench.memory.send_numbers("in", 0..4000).await;
         let calls = [Cell::new(0), Cell::new(0)];
         let instance = |me: usize| {

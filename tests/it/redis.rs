@@ -235,7 +235,7 @@ fn shards_are_keys_that_others_can_write_and_nothing_may_collide_with() {
 fn a_live_consumer_is_told_of_what_trimming_took() {
     with(&redis_url(), async |redis| {
         let stream = unique_name("stream");
-        redis.create_stream(&stream, StreamOptions::new().with_max_messages(5)).await.unwrap();
+        redis.create_stream(&stream, StreamOptions::new().max_messages(5)).await.unwrap();
         let mut consumer = redis.reader(&stream, all().prefetch(1)).await;
         redis.send_numbers(&stream, 0..5000).await;
         let (mut received, mut lost) = (0, 0);

@@ -126,7 +126,7 @@ fn a_full_disk_fails_the_send_and_keeps_what_was_acknowledged() {
 fn retention_frees_space_for_reuse() {
     let file = sqlite_path();
     with(&format!("sqlite://{file}?durability=process"), async |sqlite| {
-        sqlite.create_stream("s", StreamOptions::new().with_max_messages(1000)).await.unwrap();
+        sqlite.create_stream("s", StreamOptions::new().max_messages(1000)).await.unwrap();
         sqlite.send("s", std::iter::repeat_n([b'x'; 1000].as_slice(), 30_000)).await;
     });
     let pages: u32 = shell(&file, "PRAGMA page_count").trim().parse().unwrap();
@@ -140,7 +140,7 @@ fn retention_frees_space_for_reuse() {
 #[test]
 fn compaction_keeps_each_keys_last_message_and_is_no_loss() {
     with("memory://compaction", async |memory| {
-        memory.create_stream("s", StreamOptions::new().with_compaction()).await.unwrap();
+        memory.create_stream("s", StreamOptions::new().compact(true)).await.unwrap();
         let mut early = memory.reader("s", ConsumerOptions::new()).await;
         memory
             .send(
@@ -261,7 +261,7 @@ fn a_file_that_is_removed_while_in_use_fails_its_users() {
 fn retention_by_age_goes_by_arrival() {
     with("memory://age", async |memory| {
         memory
-            .create_stream("s", StreamOptions::new().with_max_age(Duration::from_secs(3600)))
+            .create_stream("s", StreamOptions::new().max_age(Duration::from_secs(3600)))
             .await
             .unwrap();
         memory.send("s", [Record::new("backfill").with_timestamp(Timestamp::from_millis(1))]).await;

@@ -18,6 +18,8 @@ use crate::Summary;
 /// Runs a topology in a test: at once, in memory, with no server and a clock that moves only when told.
 ///
 /// Streams are known by the last part of their URL. All sources share one event time, as on stdin.
+///
+/// # Errors
 /// Each method returns the error that would have stopped the application, or
 /// [`ErrorKind::NotFound`] for a stream or store that the topology does not have.
 pub struct TestDriver {

@@ -44,3 +44,14 @@ impl std::fmt::Debug for Topology {
         f.debug_struct("Topology").finish_non_exhaustive()
     }
 }
+
+#[cfg(any(test, fuzzing))]
+pub(crate) fn read_any_row(bytes: &[u8]) {
+    use sea_streamer_types::{Message, ShardId, Timestamp};
+    let message =
+        Message::new(ShardId::new("s", 0), 0.into(), Timestamp::from_millis(0), bytes.into());
+    _ = link::Envelope::open(&message);
+    _ = state::Store::new("store").decode::<serde_json::Value>(bytes);
+    _ = state::split_key(bytes);
+    _ = run::from_json::<run::Checkpoint>(bytes);
+}

@@ -62,10 +62,13 @@ pub(super) struct Holdings {
 
 /// Reads the committed state of a running [`Application`](super::Application). Cheap to clone.
 ///
+/// # Errors
 /// Each method fails with [`ErrorKind::NotFound`] if there is no such store, with
 /// [`ErrorKind::InvalidData`] if its values have another type, and with [`ErrorKind::Unavailable`] if
 /// the application is not running, or the key's shard is being restored or is on another instance.
-/// All are cancel-safe.
+///
+/// # Cancel safety
+/// Safe: they only read.
 #[derive(Clone, Default)]
 pub struct StateReader(pub(super) Arc<Mutex<Option<Holdings>>>);
 

@@ -78,7 +78,7 @@ impl Writer for RedisWriter {
         self.redis.check_is_no_shard(stream).await?;
         let mut layout = self.redis.layout(stream, shards).await?;
         if layout.is_none() {
-            let wanted = StreamOptions::new().with_shards(shards.unwrap_or(1));
+            let wanted = StreamOptions::new().shards(shards.unwrap_or(1));
             let created = self.redis.create(stream, &wanted).await;
             // Somebody else may have been quicker.
             layout = self.redis.layout(stream, shards).await?;
@@ -92,7 +92,7 @@ impl Writer for RedisWriter {
             // The guard takes a missing key for a deleted stream, so every shard needs one.
             self.redis.fill_in_shards(stream, count).await?;
         }
-        match layout == StreamOptions::new().with_shards(count) {
+        match layout == StreamOptions::new().shards(count) {
             true => self.retention.remove(stream),
             false => self.retention.insert(stream.clone(), layout),
         };

@@ -25,6 +25,7 @@ pub enum Format {
 
 impl Format {
     /// Appends one line for each message.
+    #[doc(hidden)]
     pub fn write_lines(self, messages: &[Message], lines: &mut Vec<u8>) {
         let mut encoder = Encoder::new(self);
         for message in messages {

@@ -2,10 +2,8 @@ use super::prelude::*;
 
 pub async fn a_stream_is_created_listed_described_and_deleted(fixture: &Fixture) {
     let stream = unique_name("stream");
-    let wanted = StreamOptions::new()
-        .with_shards(3)
-        .with_max_age(Duration::from_secs(3600))
-        .with_max_bytes(1 << 30);
+    let wanted =
+        StreamOptions::new().shards(3).max_age(Duration::from_secs(3600)).max_bytes(1 << 30);
     let listed = async || {
         fixture.list_streams().await.unwrap().into_iter().filter(|s| s.starts_with(&stream)).count()
     };
@@ -29,7 +27,7 @@ pub async fn a_stream_is_created_listed_described_and_deleted(fixture: &Fixture)
     assert_fails(fixture.describe_stream(&stream).await, ErrorKind::NotFound, &stream);
     assert_fails(fixture.delete_stream(&stream).await, ErrorKind::NotFound, &stream);
     assert_fails(
-        fixture.create_stream(&stream, wanted.with_shards(0)).await,
+        fixture.create_stream(&stream, wanted.shards(0)).await,
         ErrorKind::Config,
         "shards",
     );
@@ -118,14 +116,14 @@ pub async fn retention_keeps_the_newest_messages(fixture: &Fixture) {
         fixture.send_numbers(&stream, 0..count).await;
         numbers(&fixture.read_to_end(&stream, super::prelude::options()).await)
     };
-    assert_eq!(kept(StreamOptions::new().with_max_messages(10), 50).await, range(40..50));
+    assert_eq!(kept(StreamOptions::new().max_messages(10), 50).await, range(40..50));
 
-    let newest = kept(StreamOptions::new().with_max_bytes(20_000), 20_000).await;
+    let newest = kept(StreamOptions::new().max_bytes(20_000), 20_000).await;
     assert!((1..5000).contains(&newest.len()), "{} were kept", newest.len());
     assert_eq!(newest, range(20_000 - newest.len() as u32..20_000));
 
     let stream = unique_name("stream");
-    fixture.create_stream(&stream, StreamOptions::new().with_max_age(MOMENT)).await.unwrap();
+    fixture.create_stream(&stream, StreamOptions::new().max_age(MOMENT)).await.unwrap();
     fixture.send_numbers(&stream, 0..1).await;
     eventually(async || {
         fixture.send_numbers(&stream, 1..2).await;
@@ -136,15 +134,14 @@ pub async fn retention_keeps_the_newest_messages(fixture: &Fixture) {
 
 pub async fn compaction_is_recorded_with_the_stream(fixture: &Fixture) {
     let stream = unique_name("stream");
-    fixture.create_stream(&stream, StreamOptions::new().with_compaction()).await.unwrap();
+    fixture.create_stream(&stream, StreamOptions::new().compact(true)).await.unwrap();
     assert!(fixture.describe_stream(&stream).await.unwrap().options.compact);
 }
 
 pub async fn replication_is_recorded_or_refused(fixture: &Fixture) {
     let stream = unique_name("stream");
-    let too_many =
-        fixture.create_stream(&stream, StreamOptions::new().with_replication(1000)).await;
+    let too_many = fixture.create_stream(&stream, StreamOptions::new().replication(1000)).await;
     assert_fails(too_many, ErrorKind::Config, "replication");
-    fixture.create_stream(&stream, StreamOptions::new().with_replication(1)).await.unwrap();
+    fixture.create_stream(&stream, StreamOptions::new().replication(1)).await.unwrap();
     assert_eq!(fixture.describe_stream(&stream).await.unwrap().options.replication, Some(1));
 }

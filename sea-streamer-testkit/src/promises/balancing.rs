@@ -161,7 +161,7 @@ pub async fn a_group_picks_up_a_stream_that_appears_later(fixture: &Fixture) {
     let (old, new) = (fixture.new_stream(1).await, unique_name("stream"));
     let options = options().group(unique_name("group")).from(Position::Latest);
     let mut consumer = fixture.consumer(&[&old, &new], options).await.unwrap();
-    fixture.create_stream(&new, StreamOptions::new().with_shards(3)).await.unwrap();
+    fixture.create_stream(&new, StreamOptions::new().shards(3)).await.unwrap();
     fixture.send(&new, dealt(0..6, 3)).await;
     assert_eq!(sorted(numbers(&take(&mut consumer, 6).await)), range(0..6));
 }

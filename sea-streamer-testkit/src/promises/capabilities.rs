@@ -33,13 +33,9 @@ pub async fn are(fixture: &Fixture, listed: &[Capability]) {
         return assert_fails(fixture.list_streams().await, ErrorKind::Unsupported, "administer");
     }
     for (capability, options, words) in [
-        (Capability::Compaction, StreamOptions::new().with_compaction(), "compact"),
-        (Capability::Replication, StreamOptions::new().with_replication(3), "replication"),
-        (
-            Capability::RetentionByCount,
-            StreamOptions::new().with_max_messages(9),
-            "number of messages",
-        ),
+        (Capability::Compaction, StreamOptions::new().compact(true), "compact"),
+        (Capability::Replication, StreamOptions::new().replication(3), "replication"),
+        (Capability::RetentionByCount, StreamOptions::new().max_messages(9), "number of messages"),
     ] {
         if !can.has(capability) {
             assert_fails(create(options).await, ErrorKind::Unsupported, words);

@@ -139,5 +139,5 @@ pub async fn a_live_member_does_not_bring_a_deleted_stream_back(fixture: &Fixtur
     }
     assert!(!matches!(consumer.next().now_or_never(), Some(Ok(_))));
     consumer.close().await.unwrap();
-    fixture.create_stream(&stream, StreamOptions::new().with_shards(2)).await.unwrap();
+    fixture.create_stream(&stream, StreamOptions::new().shards(2)).await.unwrap();
 }

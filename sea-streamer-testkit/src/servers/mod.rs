@@ -15,13 +15,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+#[doc(hidden)]
 pub use certificates::Certificates;
 pub use daemon::Daemon;
 pub use kafka::KafkaCluster;
 use parking_lot::Mutex;
 pub use proxy::Proxy;
 pub use redis::RedisServer;
+#[doc(hidden)]
 pub use redis_cluster::RedisCluster;
+#[doc(hidden)]
 pub use sentinel::SentinelGroup;
 
 use crate::PATIENCE;
@@ -33,11 +36,13 @@ fn from_env(name: &str) -> String {
 }
 
 /// The shared Redis server, from `REDIS_URL`.
+#[doc(hidden)]
 pub fn redis_url() -> String {
     from_env("REDIS_URL")
 }
 
 /// The shared Kafka cluster, from `KAFKA_URL`.
+#[doc(hidden)]
 pub fn kafka_url() -> String {
     from_env("KAFKA_URL")
 }

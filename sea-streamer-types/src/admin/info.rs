@@ -28,45 +28,45 @@ impl StreamOptions {
         Self::default()
     }
 
-    /// Sets [`shards`](Self::shards).
+    /// Sets [`shards`](field@Self::shards).
     #[must_use]
-    pub fn with_shards(mut self, shards: u32) -> Self {
+    pub fn shards(mut self, shards: u32) -> Self {
         self.shards = Some(shards);
         self
     }
 
-    /// Sets [`replication`](Self::replication).
+    /// Sets [`replication`](field@Self::replication).
     #[must_use]
-    pub fn with_replication(mut self, copies: u32) -> Self {
+    pub fn replication(mut self, copies: u32) -> Self {
         self.replication = Some(copies);
         self
     }
 
-    /// Sets [`max_age`](Self::max_age).
+    /// Sets [`max_age`](field@Self::max_age).
     #[must_use]
-    pub fn with_max_age(mut self, age: Duration) -> Self {
+    pub fn max_age(mut self, age: Duration) -> Self {
         self.max_age = Some(age);
         self
     }
 
-    /// Sets [`max_bytes`](Self::max_bytes).
+    /// Sets [`max_bytes`](field@Self::max_bytes).
     #[must_use]
-    pub fn with_max_bytes(mut self, bytes: u64) -> Self {
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.max_bytes = Some(bytes);
         self
     }
 
-    /// Sets [`max_messages`](Self::max_messages).
+    /// Sets [`max_messages`](field@Self::max_messages).
     #[must_use]
-    pub fn with_max_messages(mut self, messages: u64) -> Self {
+    pub fn max_messages(mut self, messages: u64) -> Self {
         self.max_messages = Some(messages);
         self
     }
 
-    /// Sets [`compact`](Self::compact).
+    /// Sets [`compact`](field@Self::compact).
     #[must_use]
-    pub fn with_compaction(mut self) -> Self {
-        self.compact = true;
+    pub fn compact(mut self, compact: bool) -> Self {
+        self.compact = compact;
         self
     }
 }

@@ -79,7 +79,7 @@ pub(crate) async fn describe_stream(
     let shards = shards_of(backend, std::slice::from_ref(&stream)).await?;
     let firsts = backend.locate(&shards, Position::Earliest).await?;
     let ends = backend.locate(&shards, Position::Latest).await?;
-    let options = of(backend)?.stream_options(&stream).await?.with_shards(shards.len() as u32);
+    let options = of(backend)?.stream_options(&stream).await?.shards(shards.len() as u32);
     let shards = (shards.iter().zip(firsts).zip(ends))
         .map(|((shard, first), end)| ShardInfo {
             index: shard.index(),

@@ -40,6 +40,7 @@ impl Subscription {
     ///
     /// # Errors
     /// Those for which subscribing would refuse the options.
+    #[doc(hidden)]
     pub fn of(backend: &dyn Backend, options: ConsumerOptions) -> Result<Self> {
         let address = backend.address();
         options

@@ -11,6 +11,16 @@
 //! | [`Positions`](crate::Capability::Positions) | [`Backend::positions`], and [`Backend::leases`] or else [`Backend::store_positions`] and [`Backend::join`] |
 //! | [`Transactions`](crate::Capability::Transactions) | [`Backend::open_task`], [`Backend::stream_identity`] |
 //! | [`Admin`](crate::Capability::Admin) | [`Backend::admin`] |
+//!
+//! # Errors
+//! Make them with [`Address::error`], which names the server. A call that fails with a
+//! [retryable](crate::Error::is_retryable) error may be made again after a pause, so return one only
+//! if repeating the call does nothing twice. Any other error reaches the user.
+//!
+//! # Cancel safety
+//! [`Reader::read`] and [`Membership::changed`] are cancelled in normal use, and must lose nothing
+//! by it. Any other call may be cancelled when its caller gives up or goes away: it may then take
+//! effect or not, as if the process had died.
 
 mod address;
 mod group;
@@ -30,7 +40,9 @@ pub use read::{Cursor, Fetched, Reader, Want};
 pub use task::{REMEMBERED_VERSIONS, TaskStore};
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
-pub use crate::url::{OptionValue, nearest};
+pub use crate::url::OptionValue;
+#[doc(hidden)]
+pub use crate::url::nearest;
 use crate::{
     Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
 };
@@ -39,6 +51,7 @@ use crate::{
 ///
 /// # Errors
 /// The call's own, or [`Closed`](crate::ErrorKind::Closed) if it did not run to its end.
+#[doc(hidden)]
 pub async fn off_runtime<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -24,6 +24,7 @@ impl Cursor {
     }
 
     /// The place just after a message that a consumer has received.
+    #[doc(hidden)]
     pub fn after(message: &Message) -> Self {
         Self::new(message.sequence(), message.ticket.ordinal).past(message.sequence())
     }
@@ -66,6 +67,7 @@ pub struct Want {
 
 impl Want {
     /// For programs that drive a [`Reader`] themselves.
+    #[doc(hidden)]
     pub fn new(shard: ShardId, from: Cursor, until: Option<Cursor>) -> Self {
         Self { shard, from, until }
     }

@@ -2,6 +2,9 @@
 //!
 //! [`Text`] and [`Json`] are always here. `MessagePack`, `Protobuf` and `Avro` need the cargo features
 //! `msgpack`, `protobuf` and `avro`. For another format, implement [`Encoder`] and [`Decoder`].
+//!
+//! # Cancel safety
+//! Encoding and decoding send and consume nothing, so either may be cancelled and done again.
 
 mod formats;
 mod typed;

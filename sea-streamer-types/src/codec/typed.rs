@@ -34,6 +34,9 @@ impl<T: ?Sized, C: Encoder<T>> TypedProducer<T, C> {
     ///
     /// # Errors
     /// Those of [`encode`](Self::encode) and of `send`.
+    ///
+    /// # Cancel safety
+    /// If cancelled, the value has not been queued.
     pub async fn send_value(&self, value: &T) -> Result<Delivery> {
         self.producer.send(self.encode(value).await?).await
     }
@@ -42,6 +45,9 @@ impl<T: ?Sized, C: Encoder<T>> TypedProducer<T, C> {
     ///
     /// # Errors
     /// As for `send_value`.
+    ///
+    /// # Cancel safety
+    /// If cancelled, the value has not been queued.
     pub async fn send_keyed(&self, key: impl IntoBytes, value: &T) -> Result<Delivery> {
         self.producer.send(self.encode(value).await?.with_key(key)).await
     }
@@ -50,6 +56,9 @@ impl<T: ?Sized, C: Encoder<T>> TypedProducer<T, C> {
     ///
     /// # Errors
     /// As for that.
+    ///
+    /// # Cancel safety
+    /// Cancelling is the same as dropping it.
     pub async fn close(self) -> Result<()> {
         self.producer.close().await
     }
@@ -134,6 +143,9 @@ impl<T, C: Decoder<T>> TypedConsumer<T, C> {
     ///
     /// # Errors
     /// As for that.
+    ///
+    /// # Cancel safety
+    /// Cancelling is the same as dropping it.
     pub async fn close(self) -> Result<()> {
         self.consumer.close().await
     }

@@ -141,6 +141,9 @@ impl Consumer {
     ///
     /// # Errors
     /// As for `seek`, and [`ErrorKind::NotFound`] if this consumer does not read the shard.
+    ///
+    /// # Cancel safety
+    /// As for `seek`.
     pub async fn seek_shard(&self, shard: &ShardId, position: Position) -> Result<()> {
         self.request(|reply| Request::Seek(Some(shard.clone()), position, reply)).await
     }
@@ -148,6 +151,7 @@ impl Consumer {
     /// Goes on in `shard` from a [checkpoint](Cursor::after) of the program's own or, given `None`,
     /// from its first unacknowledged message. Unlike a seek, this reports any messages that have
     /// been removed since. It has no effect if the consumer does not read the shard.
+    #[doc(hidden)]
     pub fn resume_at(&self, shard: &ShardId, checkpoint: Option<Cursor>) {
         self.shared.steer(|lanes, inbox| {
             if let Some(lane) = lanes.of(shard) {
@@ -160,6 +164,7 @@ impl Consumer {
 
     /// Lets a shard that is [being revoked](Event::Revoking) move now. Its unacknowledged messages
     /// go to the next owner.
+    #[doc(hidden)]
     pub fn hand_over(&self, shard: &ShardId) {
         if let Some(lane) = self.shared.lock().lanes.of(shard) {
             lane.is_given_up = lane.revoking_since.is_some();

@@ -229,6 +229,7 @@ impl ConsumerOptions {
     /// from those. The group's positions then only show its lag, and resetting them is refused.
     /// There is no URL option for this.
     #[must_use]
+    #[doc(hidden)]
     pub fn mirror(mut self, mirror: bool) -> Self {
         self.mirror = mirror;
         self

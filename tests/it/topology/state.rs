@@ -21,12 +21,7 @@ on_each_server!(
 
 fn counting(input: &str, output: &str) -> Topology {
     let topology = Topology::new();
-    topology
-        .stream(text(input))
-        .key_by(String::clone)
-        .count("counts")
-        .to_stream()
-        .latest_to(output, Json);
+    topology.stream(text(input)).key_by(String::clone).count("counts").latest_to(output, Json);
     topology
 }
 
@@ -158,10 +153,7 @@ fn another_number_of_shards_is_refused() {
         let topology = counting(&format!("{server}/{input}?until=end"), &fresh_url(&server));
         application(&topology, "app", &disk).run().await.unwrap();
         fixture.delete_stream(&input).await.unwrap();
-        fixture
-            .create_stream(&input, sea_streamer::StreamOptions::new().with_shards(3))
-            .await
-            .unwrap();
+        fixture.create_stream(&input, sea_streamer::StreamOptions::new().shards(3)).await.unwrap();
         let refusal = application(&topology, "app", &disk).run().await.unwrap_err().to_string();
         assert!(
             refusal.contains("in 2 task(s)") && refusal.contains("is now count, in 3 task(s)"),

@@ -39,7 +39,7 @@ pub(crate) fn run(kind: Kind, settings: &Settings, directory: &Path) -> Result<V
     runtime.block_on(async {
         let streamer = SeaStreamer::connect(&url).await?;
         for stream in [input, output, left, right] {
-            streamer.create_stream(stream, StreamOptions::new().with_shards(SHARDS)).await?;
+            streamer.create_stream(stream, StreamOptions::new().shards(SHARDS)).await?;
         }
         anyhow::Ok(())
     })?;

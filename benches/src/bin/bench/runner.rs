@@ -48,10 +48,7 @@ pub(crate) fn run(
     let shards = if is_stateful { stateful::SHARDS } else { settings.shards };
     let create = async |server: &str, stream: &str| {
         let streamer = SeaStreamer::connect(server).await?;
-        streamer
-            .create_stream(stream, StreamOptions::new().with_shards(shards))
-            .await
-            .map(|()| streamer)
+        streamer.create_stream(stream, StreamOptions::new().shards(shards)).await.map(|()| streamer)
     };
     let input = (is_stateful || matches!(suite.work, Work::Consume | Work::Relay)).then(|| {
         let streamer = runtime.block_on(create(&template.server, &template.input))?;

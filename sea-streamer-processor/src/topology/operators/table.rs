@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::Result;
+use sea_streamer_types::{Result, codec::Encoder};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -149,6 +149,16 @@ impl<V: Value> Table<V> {
         self.changes.then(self.changes.node("updates"), |cx, Event { meta, value }, scope| {
             scope.out.emit(cx, meta, Change::parts(value).1)
         })
+    }
+
+    /// Writes each update, as [`Stream::to`] does.
+    pub fn to(&self, url: impl Into<String>, codec: impl Encoder<V> + 'static) {
+        self.to_stream().to(url, codec);
+    }
+
+    /// Writes each key's last update in a commit, as [`Stream::latest_to`] does.
+    pub fn latest_to(&self, url: impl Into<String>, codec: impl Encoder<V> + 'static) {
+        self.to_stream().latest_to(url, codec);
     }
 
     /// The rows that `keep` accepts. One that it accepts no longer is deleted.

@@ -269,7 +269,7 @@ impl Layout {
         for link in self.links() {
             match link
                 .streamer
-                .create_stream(&link.stream, StreamOptions::new().with_shards(link.shards))
+                .create_stream(&link.stream, StreamOptions::new().shards(link.shards))
                 .await
             {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),

@@ -23,6 +23,8 @@ pub use application::Application;
 use layout::Layout;
 pub(crate) use manifest::reset;
 use parking_lot::Mutex;
+#[cfg(any(test, fuzzing))]
+pub(super) use restore::{Checkpoint, from_json};
 use sea_streamer_types::{
     Error, ErrorKind, Result, Status, backend::off_runtime, internal::Beacon,
 };

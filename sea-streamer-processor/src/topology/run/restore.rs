@@ -20,7 +20,7 @@ pub(super) const CHECKPOINT: Bytes = Bytes::from_static(b"\xffcheckpoint");
 const STAMP: Bytes = Bytes::from_static(b"\xffstamp");
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Checkpoint {
+pub(crate) struct Checkpoint {
     pub(super) version: u32,
     /// Tells this table from one that was reset, or is on another server.
     pub(super) incarnation: String,
@@ -40,7 +40,7 @@ pub(super) struct Place {
 }
 
 /// Reads an object whose `version` is 1.
-pub(super) fn from_json<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
+pub(crate) fn from_json<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
     let value =
         serde_json::from_slice::<serde_json::Value>(row).ok().filter(|value| value["version"] == 1);
     let newer = || {
