@@ -58,22 +58,34 @@ keeps_a_journal!(Rebalancer);
 impl ConsumerContext for Rebalancer {
     fn rebalance(&self, client: &Client, event: RDKafkaRespErr, list: &mut TopicPartitionList) {
         let shards = shards_in(list);
-        let is_empty = shards.is_empty();
-        let change = if event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
+        if event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
             self.shards.lock().owned.extend(shards.iter().cloned());
             report(assign(client, &shards));
-            Change::Assigned(shards)
-        } else if client.assignment_lost() || self.changes.is_closed() || is_empty {
+            self.tell(Change::Assigned, shards);
+        } else if client.assignment_lost() || self.changes.is_closed() || shards.is_empty() {
             self.shards.lock().owned.retain(|shard| !shards.contains(shard));
+            self.tell(Change::Lost, shards.clone());
+            // Unassigning joins again, which would let a commit from before the loss through.
+            while !shards.is_empty() && self.has_unheard_changes() {
+                std::thread::sleep(Duration::from_millis(5));
+            }
             report(unassign(client, &shards));
-            Change::Lost(shards)
         } else {
             self.shards.lock().revoking.extend(shards.iter().cloned());
-            Change::Revoking(shards)
-        };
-        if !is_empty {
-            _ = self.changes.blocking_send(Ok(change));
+            self.tell(Change::Revoking, shards);
         }
+    }
+}
+
+impl Rebalancer {
+    fn tell(&self, change: fn(Vec<ShardId>) -> Change, shards: Vec<ShardId>) {
+        if !shards.is_empty() {
+            _ = self.changes.blocking_send(Ok(change(shards)));
+        }
+    }
+
+    fn has_unheard_changes(&self) -> bool {
+        !self.changes.is_closed() && self.changes.capacity() < self.changes.max_capacity()
     }
 }
 

@@ -9,6 +9,7 @@ use crate::support::*;
 on_each_server!(
     a_new_group_that_crashes_before_its_first_ack_gets_the_message_again,
     a_frozen_member_cannot_move_the_position,
+    a_member_gets_a_shard_back_only_after_it_has_heard_of_losing_it,
     members_come_go_and_die_without_loss_or_disorder,
 );
 
@@ -60,6 +61,22 @@ fn a_frozen_member_cannot_move_the_position(server: &str) {
         drop(frozen.take_stdin());
         assert_eq!((frozen.finish().code, lag(&url, &group)), (Some(0), left));
     }
+}
+
+fn a_member_gets_a_shard_back_only_after_it_has_heard_of_losing_it(server: &str) {
+    let (url, group) = (new_stream(server, "1"), unique_name("group"));
+    sea(&["produce", &url]).output_for(numbered_lines(0..10)).text();
+    let member_url = format!("{url}?group={group}&lease=2s");
+    let mut frozen = worker(&["commit-unaware", &member_url]).start();
+    assert!(frozen.line().starts_with("Assigned"));
+    frozen.signal(Signal::STOP);
+    sea(&["consume", &member_url, "--count", "4"]).output_for("").text();
+
+    frozen.write("commit\n");
+    frozen.signal(Signal::CONT);
+    assert_eq!(frozen.line(), "false");
+    assert!(frozen.line().starts_with("Lost") && frozen.line().starts_with("Assigned"));
+    assert_eq!((frozen.finish().code, lag(&url, &group)), (Some(0), 6));
 }
 
 const KEYS: u32 = 50;

@@ -22,6 +22,7 @@ async fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["hold", url] => hold(url).await,
+        ["commit-unaware", url] => commit_unaware(url).await,
         [kind @ ("totals" | "table"), input, output] => {
             use sea_streamer::{codec::*, topology::*};
             let (topology, second) =
@@ -67,6 +68,26 @@ async fn hold(url: &str) -> anyhow::Result<()> {
     println!("committed");
     while orders.next_line().await?.is_some() {}
     Ok(consumer.close().await?)
+}
+
+/// On an order, leaves time to win back a lost shard, and commits without having heard of the loss.
+async fn commit_unaware(url: &str) -> anyhow::Result<()> {
+    use sea_streamer::{backend::*, *};
+    let backend = SeaStreamer::connect(url).await?.backend();
+    let subscription = Subscription::of(&*backend, ConsumerOptions::new())?;
+    backend.shard_counts(&subscription.streams, None).await?;
+    let shard = ShardId::new(subscription.streams[0].clone(), 0);
+    let start = backend.locate(std::slice::from_ref(&shard), Position::Earliest).await?[0];
+    let mut membership = backend.join(&subscription).await?;
+    membership.offer(std::slice::from_ref(&shard)).await?;
+    println!("{:?}", membership.changed().await?);
+
+    BufReader::new(tokio::io::stdin()).lines().next_line().await?;
+    tokio::time::sleep(subscription.lease_or_default()).await;
+    println!("{}", membership.commit(&[(shard, start)]).await?);
+    println!("{:?}", membership.changed().await?);
+    println!("{:?}", membership.changed().await?);
+    Ok(membership.leave().await?)
 }
 
 async fn produce(url: &str, name: &str) -> anyhow::Result<()> {

@@ -77,6 +77,7 @@ pub trait Membership: Send {
     async fn changed(&mut self) -> Result<Change>;
 
     /// Stores positions, but none in a shard that the member has lost, whether it knows or not.
+    /// So do not take a lost shard again until [`changed`](Self::changed) has reported its loss.
     /// Returns whether all were stored.
     async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool>;
 

@@ -23,6 +23,8 @@ pub(super) struct Keeper {
     owned: BTreeSet<ShardId>,
     revoking: BTreeSet<ShardId>,
     renewed: Instant,
+    /// A loss may still be among the changes that the member has not received.
+    has_unheard_loss: bool,
     changes: mpsc::Sender<Result<Change>>,
 }
 
@@ -34,6 +36,7 @@ impl Keeper {
             owned: BTreeSet::new(),
             revoking: BTreeSet::new(),
             renewed: Instant::now(),
+            has_unheard_loss: false,
             changes,
         }
     }
@@ -118,6 +121,11 @@ impl Keeper {
         if missing == 0 {
             return Ok(false);
         }
+        // Holding a lost shard again would let a commit from before the loss through.
+        self.has_unheard_loss &= self.changes.capacity() < self.changes.max_capacity();
+        if self.has_unheard_loss {
+            return Ok(true);
+        }
         let mut wanted = self.shards.clone();
         wanted.retain(|shard| !self.owned.contains(shard) && room.get(shard.stream()) > Some(&0));
         let mut owners = self.me.store.owners(&self.me.group, &wanted).await?.into_iter();
@@ -154,6 +162,7 @@ impl Keeper {
             self.owned.remove(shard);
             self.revoking.remove(shard);
         }
+        self.has_unheard_loss |= !shards.is_empty();
         self.tell(Change::Lost, shards).await;
     }
 
