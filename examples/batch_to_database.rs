@@ -50,7 +50,7 @@ async fn main() -> Result<(), BoxError> {
     let summary = (Processor::new().input(args.input))
         .run_batches(500, Duration::from_millis(50), async |batch, _| {
             let (database, batch) = (database.clone(), batch.to_vec());
-            tokio::task::spawn_blocking(move || insert(&database, &batch)).await?
+            Ok(tokio::task::spawn_blocking(move || insert(&database, &batch)).await??)
         })
         .await?;
     eprintln!("{} messages stored", summary.processed);

@@ -10,7 +10,7 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    Emitter, OnFailure, Summary,
+    Emitter, Failure, OnFailure, Summary,
     emitter::{Emitted, LARGEST_OUTPUT, Output, weight},
     handler::Handler,
     settings::Settings,
@@ -27,7 +27,7 @@ pub(crate) struct Caller<H> {
     pub(crate) input_servers: Vec<String>,
 }
 
-struct Failure {
+struct GaveUp {
     attempts: usize,
     cause: BoxError,
 }
@@ -55,7 +55,7 @@ impl<H: Handler> Caller<H> {
                 self.give_up(
                     input,
                     alone,
-                    Failure { attempts: failure.attempts + 1, cause: last.cause },
+                    GaveUp { attempts: failure.attempts + 1, cause: last.cause },
                 )
             })?;
             bytes += records.iter().map(|(_, record)| weight(record)).sum::<usize>();
@@ -76,16 +76,16 @@ impl<H: Handler> Caller<H> {
         &self,
         messages: &[Message],
         retries: usize,
-    ) -> Result<(Emitted, Summary), Failure> {
+    ) -> Result<(Emitted, Summary), GaveUp> {
         let (mut pauses, mut attempts) = (None, 0);
         loop {
             attempts += 1;
-            let cause = match self.call_once(messages).await {
+            let Failure { cause, is_permanent } = match self.call_once(messages).await {
                 Ok(records) => {
                     let (processed, emitted) = (messages.len() as u64, records.len() as u64);
                     return Ok((records, Summary { processed, emitted, ..Summary::default() }));
                 }
-                Err(cause) => cause,
+                Err(failure) => failure,
             };
             let (first, longest) = self.settings.backoff;
             let plan = || {
@@ -95,10 +95,9 @@ impl<H: Handler> Caller<H> {
                     .with_max_times(retries)
                     .build()
             };
-            let Some(pause) =
-                pauses.get_or_insert_with(plan).next().filter(|_| !is_hopeless(&cause))
+            let Some(pause) = pauses.get_or_insert_with(plan).next().filter(|_| !is_permanent)
             else {
-                return Err(Failure { attempts, cause });
+                return Err(GaveUp { attempts, cause });
             };
             let what = describe(messages);
             let (stream, shard) = place_of(messages);
@@ -112,7 +111,7 @@ impl<H: Handler> Caller<H> {
         }
     }
 
-    async fn call_once(&self, messages: &[Message]) -> Result<Emitted, BoxError> {
+    async fn call_once(&self, messages: &[Message]) -> Result<Emitted, Failure> {
         let cause = messages.first().filter(|_| self.settings.batching.is_none());
         let mut out =
             Emitter::new(self.outputs.clone(), cause.map(trace::context).unwrap_or_default());
@@ -131,7 +130,7 @@ impl<H: Handler> Caller<H> {
         &self,
         input: usize,
         messages: &[Message],
-        Failure { attempts, cause }: Failure,
+        GaveUp { attempts, cause }: GaveUp,
     ) -> Result<(Emitted, Summary)> {
         let what =
             format!("the handler failed on {} after {attempts} attempt(s)", describe(messages));
@@ -185,17 +184,6 @@ pub(crate) fn panic_words(panic: &dyn Any) -> String {
     let words =
         panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
     format!("it panicked: {}", words.unwrap_or("without a message"))
-}
-
-/// The same bytes would fail in the same way again.
-fn is_hopeless(cause: &BoxError) -> bool {
-    cause.downcast_ref::<Error>().is_some_and(|error| {
-        !error.is_retryable()
-            && matches!(
-                error.kind(),
-                ErrorKind::InvalidData | ErrorKind::TooLarge | ErrorKind::Config
-            )
-    })
 }
 
 fn count_failure(metric: &Metric, messages: &[Message]) {

@@ -58,6 +58,20 @@ impl Emitter {
         self.push(self.find(Some(output)), record.into());
     }
 
+    /// Sends a value to the first output. To give it a key or headers, use [`encode`](Self::encode).
+    ///
+    /// # Errors
+    /// The value cannot be encoded, or there is no output.
+    pub async fn send_value<T: ?Sized>(
+        &mut self,
+        codec: &impl Encoder<T>,
+        value: &T,
+    ) -> Result<()> {
+        let record = self.encode(codec, value).await?;
+        self.send(record);
+        Ok(())
+    }
+
     /// The record for a value that is meant for the first output.
     ///
     /// # Errors

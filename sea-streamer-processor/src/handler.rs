@@ -3,28 +3,28 @@
 use std::marker::PhantomData;
 
 use sea_streamer_types::{
-    BoxError, Message,
+    Message,
     codec::{Decoder, decode},
 };
 
-use crate::Emitter;
+use crate::{Emitter, Failure};
 
 pub(crate) trait Handler {
-    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), BoxError>;
+    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), Failure>;
 }
 
 pub(crate) struct PerBatch<F>(pub(crate) F);
 
-impl<F: AsyncFn(&[Message], &mut Emitter) -> Result<(), BoxError>> Handler for PerBatch<F> {
-    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), BoxError> {
+impl<F: AsyncFn(&[Message], &mut Emitter) -> Result<(), Failure>> Handler for PerBatch<F> {
+    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), Failure> {
         (self.0)(messages, out).await
     }
 }
 
 pub(crate) struct PerMessage<F>(pub(crate) F);
 
-impl<F: AsyncFn(&Message, &mut Emitter) -> Result<(), BoxError>> Handler for PerMessage<F> {
-    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), BoxError> {
+impl<F: AsyncFn(&Message, &mut Emitter) -> Result<(), Failure>> Handler for PerMessage<F> {
+    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), Failure> {
         for message in messages {
             (self.0)(message, out).await?;
         }
@@ -37,9 +37,9 @@ pub(crate) struct PerValue<T, C, F>(pub(crate) C, pub(crate) F, pub(crate) Phant
 impl<T, C, F> Handler for PerValue<T, C, F>
 where
     C: Decoder<T>,
-    F: AsyncFn(Option<T>, &Message, &mut Emitter) -> Result<(), BoxError>,
+    F: AsyncFn(Option<T>, &Message, &mut Emitter) -> Result<(), Failure>,
 {
-    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), BoxError> {
+    async fn call(&self, messages: &[Message], out: &mut Emitter) -> Result<(), Failure> {
         for message in messages {
             (self.1)(decode(&self.0, message).await?, message, out).await?;
         }

@@ -6,6 +6,7 @@ mod attempt;
 mod checkpoint;
 mod emitter;
 mod engine;
+mod failure;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handler;
@@ -22,6 +23,7 @@ mod trace;
 mod window;
 
 pub use emitter::Emitter;
+pub use failure::Failure;
 pub use processor::Processor;
 pub use settings::{Guarantee, OnFailure, Summary};
 #[doc(hidden)]
@@ -30,4 +32,10 @@ pub use tokio_util::sync::CancellationToken;
 
 fn wrong(message: impl Into<String>) -> sea_streamer_types::Error {
     sea_streamer_types::Error::new(sea_streamer_types::ErrorKind::Config, message)
+}
+
+/// The same for each run of a processor with these input URLs.
+fn identity(inputs: &[String]) -> u64 {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(inputs)
 }

@@ -1,13 +1,11 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use sea_streamer_socket::Registry;
-use sea_streamer_types::{
-    BoxError, ConsumerOptions, Health, Message, Position, Result, codec::Decoder,
-};
+use sea_streamer_types::{ConsumerOptions, Health, Message, Position, Result, codec::Decoder};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Emitter, Guarantee, OnFailure, Summary, engine,
+    Emitter, Failure, Guarantee, OnFailure, Summary, engine,
     handler::{PerBatch, PerMessage, PerValue},
     settings::Settings,
 };
@@ -18,13 +16,15 @@ const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
 /// Reads inputs, calls a handler, and writes what it emits.
 ///
 /// Handlers run inside the future that `run` returns, so they may borrow, and they share one thread:
-/// hand blocking or heavy work to `tokio::task::spawn_blocking`.
+/// hand blocking or heavy work to `tokio::task::spawn_blocking`. In a task that you spawn, write the
+/// handler as `async move |…|`: the compiler cannot tell that one that borrows is `Send`.
 #[derive(Clone, Default)]
 #[must_use = "a processor does nothing until it is run"]
 pub struct Processor {
     pub(crate) inputs: Vec<String>,
     pub(crate) outputs: Vec<(Option<String>, String)>,
     pub(crate) options: ConsumerOptions,
+    group: Option<String>,
     pub(crate) guarantee: Option<Guarantee>,
     pub(crate) registry: Registry,
     pub(crate) shutdown: Option<CancellationToken>,
@@ -59,13 +59,17 @@ impl Processor {
 
     /// The group for inputs whose URL names none. It is also the application's name.
     pub fn group(mut self, group: impl Into<String>) -> Self {
-        self.options = self.options.group(group);
-        self
+        self.group = Some(group.into());
+        let options = std::mem::take(&mut self.options);
+        self.input_options(options)
     }
 
-    /// Options for every input, which its URL overrides. They replace an earlier [`group`](Self::group).
+    /// Options for every input, which its URL overrides. So does [`group`](Self::group).
     pub fn input_options(mut self, options: ConsumerOptions) -> Self {
-        self.options = options;
+        self.options = match &self.group {
+            Some(group) => options.group(group),
+            None => options,
+        };
         self
     }
 
@@ -89,7 +93,7 @@ impl Processor {
         self
     }
 
-    /// How often a failed call is repeated. Data that is invalid or too large is not. Default: 2.
+    /// How often a call is repeated after a [`Failure`] that is not permanent. Default: 2.
     pub fn retries(mut self, retries: usize) -> Self {
         self.settings.retries = retries;
         self
@@ -153,7 +157,7 @@ impl Processor {
     /// Dropping the future is like a crash: the guarantee holds.
     pub async fn run(
         self,
-        handler: impl AsyncFn(&Message, &mut Emitter) -> Result<(), BoxError>,
+        handler: impl AsyncFn(&Message, &mut Emitter) -> Result<(), Failure>,
     ) -> Result<Summary> {
         engine::run(self, PerMessage(handler)).await
     }
@@ -169,7 +173,7 @@ impl Processor {
     pub async fn run_typed<T>(
         self,
         codec: impl Decoder<T>,
-        handler: impl AsyncFn(Option<T>, &Message, &mut Emitter) -> Result<(), BoxError>,
+        handler: impl AsyncFn(Option<T>, &Message, &mut Emitter) -> Result<(), Failure>,
     ) -> Result<Summary> {
         engine::run(self, PerValue(codec, handler, PhantomData)).await
     }
@@ -188,7 +192,7 @@ impl Processor {
         mut self,
         max: usize,
         linger: Duration,
-        handler: impl AsyncFn(&[Message], &mut Emitter) -> Result<(), BoxError>,
+        handler: impl AsyncFn(&[Message], &mut Emitter) -> Result<(), Failure>,
     ) -> Result<Summary> {
         self.settings.batching = Some((max.max(1), linger.min(LONGEST_WAIT)));
         self.settings.max_in_flight = self.settings.max_in_flight.max(max);

@@ -1,4 +1,4 @@
-//! The conformance suite that every sea-streamer backend passes, and launchers for real servers.
+//! The conformance suite that every sea-streamer backend passes.
 //!
 //! See [`conformance_tests`].
 
@@ -6,8 +6,10 @@ mod fixture;
 mod logs;
 #[doc(hidden)]
 pub mod promises;
+#[doc(hidden)]
 pub mod servers;
 
+#[doc(hidden)]
 pub use fixture::{Fixture, PATIENCE, eventually, run, soon, unique_name};
 #[doc(hidden)]
 pub use sea_streamer_types::Capability;
@@ -18,7 +20,8 @@ pub use sea_streamer_types::Capability;
 /// see what its producers send. It is evaluated once in each test, and the server may be shared.
 /// One test checks the list against the backend, and that what is not listed is refused.
 ///
-/// The tests of each capability from `Positions` on also use `Replay`, `Shards` and `Admin`.
+/// Grow the list in three steps: `Replay`; then `Shards`, `Positions` and `Admin` together, because their
+/// tests use each other; then any of the rest.
 ///
 /// ```text
 /// mod conformance {

@@ -37,7 +37,7 @@ pub enum ErrorKind {
     DataLoss,
     /// Another owner has taken over.
     Fenced,
-    /// The producer or consumer has been closed.
+    /// The producer or consumer has been closed, or its runtime has shut down.
     Closed,
     /// The process that read our output has gone.
     BrokenPipe,

@@ -9,10 +9,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 /// How long an answer may be overdue, and how long a failure that does not recur is remembered.
 const PATIENCE: Duration = Duration::from_secs(5);
+const REMEMBERED_FAILURES: usize = 100;
 
 /// Answers a readiness probe for all the producers, consumers and processors that are given it.
 /// Cheap to clone, and asking never waits for a server.
@@ -38,7 +39,7 @@ pub enum Status {
     Restoring,
     /// A server is failing, or has owed an answer for five seconds. It is being retried.
     Degraded(Error),
-    /// A consumer has failed for good.
+    /// A consumer has failed for good, or a processor's last run has ended with this error.
     Failed(Error),
     /// A processor is draining, or everything has been closed.
     Stopped,
@@ -48,6 +49,8 @@ pub enum Status {
 struct Board {
     reports: Vec<Weak<Mutex<Report>>>,
     has_started: bool,
+    /// Each under the identity of its processor, oldest first.
+    failed_runs: Vec<(u64, Error)>,
 }
 
 struct Report {
@@ -68,9 +71,13 @@ impl Health {
         matches!(self.status(), Status::Ready)
     }
 
-    /// The worst that anything reports. What has been closed or dropped no longer counts.
+    /// The worst that anything reports. What has been closed or dropped no longer counts, but a
+    /// processor that has failed does, until one with the same inputs runs.
     pub fn status(&self) -> Status {
         let board = self.0.lock();
+        if let Some((_, error)) = board.failed_runs.last() {
+            return Status::Failed(error.clone());
+        }
         let reports: Vec<_> = board.reports.iter().filter_map(Weak::upgrade).collect();
         let is_running = reports.iter().any(|report| report.lock().is_owner);
         let worst = reports.iter().map(|report| report.lock().status()).max_by_key(Status::gravity);
@@ -80,6 +87,22 @@ impl Health {
             None => Status::Starting,
         }
     }
+}
+
+/// Awaits a processor's run, and leaves its failure on show. `identity` tells a restart from another processor.
+pub async fn watch_run<T>(
+    health: Health,
+    identity: u64,
+    run: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    health.0.lock().failed_runs.retain(|(failed, _)| *failed != identity);
+    run.await.inspect_err(|error| {
+        let failed_runs = &mut health.0.lock().failed_runs;
+        if failed_runs.len() == REMEMBERED_FAILURES {
+            failed_runs.remove(0);
+        }
+        failed_runs.push((identity, error.clone()));
+    })
 }
 
 impl Report {

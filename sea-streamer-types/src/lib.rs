@@ -51,7 +51,7 @@ pub use url::{Host, StreamUrl};
 pub mod internal {
     pub use crate::{
         consumer::Tickets,
-        health::Beacon,
+        health::{Beacon, watch_run},
         retry::{Backoff, persist},
     };
 }

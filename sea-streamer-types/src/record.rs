@@ -8,6 +8,9 @@ use crate::{Message, StreamName, Timestamp};
 const OVERHEAD_BYTES: usize = 256;
 
 /// Text or bytes that can be a payload, key or header value. Owned values are not copied.
+#[diagnostic::on_unimplemented(
+    note = "give text or bytes, as with `to_string()`, or use a codec from `sea_streamer::codec`"
+)]
 pub trait IntoBytes {
     /// The bytes.
     fn into_bytes(self) -> Bytes;

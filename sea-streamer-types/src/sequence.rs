@@ -5,6 +5,8 @@ use std::{
     str::FromStr,
 };
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use crate::Error;
 
 /// A message's place in its shard. Sequences rise, with gaps.
@@ -98,6 +100,19 @@ impl fmt::Debug for Sequence {
     }
 }
 
+/// As its text, which is the one form that suits every backend.
+impl Serialize for Sequence {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Sequence {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
 impl FromStr for Sequence {
     type Err = Error;
 
@@ -121,6 +136,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn is_text_in_json() {
+        let json = serde_json::to_string(&[Sequence::new(42), Sequence::pair(17, 3)]).unwrap();
+        assert_eq!(json, r#"["42","17-3"]"#);
+        assert_eq!(serde_json::from_str::<[Sequence; 2]>(&json).unwrap()[1], Sequence::pair(17, 3));
+    }
 
     #[test]
     fn pairs_compare_by_number_and_carry() {

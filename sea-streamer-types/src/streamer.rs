@@ -40,7 +40,7 @@ pub trait Streamer: Debug + Send + Sync {
         self.backend().address().server().to_owned()
     }
 
-    /// The streams that the URL names.
+    /// The streams that the URL names. [`url_consumer`](Self::url_consumer) subscribes to them.
     ///
     /// # Errors
     /// It names none.

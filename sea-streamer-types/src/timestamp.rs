@@ -1,5 +1,6 @@
 use std::{
     fmt,
+    ops::{Add, Sub},
     str::FromStr,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -33,10 +34,11 @@ impl Timestamp {
 
     /// The moment `duration` before now.
     pub fn ago(duration: Duration) -> Self {
-        Self(Self::now().0.saturating_sub(millis(duration)))
+        Self::now() - duration
     }
 
     /// How long until this moment; zero once it has come.
+    #[doc(hidden)]
     pub fn remaining(self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(Self::now().0).try_into().unwrap_or(0))
     }
@@ -44,6 +46,24 @@ impl Timestamp {
 
 fn millis(duration: Duration) -> i64 {
     duration.as_millis().try_into().unwrap_or(i64::MAX)
+}
+
+/// It saturates.
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(millis(duration)))
+    }
+}
+
+/// It saturates.
+impl Sub<Duration> for Timestamp {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(millis(duration)))
+    }
 }
 
 impl From<SystemTime> for Timestamp {
@@ -113,6 +133,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn moves_by_a_duration_as_far_as_it_can() {
+        let (time, second) = (Timestamp::from_millis(-500), Duration::from_secs(1));
+        assert_eq!([time + second, time - second], [Timestamp(500), Timestamp(-1500)]);
+        assert_eq!(time - Duration::MAX, Timestamp(i64::MIN));
+    }
 
     #[test]
     fn reads_the_forms_that_people_type() {

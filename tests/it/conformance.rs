@@ -136,3 +136,57 @@ mod memory {
         [Replay, Positions, Shards, WorkQueue, Admin, Compaction, RetentionByCount, Transactions]
     );
 }
+
+/// The first step of a new backend, at which the suite must already be passable.
+mod replay_alone {
+    use sea_streamer::{
+        Capabilities, Capability, Position, Result, ShardId, StreamName, backend::*,
+    };
+
+    use super::*;
+
+    #[derive(Clone, Debug)]
+    struct ReplayAlone(Arc<dyn Backend>);
+
+    impl Streamer for ReplayAlone {
+        fn backend(&self) -> Arc<dyn Backend> {
+            Arc::new(self.clone())
+        }
+    }
+
+    #[async_trait]
+    impl Backend for ReplayAlone {
+        fn address(&self) -> &Address {
+            self.0.address()
+        }
+
+        fn capabilities(&self) -> Capabilities {
+            Capabilities::of(&[Capability::Replay])
+        }
+
+        async fn shard_counts(
+            &self,
+            streams: &[StreamName],
+            assumed: Option<u32>,
+        ) -> Result<Vec<Option<u32>>> {
+            self.0.shard_counts(streams, assumed).await
+        }
+
+        async fn writer(&self, settings: &WriterSettings) -> Result<Box<dyn Writer>> {
+            self.0.writer(settings).await
+        }
+
+        async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
+            self.0.locate(shards, position).await
+        }
+
+        async fn reader(&self, subscription: &Subscription) -> Result<Box<dyn Reader>> {
+            self.0.reader(subscription).await
+        }
+    }
+
+    conformance_tests!(
+        async { ReplayAlone(connect("memory://replay-alone".into()).await.backend()) },
+        [Replay]
+    );
+}

@@ -8,7 +8,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use sea_streamer_types::{
     Error, ErrorKind, Event, Message, Result, Status,
-    internal::Beacon,
+    internal::{Beacon, watch_run},
     telemetry::{IN_FLIGHT, Level},
 };
 use tokio::time::{Instant, sleep_until};
@@ -48,7 +48,12 @@ struct Engine {
     loss: Option<Error>,
 }
 
-pub(crate) async fn run(mut processor: Processor, handler: impl Handler) -> Result<Summary> {
+pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<Summary> {
+    let identity = crate::identity(&processor.inputs);
+    watch_run(processor.health.clone(), identity, start_and_serve(processor, handler)).await
+}
+
+async fn start_and_serve(mut processor: Processor, handler: impl Handler) -> Result<Summary> {
     let beacon = Beacon::owner(&processor.health);
     processor.options = processor.options.health(&processor.health);
     let starting = async {

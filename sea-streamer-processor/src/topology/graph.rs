@@ -79,6 +79,14 @@ impl Topology {
         Port { node: nodes.len() - 1, is_late: false }
     }
 
+    pub(super) fn source_urls(&self) -> Vec<String> {
+        let url = |node: &Node| match &node.role {
+            Role::Source(url, _) => Some(url.clone()),
+            _ => None,
+        };
+        self.0.lock().nodes.iter().filter_map(url).collect()
+    }
+
     pub(super) fn refuse(&self, mistake: impl Into<String>) {
         self.0.lock().mistake.get_or_insert(mistake.into());
     }

@@ -3,6 +3,13 @@ use super::prelude::*;
 pub async fn are(fixture: &Fixture, listed: &[Capability]) {
     let can = fixture.capabilities();
     assert_eq!(can, Capabilities::of(listed));
+    let needs: &[_] = match listed.iter().any(|&listed| listed != Capability::Replay) {
+        true => &[Capability::Replay, Capability::Shards, Capability::Positions, Capability::Admin],
+        false => &[],
+    };
+    for &needed in needs {
+        assert!(can.has(needed), "the tests of {listed:?} also need {needed:?}");
+    }
     let (stream, group) = (unique_name("stream"), unique_name("group"));
     let create = |options| fixture.create_stream(&stream, options);
 
@@ -10,7 +17,7 @@ pub async fn are(fixture: &Fixture, listed: &[Capability]) {
         let consumer = fixture.reader(&stream, options()).await;
         assert_fails(consumer.seek(Position::Earliest).await, ErrorKind::Unsupported, "seek");
     }
-    if !can.has(Capability::Positions) {
+    if !can.has(Capability::Replay) {
         fixture.reader(&stream, options().group(&group)).await;
         fixture.logs("stores no positions").await;
     }

@@ -227,7 +227,12 @@ pub async fn contradictory_options_name_the_fix(fixture: &Fixture) {
 }
 
 pub async fn members_of_a_group_share_the_messages(fixture: &Fixture) {
-    let has_shards = fixture.capabilities().has(Capability::Shards);
+    let can = fixture.capabilities();
+    if can.has(Capability::Replay) && !can.has(Capability::Positions) {
+        let member = fixture.consumer(&["orders"], options().group("g")).await;
+        return assert_fails(member, ErrorKind::Unsupported, "store positions");
+    }
+    let has_shards = can.has(Capability::Shards);
     let stream = if has_shards { fixture.new_stream(2).await } else { unique_name("stream") };
     let options = options().group(unique_name("group"));
     let (a, b) =

@@ -69,7 +69,7 @@ pub(crate) async fn create_stream(
             return Err(backend.address().cannot(what));
         }
     }
-    admin.create_stream(stream, &options).await
+    admin.create_stream(stream, &options).await.map_err(|error| error.with_stream(stream))
 }
 
 pub(crate) async fn describe_stream(

@@ -23,7 +23,7 @@ impl Address {
         url: StreamUrl,
         server_segments: usize,
         options: &[&str],
-        passed_on: fn(&str) -> bool,
+        passed_on: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         url.check_options(options, passed_on)?;
         // A bad value is reported at once, not after the server has been waited for.

@@ -81,7 +81,8 @@ pub enum Fetched {
     Messages(usize, Vec<Message>),
     /// There is nothing to deliver before this cursor.
     Skipped(usize, Cursor),
-    /// Unread messages are gone, and reading goes on from this cursor.
+    /// Unread messages are gone, and reading goes on from this cursor. The error's kind is
+    /// [`DataLoss`](crate::ErrorKind::DataLoss).
     Lost(usize, Cursor, Error),
 }
 
@@ -93,5 +94,7 @@ pub trait Reader: Send {
     ///
     /// Each call states everything that is wanted, so a seek is just another cursor. The future
     /// may be dropped at any moment, and the result may be thrown away.
+    ///
+    /// A stream that has been deleted is no error: report [`Fetched::Lost`] once, and wait for it.
     async fn read(&mut self, wants: &[Want]) -> Result<Vec<Fetched>>;
 }

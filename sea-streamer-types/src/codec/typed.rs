@@ -11,7 +11,7 @@ pub struct TypedProducer<T: ?Sized, C> {
 }
 
 impl Producer {
-    /// Makes this a producer of values.
+    /// Makes this a producer of values, as in `producer.typed::<Order, _>(Json)`.
     pub fn typed<T: ?Sized, C: Encoder<T>>(self, codec: C) -> TypedProducer<T, C> {
         TypedProducer { producer: self, codec, values: PhantomData }
     }
@@ -97,7 +97,7 @@ pub struct TypedConsumer<T, C> {
 }
 
 impl Consumer {
-    /// Makes this a consumer of values.
+    /// Makes this a consumer of values, as in `consumer.typed::<Order, _>(Json)`.
     pub fn typed<T, C: Decoder<T>>(self, codec: C) -> TypedConsumer<T, C> {
         TypedConsumer { consumer: self, codec, taken: Vec::new(), values: PhantomData }
     }

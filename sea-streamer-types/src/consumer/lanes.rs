@@ -227,7 +227,10 @@ impl Lanes {
             match progress {
                 Fetched::Messages(_, messages) => lane.accept(epoch, messages, end, inbox),
                 Fetched::Skipped(_, to) => lane.jump(epoch, to, end, None, inbox),
-                Fetched::Lost(_, to, error) => lane.jump(epoch, to, end, Some(error), inbox),
+                Fetched::Lost(_, to, error) => {
+                    let error = error.with_stream(lane.shard.stream());
+                    lane.jump(epoch, to, end, Some(error), inbox);
+                }
             }
         }
     }

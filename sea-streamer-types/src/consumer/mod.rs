@@ -126,7 +126,7 @@ impl Consumer {
     /// Moves every shard that this consumer reads. Nothing read ahead is delivered afterwards, and
     /// a group's stored position follows, forwards too.
     ///
-    /// Until its first message, a load-balanced member also moves the shards that it is given later.
+    /// Until its first message, a balanced member also moves the shards that it is given later.
     ///
     /// # Errors
     /// [`ErrorKind::Unsupported`] on stdio and under `balance=messages`; the server's errors.

@@ -23,7 +23,7 @@ pub enum Mode {
     Balanced,
 }
 
-/// What the members of a load-balanced group divide among themselves.
+/// What the members of a balanced group divide among themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Balance {
@@ -139,7 +139,7 @@ impl ConsumerOptions {
         self
     }
 
-    /// Where to finish. A load-balanced member finishes when its whole group is there.
+    /// Where to finish. A balanced member finishes when its whole group is there.
     #[must_use]
     pub fn until(mut self, until: Until) -> Self {
         self.until = Some(until);
@@ -160,7 +160,7 @@ impl ConsumerOptions {
         self
     }
 
-    /// Reads only these shards of each stream. Not for a load-balanced group.
+    /// Reads only these shards of each stream. Not for a balanced group.
     #[must_use]
     pub fn assign(mut self, shards: impl IntoIterator<Item = u32>) -> Self {
         self.assign = Some(shards.into_iter().collect());
@@ -285,6 +285,9 @@ impl ConsumerOptions {
                 "do balance=messages; use balance=shards, with at least as many shards as members",
             ));
         }
+        if grouped && can.has(Capability::Replay) && !can.has(Capability::Positions) {
+            return Err(backend.address().cannot("store positions; remove group="));
+        }
         let reads_the_past = grouped || self.until.is_some();
         Ok(Subscription {
             streams: streams.iter().map(StreamName::kept).collect(),
@@ -323,11 +326,11 @@ impl ConsumerOptions {
             ),
             (
                 !balanced && self.balance.is_some(),
-                "balance= is for load-balanced consumers; add group=NAME and leave mode= out",
+                "balance= is for balanced consumers; add group=NAME and leave mode= out",
             ),
             (
                 balanced && self.assign.is_some(),
-                "a load-balanced group assigns shards itself; remove assign=, or use mode=resumable",
+                "a balanced group assigns shards itself; remove assign=, or use mode=resumable",
             ),
             (
                 self.assign.as_ref().is_some_and(Vec::is_empty),

@@ -70,6 +70,16 @@ impl Outcome {
 ///
 /// A failure that is returned here counts as handled, and does not fail
 /// [`flush`](crate::Producer::flush).
+///
+/// # Errors
+/// - [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown): the message may have been written, as when a
+///   connection broke and `delivery_timeout` passed. With any other kind, it was not.
+/// - [`Unavailable`](crate::ErrorKind::Unavailable): no server took it within `delivery_timeout`.
+/// - [`TooLarge`](crate::ErrorKind::TooLarge), [`Unauthorized`](crate::ErrorKind::Unauthorized) and
+///   the server's other refusals.
+///
+/// # Cancel safety
+/// Safe: the message is still sent. If it then fails, nobody has awaited it, so `flush` and `close` fail.
 pub struct Delivery {
     outcome: Arc<Outcome>,
     index: usize,

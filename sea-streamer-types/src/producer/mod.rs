@@ -110,7 +110,8 @@ impl Producer {
     /// or drop it and [`flush`](Self::flush) later.
     ///
     /// # Errors
-    /// The record has no stream, its stream's name is illegal, or the backend cannot carry it.
+    /// [`ErrorKind::Config`] if the record has no stream or its name is illegal, and
+    /// [`ErrorKind::TooLarge`] or [`ErrorKind::InvalidData`] if the backend cannot carry it.
     /// Failures at the server come through the delivery.
     ///
     /// # Cancel safety
@@ -158,7 +159,7 @@ impl Producer {
         self.shared.buffer.failures.lock().clear()
     }
 
-    /// Flushes, for up to `close_timeout`. The connection ends with the last clone.
+    /// Flushes, for up to `close_timeout`. Other clones can go on, and the connection ends with the last.
     ///
     /// # Errors
     /// Those of [`flush`](Self::flush), or [`ErrorKind::OutcomeUnknown`] with the number of

@@ -55,7 +55,11 @@ impl StreamUrl {
     }
 
     /// Refuses any option that is neither common to all backends, nor in `own`, nor `passed_on`.
-    pub(crate) fn check_options(&self, own: &[&str], passed_on: fn(&str) -> bool) -> Result<()> {
+    pub(crate) fn check_options(
+        &self,
+        own: &[&str],
+        passed_on: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         let mut known = [CONSUMER_OPTIONS, PRODUCER_OPTIONS, SHARED_OPTIONS, own].concat();
         known.sort_unstable();
         let mut names = self.options().map(|(name, _)| name);

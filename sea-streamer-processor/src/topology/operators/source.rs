@@ -33,6 +33,8 @@ impl<V: Value> Source<V> {
     }
 
     /// Takes the key from the value. A tombstone keeps its message's key.
+    ///
+    /// The key is owned, as in `|order| order.shop.clone()`.
     pub fn key_by<K: IntoBytes>(self, key: impl Fn(&V) -> K + Send + Sync + 'static) -> Self {
         Self { key: Some(Box::new(move |value| key(value).into_bytes())), ..self }
     }

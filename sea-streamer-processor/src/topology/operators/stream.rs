@@ -145,6 +145,8 @@ impl<V: Value> Stream<V> {
     }
 
     /// Gives each record a new key, and drops tombstones. The next operator that has state repartitions.
+    ///
+    /// The key is owned, as in `|order| order.shop.clone()`.
     pub fn key_by<K: IntoBytes>(&self, key: impl Fn(&V) -> K + Send + Sync + 'static) -> Self {
         let rekeyed =
             self.then(self.node("key-by"), move |cx, Event { meta, value }, scope| match value {

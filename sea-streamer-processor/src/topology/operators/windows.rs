@@ -61,7 +61,7 @@ impl Windows {
         Self { grace: millis(grace), ..self }
     }
 
-    /// Emits each window once, when it closes.
+    /// Emits each window once, when a later record closes it or the application finishes. No clock does.
     pub fn emit_on_close(self) -> Self {
         Self { emits_on_close: true, ..self }
     }

@@ -2,13 +2,15 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use sea_streamer_socket::Registry;
 use sea_streamer_types::{
-    ConsumerOptions, Health, Position, Result, StreamUrl, backend::OptionValue, shard_for_key,
+    ConsumerOptions, Health, Position, Result, StreamUrl, backend::OptionValue,
+    internal::watch_run, shard_for_key,
 };
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connections;
 use crate::{
     Guarantee, OnFailure, Summary,
+    settings::Settings,
     topology::{StateReader, Topology},
     wrong,
 };
@@ -26,6 +28,7 @@ pub struct Application {
     pub(super) state_cache: usize,
     pub(super) idle: Duration,
     pub(super) finish: bool,
+    pub(super) drain_timeout: Duration,
     pub(super) options: ConsumerOptions,
     pub(super) on_failure: OnFailure,
     pub(super) registry: Registry,
@@ -46,6 +49,7 @@ impl Application {
             state_cache: 32 << 20,
             idle: Duration::from_secs(30),
             finish: false,
+            drain_timeout: Settings::default().drain_timeout,
             options: ConsumerOptions::new(),
             on_failure: OnFailure::Stop,
             registry: Registry::default(),
@@ -82,7 +86,8 @@ impl Application {
         Self { state_cache: bytes, ..self }
     }
 
-    /// `idle=`: how long a shard that is caught up and silent holds windows open. Default: 30 seconds.
+    /// `idle=`: how long a shard that is caught up and silent keeps other shards' records from closing
+    /// windows. Silence alone closes none. Default: 30 seconds.
     pub fn idle(self, idle: Duration) -> Self {
         Self { idle, ..self }
     }
@@ -93,7 +98,7 @@ impl Application {
         Self { finish, ..self }
     }
 
-    /// `from`, `until`, `mode` and `lease` for every source, which its URL overrides.
+    /// `group`, `from`, `until`, `mode` and `lease` for every source, which its URL overrides.
     pub fn input_options(self, options: ConsumerOptions) -> Self {
         Self { options, ..self }
     }
@@ -106,6 +111,11 @@ impl Application {
     /// As [`Processor::shutdown_on`](crate::Processor::shutdown_on).
     pub fn shutdown_on(self, token: CancellationToken) -> Self {
         Self { shutdown: Some(token), ..self }
+    }
+
+    /// As [`Processor::drain_timeout`](crate::Processor::drain_timeout).
+    pub fn drain_timeout(self, limit: Duration) -> Self {
+        Self { drain_timeout: limit, ..self }
     }
 
     /// Reports to this handle, for a readiness probe.
@@ -134,7 +144,8 @@ impl Application {
     /// # Cancel safety
     /// Dropping the future is like a crash: the guarantee holds.
     pub async fn run(self) -> Result<Summary> {
-        super::run(self).await
+        let identity = crate::identity(&self.topology.source_urls());
+        watch_run(self.health.clone(), identity, super::run(self)).await
     }
 
     /// Deletes all state, and moves the sources to `position`. Stop every instance first.

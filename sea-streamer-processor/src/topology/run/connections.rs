@@ -132,6 +132,9 @@ impl Connections {
                 .iter()
                 .fold(application.options.clone(), |options, name| options.group(name));
             let mut subscription = Subscription::of(&*streamer.backend(), options)?;
+            if !subscription.group.is_empty() {
+                application.name.get_or_insert_with(|| subscription.group.clone());
+            }
             if kind == SourceKind::Global {
                 (subscription.from, subscription.until) = (Position::Earliest, None);
             }

@@ -17,7 +17,7 @@ mod stage;
 mod stash;
 mod task;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 pub use application::Application;
 use layout::Layout;
@@ -35,8 +35,6 @@ use tracing::Instrument;
 
 use super::{program::Program, query::Holdings, state::Disk};
 use crate::{Summary, meters::Meters, stop::Stop};
-
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What all tasks of one run share.
 struct Run {
@@ -131,7 +129,7 @@ impl Run {
         let overdue = async {
             self.stop.cancelled().await;
             beacon.set(Status::Stopped);
-            tokio::time::sleep(DRAIN_TIMEOUT).await;
+            tokio::time::sleep(self.application.drain_timeout).await;
         };
         let (mut overdue, mut was_asked) = (std::pin::pin!(overdue), false);
         let is_drained = loop {

@@ -1,5 +1,7 @@
 //! The runtime's own behaviour, under both guarantees.
 
+mod failures;
+
 use std::{
     cell::{Cell, RefCell},
     collections::HashSet,
@@ -61,15 +63,9 @@ impl Bench<'_> {
     }
 }
 
-async fn copy(message: &Message, out: &mut Emitter) -> Result<(), BoxError> {
+async fn copy(message: &Message, out: &mut Emitter) -> Result<(), Failure> {
     out.send(message);
     Ok(())
-}
-
-/// Emits the message, and then fails if it is a 2.
-async fn choke_on_two(message: &Message, out: &mut Emitter) -> Result<(), BoxError> {
-    out.send(message);
-    if message.text()? == "2" { Err("no twos".into()) } else { Ok(()) }
 }
 
 #[test]
@@ -96,6 +92,40 @@ fn a_handler_emits_any_number_of_messages_to_any_output_from_a_spawned_task() {
             tokio::spawn(bench.finite().run(copy)).await.unwrap().unwrap(),
             Summary::default()
         );
+    });
+}
+
+#[test]
+fn a_processor_can_be_awaited_inside_a_spawned_task() {
+    async fn worker(processor: Processor, suffix: std::sync::Arc<str>) -> Result<()> {
+        let (again, [first, second]) = (|| processor.clone(), [suffix.clone(), suffix]);
+        again()
+            .group("a")
+            .run(async move |_, out| Ok(out.send_value(&Json, &*first).await?))
+            .await?;
+        let typed = again().group("b").run_typed(Json, async move |number: Option<u8>, _, out| {
+            out.send(format!("{}{second}", number.ok_or("a tombstone")?));
+            Ok(())
+        });
+        typed.await?;
+        let batched =
+            again().run_batches(9, Duration::ZERO, async |batch, out| copy(&batch[0], out).await);
+        batched.await.map(drop)
+    }
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 7..8).await;
+        tokio::spawn(worker(bench.finite(), "!".into())).await.unwrap().unwrap();
+        assert_eq!(bench.written("out").await, r#""!" 7! 7"#);
+    });
+}
+
+#[test]
+fn the_group_holds_whether_it_is_named_before_or_after_the_input_options() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..3).await;
+        let processor = bench.reading("in").input_options(ConsumerOptions::new().until(Until::End));
+        assert_eq!(processor.clone().run(copy).await.unwrap().processed, 3);
+        assert_eq!(processor.group("g").run(copy).await.unwrap().processed, 0);
     });
 }
 
@@ -145,144 +175,6 @@ fn a_stuck_message_holds_the_position_and_bounds_the_work_in_flight() {
             gate.add_permits(1);
         };
         assert_eq!(tokio::join!(run, watch).0.unwrap().processed, 100);
-    });
-}
-
-#[test]
-fn an_error_a_panic_and_a_timeout_are_retried_and_their_output_discarded() {
-    under_both_guarantees(async |bench| {
-        bench.memory.send_numbers("in", 0..1).await;
-        let attempts = Cell::new(0);
-        let run =
-            bench.finite().retries(3).timeout(Duration::from_millis(50)).run(async |_, out| {
-                attempts.set(attempts.get() + 1);
-                out.send(format!("attempt-{}", attempts.get()));
-                match attempts.get() {
-                    1 => Err("an error".into()),
-                    2 => panic!("a panic"),
-                    3 => std::future::pending().await,
-                    _ => Ok(()),
-                }
-            });
-        run.await.unwrap();
-        assert_eq!(bench.written("out").await, "attempt-4");
-        assert!(
-            ["an error", "panicked: a panic", "longer than 50ms"]
-                .iter()
-                .all(|cause| bench.memory.log().contains(cause))
-        );
-    });
-}
-
-#[test]
-fn by_default_a_failure_stops_at_its_message_which_can_then_be_skipped() {
-    under_both_guarantees(async |bench| {
-        bench.memory.send_numbers("in", 0..5).await;
-        let error = bench.reading("in").concurrency(3).run(choke_on_two).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Handler);
-        assert!(
-            error
-                .to_string()
-                .contains("message 2 of shard 0 of \"in\" after 3 attempt(s): no twos"),
-            "{error}"
-        );
-        assert_eq!((bench.written("out").await.as_str(), bench.lag().await), ("0 1", 3));
-
-        let summary = bench.finite().on_failure(OnFailure::Skip).run(choke_on_two).await.unwrap();
-        assert_eq!(
-            (bench.written("out").await.as_str(), summary.skipped, bench.lag().await),
-            ("0 1 3 4", 1, 0)
-        );
-    });
-}
-
-#[test]
-fn a_dead_letter_has_the_original_bytes_and_says_where_from_and_why() {
-    under_both_guarantees(async |bench| {
-        let bad = Record::new(b"\xff{").with_key("key").with_header("theirs", "kept");
-        bench.memory.send("in", [Record::new("1"), bad.clone(), Record::tombstone()]).await;
-        let processor = bench.finite().on_failure(OnFailure::DeadLetter(bench.url("dead")));
-        let run = processor.run_typed(Json, async |number: Option<u8>, _, out| {
-            out.send(format!("{number:?}"));
-            Ok(())
-        });
-        assert_eq!(
-            (run.await.unwrap().dead_lettered, bench.written("out").await.as_str()),
-            (1, "Some(1) None")
-        );
-
-        let letter = bench.memory.read_to_end("dead", ConsumerOptions::new()).await.remove(0);
-        assert_eq!(
-            (letter.key(), letter.payload(), &letter.headers()[..1]),
-            (bad.key(), bad.payload(), bad.headers())
-        );
-        let header = |name: &str| {
-            String::from_utf8_lossy(letter.header(&format!("sea-streamer.{name}")).unwrap())
-        };
-        let origin =
-            ["origin.server", "origin.stream", "origin.shard", "origin.sequence", "attempts"]
-                .map(header);
-        assert_eq!(origin, [&bench.memory.server(), "in", "0", "1", "1"]);
-        assert!(header("cause").contains("does not decode"));
-    });
-}
-
-#[test]
-fn if_the_dead_letter_cannot_be_written_the_input_stays_unacknowledged() {
-    with(&sqlite_url(), async |sqlite| {
-        sqlite.send_numbers("in", 2..3).await;
-        let full = sea_streamer_testkit::servers::RedisServer::start(&["--maxmemory", "1"]);
-        let processor = Processor::new()
-            .input(format!("{}/in?group=g", sqlite.server()))
-            .output("memory://dead/out")
-            .retries(0);
-        let processor = processor
-            .on_failure(OnFailure::DeadLetter(format!("{}/dead?idempotent=false", full.url())));
-        let error =
-            processor.shutdown_on(CancellationToken::new()).run(choke_on_two).await.unwrap_err();
-        assert!(error.to_string().contains("OOM"), "{error}");
-        assert_eq!(lag(&sqlite.server(), "g"), 1);
-    });
-}
-
-#[test]
-fn sending_to_an_unknown_output_is_a_failure() {
-    under_both_guarantees(async |bench| {
-        bench.memory.send_numbers("in", 0..1).await;
-        let run = bench.finite().run(async |message, out| {
-            out.send_to("typo", message);
-            Ok(())
-        });
-        assert!(
-            run.await
-                .unwrap_err()
-                .to_string()
-                .contains("no output \"typo\"; the outputs are [\"out\"]")
-        );
-    });
-}
-
-#[test]
-fn a_batch_is_of_one_shard_and_one_bad_message_does_not_take_the_others_with_it() {
-    under_both_guarantees(async |bench| {
-        bench.memory.create_stream("in", StreamOptions::new().shards(2)).await.unwrap();
-        bench
-            .memory
-            .send("in", (0..14).map(|n| Record::new(n.to_string()).with_shard(n % 2)))
-            .await;
-        let processor =
-            bench.finite().concurrency(2).on_failure(OnFailure::DeadLetter(bench.url("dead")));
-        let run = processor.run_batches(3, Duration::MAX, async |batch, out| {
-            out.send(texts(batch).join("+"));
-            if texts(batch).contains(&"2") { Err("no twos".into()) } else { Ok(()) }
-        });
-        assert_eq!(run.await.unwrap().processed, 13);
-        let written = bench.written("out").await;
-        assert_eq!(
-            written.split(' ').collect::<HashSet<_>>(),
-            HashSet::from(["0", "4", "6+8+10", "12", "1+3+5", "7+9+11", "13"])
-        );
-        assert_eq!(bench.written("dead").await, "2");
     });
 }
 
