@@ -151,7 +151,7 @@ impl Redis {
         }
 
         let mut claim = Pipeline::confirming(Confirm::Writes);
-        claim.eval(CLAIM, &[&keys::layout(stream), stream.as_str()]).arg(shards);
+        claim.eval(CLAIM, &[keys::layout(stream).as_str(), stream.as_str()]).arg(shards);
         let limits = limits(options).into_iter().filter_map(|(name, limit)| Some((name, limit?)));
         let limits: Vec<_> = limits.collect();
         if shards > 1 || !limits.is_empty() {

@@ -143,7 +143,9 @@ impl Guard {
                 let settled =
                     if self.newest_keys.contains(key) { batch.settled } else { number - 1 };
                 let part = self.part(Some(key), Some(records));
-                pipeline.eval(&CHECK_AND_WRITE, &[&part.key, key]).arg((number, settled, expiry));
+                pipeline
+                    .eval(&CHECK_AND_WRITE, &[part.key.as_str(), key])
+                    .arg((number, settled, expiry));
                 targets.script_arguments(
                     pipeline,
                     encoder,
