@@ -1,6 +1,6 @@
 //! Shows that seeking and memory on `sqlite://` do not grow with the number of messages.
 //!
-//! `cargo bench --bench sqlite_scale` needs about 3 GB of temporary disk.
+//! It needs about 3 GB of temporary disk.
 
 use std::time::{Duration, Instant};
 
