@@ -23,6 +23,8 @@ const QUEUED_JOBS: usize = 256;
 const IDLE_LIFE: Duration = Duration::from_secs(3);
 /// How often a worker that somebody waits on looks for other processes' commits.
 const LOOK_EVERY: Duration = Duration::from_millis(25);
+/// It slows to this while it finds none, because waking is most of what an idle consumer costs.
+const QUIET_LOOK_EVERY: Duration = Duration::from_millis(100);
 
 pub(crate) type Outcome<T> = Result<T, Failure>;
 
@@ -187,6 +189,7 @@ impl Worker {
     fn serve(&self) {
         let mut db = self.queue.lock().parked.take();
         let (mut used, mut looked, mut seen_version) = (Instant::now(), Instant::now(), None);
+        let mut gap = LOOK_EVERY;
         loop {
             let mut queue = self.queue.lock();
             let is_watched = self.watches_file && self.changes.receiver_count() > 0;
@@ -198,7 +201,7 @@ impl Worker {
                 }
                 self.arrived.wait_until(
                     &mut queue,
-                    if is_watched { looked + LOOK_EVERY } else { used + IDLE_LIFE },
+                    if is_watched { looked + gap } else { used + IDLE_LIFE },
                 );
             }
             // Writes share a commit. A read runs alone, so that its answer need not wait for others.
@@ -212,7 +215,7 @@ impl Worker {
                 self.execute(&mut db, jobs);
                 used = Instant::now();
             }
-            if is_watched && looked.elapsed() >= LOOK_EVERY {
+            if is_watched && looked.elapsed() >= gap {
                 looked = Instant::now();
                 let version = |db: &Connection| {
                     db.prepare_cached("PRAGMA data_version")?
@@ -223,7 +226,10 @@ impl Worker {
                     .as_ref()
                     .filter(|db| db.check_is_in_place(&self.location).is_ok())
                     .and_then(|db| version(db).ok());
-                if std::mem::replace(&mut seen_version, version) != version {
+                if std::mem::replace(&mut seen_version, version) == version {
+                    gap = QUIET_LOOK_EVERY.min(gap * 2);
+                } else {
+                    gap = LOOK_EVERY;
                     self.changes.send_replace(());
                 }
             }
