@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use crate::StreamName;
+use crate::{Loss, ShardId, StreamName};
 
 /// The result of every fallible call in this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,7 +33,8 @@ pub enum ErrorKind {
     GroupInUse,
     /// The write may or may not have happened.
     OutcomeUnknown,
-    /// Messages were removed before they were read. The consumer can go on.
+    /// Messages were removed before they were read, or a position or checkpoint no longer refers to
+    /// what it did. A consumer can go on.
     DataLoss,
     /// Another owner has taken over.
     Fenced,
@@ -59,6 +60,7 @@ struct Details {
     retryable: bool,
     stream: Option<StreamName>,
     server: Option<String>,
+    loss: Option<(ShardId, Loss)>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -71,6 +73,7 @@ impl Error {
             retryable: kind == ErrorKind::Unavailable,
             stream: None,
             server: None,
+            loss: None,
             source: None,
         }))
     }
@@ -117,6 +120,16 @@ impl Error {
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
+    }
+
+    pub(crate) fn with_loss(mut self, shard: &ShardId, loss: Loss) -> Self {
+        self.0.loss = Some((shard.clone(), loss));
+        self.with_stream(shard.stream())
+    }
+
+    /// For a reader's [`DataLoss`](ErrorKind::DataLoss): the shard, and what became of it.
+    pub fn loss(&self) -> Option<(&ShardId, Loss)> {
+        self.0.loss.as_ref().map(|(shard, loss)| (shard, *loss))
     }
 
     /// What went wrong.

@@ -13,6 +13,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod health;
+mod loss;
 mod message;
 mod position;
 mod producer;
@@ -34,6 +35,7 @@ pub use capability::{Capabilities, Capability};
 pub use consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event, Mode};
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use health::{Health, Status};
+pub use loss::Loss;
 pub use message::Message;
 pub use position::{Position, Until};
 pub use producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};

@@ -1,6 +1,6 @@
 use crate::{
-    ConsumerOptions, Error, ErrorKind, ProducerOptions, Result, StreamName, StreamUrl,
-    stream::check_name,
+    ConsumerOptions, Error, ErrorKind, Loss, ProducerOptions, Result, ShardId, StreamName,
+    StreamUrl, stream::check_name,
 };
 
 /// A URL as its backend understands it: a server, some streams and options that are all known.
@@ -62,6 +62,12 @@ impl Address {
     /// An error that names this server.
     pub fn error(&self, kind: ErrorKind, message: impl Into<String>) -> Error {
         Error::new(kind, message).with_server(&self.server)
+    }
+
+    /// The [`DataLoss`](ErrorKind::DataLoss) error for what became of a shard.
+    pub fn loss(&self, shard: &ShardId, loss: Loss) -> Error {
+        let message = format!("in shard {}, {loss}", shard.index());
+        self.error(ErrorKind::DataLoss, message).with_loss(shard, loss)
     }
 
     /// The error for a change that only a group without live members allows.

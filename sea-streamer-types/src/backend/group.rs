@@ -66,6 +66,9 @@ pub enum Change {
     Lost(Vec<ShardId>),
 }
 
+/// See [`Membership::on_loss`]. It does not block.
+pub type OnLoss = Box<dyn Fn(&[ShardId]) + Send + Sync>;
+
 /// One member's part in a group that gives each shard one owner. It stays alive by itself,
 /// however seldom it is called.
 #[async_trait]
@@ -75,6 +78,10 @@ pub trait Membership: Send {
 
     /// Waits for the next change. Must be cancel-safe.
     async fn changed(&mut self) -> Result<Change>;
+
+    /// Takes a function to call with the shards that are lost, just before [`changed`](Self::changed)
+    /// is given their loss. It stops their messages even while the consumer waits for the server.
+    fn on_loss(&mut self, _stop: OnLoss) {}
 
     /// Stores positions, but none in a shard that the member has lost, whether it knows or not.
     /// So do not take a lost shard again until [`changed`](Self::changed) has reported its loss.

@@ -23,6 +23,7 @@
 //! effect or not, as if the process had died.
 
 mod address;
+mod cursor;
 mod group;
 mod lease;
 mod read;
@@ -33,10 +34,11 @@ use std::{fmt::Debug, sync::Arc};
 
 pub use address::Address;
 pub use async_trait::async_trait;
-pub use group::{Change, Membership, Queue, Subscription};
+pub use cursor::Cursor;
+pub use group::{Change, Membership, OnLoss, Queue, Subscription};
 pub use lease::LeaseStore;
 pub(crate) use lease::{Attendance, describe_members};
-pub use read::{Cursor, Fetched, Reader, Want};
+pub use read::{Fetched, Reader, Want};
 pub use task::{REMEMBERED_VERSIONS, TaskStore};
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
@@ -44,7 +46,7 @@ pub use crate::url::OptionValue;
 #[doc(hidden)]
 pub use crate::url::nearest;
 use crate::{
-    Capabilities, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
+    Capabilities, Loss, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
 };
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.
@@ -93,9 +95,33 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Opens the write path of one producer.
     async fn writer(&self, settings: &WriterSettings) -> Result<Box<dyn Writer>>;
 
-    /// Finds `position` in each shard. The result lies between the shard's beginning and its end.
+    /// Finds `position` in each shard. The result lies between the shard's beginning and its end,
+    /// and is [tied to its stream](Cursor::in_stream) if the backend can tell streams apart.
     async fn locate(&self, _shards: &[ShardId], _position: Position) -> Result<Vec<Cursor>> {
         Err(self.address().cannot("seek"))
+    }
+
+    /// [Checks](Cursor::check) cursors that have been stored, before they are relied on. Returns where
+    /// to go on in each shard, and why if that is another place. Trimming is left to the reader.
+    ///
+    /// The default goes by each shard's end. Override it to compare the previous message too.
+    async fn check_cursors(
+        &self,
+        cursors: &[(ShardId, Cursor)],
+    ) -> Result<Vec<(Cursor, Option<Loss>)>> {
+        let shards: Vec<_> = cursors.iter().map(|(shard, _)| shard.clone()).collect();
+        let ends = self.locate(&shards, Position::Latest).await?;
+        let mut checked = Vec::new();
+        for ((shard, cursor), end) in cursors.iter().zip(ends) {
+            checked.push(match cursor.check(end, None) {
+                None => (Cursor { identity: cursor.identity.or(end.identity), ..*cursor }, None),
+                loss => {
+                    let first = self.locate(std::slice::from_ref(shard), Position::Earliest);
+                    (first.await?.pop().unwrap_or(end), loss)
+                }
+            });
+        }
+        Ok(checked)
     }
 
     /// Opens the read path of one consumer.

@@ -1,56 +1,7 @@
 use async_trait::async_trait;
 
-use crate::{Error, Message, Result, Sequence, ShardId};
-
-/// A place between two messages of a shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Cursor {
-    /// Messages from this sequence on lie ahead.
-    pub next: Sequence,
-    /// How many messages the shard has ever held before this place. It lets a backend whose
-    /// sequences do not count messages tell lag and loss; others leave it out.
-    pub ordinal: Option<u64>,
-    /// Marks a group's stored position that only follows a checkpoint kept elsewhere, so that
-    /// resetting it would do nothing. A backend stores the mark with the position.
-    pub is_mirror: bool,
-}
-
-impl Cursor {
-    /// The place just before `next`.
-    #[inline]
-    pub fn new(next: Sequence, ordinal: Option<u64>) -> Self {
-        Self { next, ordinal, is_mirror: false }
-    }
-
-    /// The place just after a message that a consumer has received.
-    #[doc(hidden)]
-    pub fn after(message: &Message) -> Self {
-        Self::new(message.sequence(), message.ticket.ordinal).past(message.sequence())
-    }
-
-    /// Sets [`is_mirror`](Self::is_mirror).
-    #[must_use]
-    pub fn mirror(self, is_mirror: bool) -> Self {
-        Self { is_mirror, ..self }
-    }
-
-    /// The place after the first message ahead, which has this `sequence`.
-    #[must_use]
-    #[inline]
-    pub fn past(self, sequence: Sequence) -> Self {
-        Self::new(sequence.successor(), self.ordinal.map(|n| n.saturating_add(1)))
-    }
-
-    /// The number of messages from here to `end`, where that can be told.
-    pub fn distance_to(self, end: Self) -> Option<u64> {
-        if self.next >= end.next {
-            return Some(0);
-        }
-        let count = |cursor: Self| cursor.ordinal.or(cursor.next.as_u64());
-        Some(count(end)?.saturating_sub(count(self)?))
-    }
-}
+use super::Cursor;
+use crate::{Error, Message, Result, ShardId};
 
 /// A shard to read, and from where.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +12,8 @@ pub struct Want {
     /// Where to go on.
     pub from: Cursor,
     /// Where the consumer finishes. Reading further is harmless, but a reader must get this far:
-    /// if no message is left before it, report [`Fetched::Skipped`].
+    /// if no message is left before it, report [`Fetched::Skipped`]. If the shard now ends before
+    /// it, report [`Loss::Truncated`](crate::Loss::Truncated).
     pub until: Option<Cursor>,
 }
 
@@ -81,8 +33,8 @@ pub enum Fetched {
     Messages(usize, Vec<Message>),
     /// There is nothing to deliver before this cursor.
     Skipped(usize, Cursor),
-    /// Unread messages are gone, and reading goes on from this cursor. The error's kind is
-    /// [`DataLoss`](crate::ErrorKind::DataLoss).
+    /// Unread messages are gone, and reading goes on from this cursor. Make the error with
+    /// [`Address::loss`](super::Address::loss).
     Lost(usize, Cursor, Error),
 }
 
@@ -95,6 +47,8 @@ pub trait Reader: Send {
     /// Each call states everything that is wanted, so a seek is just another cursor. The future
     /// may be dropped at any moment, and the result may be thrown away.
     ///
-    /// A stream that has been deleted is no error: report [`Fetched::Lost`] once, and wait for it.
+    /// Return no message from a cursor that fails its [check](Cursor::check): report
+    /// [`Fetched::Lost`]. A stream that has been deleted is no error either: report that once, and
+    /// wait for it.
     async fn read(&mut self, wants: &[Want]) -> Result<Vec<Fetched>>;
 }

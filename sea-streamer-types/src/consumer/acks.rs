@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    num::NonZeroU32,
     ops::Range,
     sync::atomic::{AtomicU64, Ordering},
 };
@@ -25,8 +26,9 @@ impl Epoch {
 pub(crate) struct Ticket {
     pub(super) epoch: Epoch,
     pub(super) number: u64,
-    /// That of the cursor before the message.
+    /// These two come from the cursor before the message, so that `Cursor::after` can go on from it.
     pub(crate) ordinal: Option<u64>,
+    pub(crate) identity: Option<NonZeroU32>,
 }
 
 /// What it takes to acknowledge some messages, without keeping them.
@@ -48,7 +50,7 @@ impl Tickets {
     /// Acknowledges them all.
     pub fn redeem(self, acker: &Acker) {
         let each = |(epoch, numbers): (_, Range<_>)| {
-            numbers.map(move |number| Ticket { epoch, number, ordinal: None })
+            numbers.map(move |number| Ticket { epoch, number, ..Ticket::default() })
         };
         acker.0.ack_tickets(self.0.into_iter().flat_map(each));
     }

@@ -26,7 +26,7 @@ impl Claims {
     }
 
     pub(super) fn hold(&mut self, message: &mut Message) {
-        message.ticket = Ticket { epoch: self.epoch, number: self.issued, ordinal: None };
+        message.ticket = Ticket { epoch: self.epoch, number: self.issued, ..Ticket::default() };
         self.held.insert(self.issued, (message.shard_id().clone(), message.sequence()));
         self.issued += 1;
     }

@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use super::state::Shared;
-use crate::{Timestamp, backend::Reader, retry::Backoff};
+use crate::{
+    Timestamp,
+    backend::{Backend, Reader},
+    retry::Backoff,
+};
 
 /// So few messages go to a waiting program before the next read is made, which would delay them.
 const TRICKLE: usize = 8;
@@ -11,6 +15,7 @@ const TRICKLE: usize = 8;
 /// `finish_at` is an `until=` that was still in the future at the start.
 pub(super) async fn run(
     shared: Arc<Shared>,
+    backend: Arc<dyn Backend>,
     mut reader: Box<dyn Reader>,
     finish_at: Option<Timestamp>,
 ) {
@@ -22,6 +27,22 @@ pub(super) async fn run(
     };
     loop {
         let redirected = shared.redirect.notified();
+        let (epochs, unchecked) = shared.lock().lanes.unchecked();
+        if !unchecked.is_empty() {
+            match backend.check_cursors(&unchecked).await {
+                Ok(checked) => shared.update(|state| {
+                    state.lanes.accept_checks(
+                        &epochs,
+                        checked,
+                        backend.address(),
+                        &mut state.inbox,
+                    );
+                }),
+                Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
+                Err(error) => return shared.fail(error),
+            }
+            continue;
+        }
         let (epochs, wants) = match &*shared.lock() {
             state if state.has_room() => state.lanes.wants(),
             _ => Default::default(),

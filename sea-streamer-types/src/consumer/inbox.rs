@@ -83,13 +83,16 @@ impl Inbox {
         count
     }
 
-    pub(super) fn purge(&mut self, epoch: Epoch) {
+    /// Returns whether the report of a loss was among what it dropped.
+    pub(super) fn purge(&mut self, epoch: Epoch) -> bool {
+        let interruptions = self.interruptions;
         for (item, bytes) in std::mem::take(&mut self.items) {
             match item.epoch() == Some(epoch) {
                 true => self.forget(&item, bytes),
                 false => self.items.push_back((item, bytes)),
             }
         }
+        self.interruptions < interruptions
     }
 
     /// Takes back an event that has not been seen yet, and says whether there was one.

@@ -6,12 +6,12 @@ use tokio::time::Instant;
 
 use super::{
     Event,
-    acks::{AckWindow, Epoch, Ticket},
+    acks::{AckWindow, Epoch},
     inbox::{Inbox, Item},
 };
 use crate::{
-    Error, Message, ShardId,
-    backend::{Cursor, Fetched, Want},
+    Error, Loss, Message, ShardId,
+    backend::{Address, Cursor, Fetched, Want},
 };
 
 pub(super) struct Lane {
@@ -27,6 +27,10 @@ pub(super) struct Lane {
     pub(super) is_given_up: bool,
     /// False while the position is one that another program stored, and no checkpoint has replaced.
     pub(super) may_mirror: bool,
+    /// The program keeps its own checkpoints, and has had one in this shard.
+    pub(super) has_checkpoint: bool,
+    /// False until the backend has confirmed a position that came from storage.
+    is_checked: bool,
 }
 
 impl Lane {
@@ -35,14 +39,26 @@ impl Lane {
         self.window.oldest().unwrap_or(self.received)
     }
 
+    /// The position with its marks. `mirror` is whether the program keeps its own checkpoints.
+    pub(super) fn position_to_store(&self, mirror: bool) -> Cursor {
+        let position = Cursor { has_checkpoint: self.has_checkpoint, ..self.position() };
+        position.mirror(mirror && self.may_mirror)
+    }
+
     /// The program gets these messages. Given the lane's epoch, they await their acknowledgement.
     pub(super) fn receive(&mut self, messages: &mut [Message], epoch: Option<Epoch>) {
-        for message in messages {
+        let last = messages.len().saturating_sub(1);
+        for (place, message) in messages.iter_mut().enumerate() {
+            let before = self.received;
+            (message.ticket.ordinal, message.ticket.identity) = (before.ordinal, before.identity);
             if let Some(epoch) = epoch {
-                let number = self.window.open(self.received);
-                message.ticket = Ticket { epoch, number, ordinal: self.received.ordinal };
+                (message.ticket.epoch, message.ticket.number) = (epoch, self.window.open(before));
             }
-            self.received = self.received.past(message.sequence());
+            self.received = before.step(message);
+            // A reader mostly rests where a fetch ended, so that place gets the better fingerprint.
+            if place == last && self.received == self.fetched {
+                self.received = before.past_message(message);
+            }
         }
     }
 }
@@ -82,7 +98,8 @@ impl Lanes {
         stored: Option<Cursor>,
         inbox: &mut Inbox,
     ) {
-        let start = self.early_seeks.remove(&shard).unwrap_or(start);
+        let sought = self.early_seeks.remove(&shard);
+        let start = sought.unwrap_or(start);
         self.remove(&shard, inbox);
         tracing::debug!(stream = %shard.stream(), shard = shard.index(), from = %start.next, "shard assigned");
         inbox.events.push_back(Event::Assigned(shard.clone()));
@@ -95,6 +112,8 @@ impl Lanes {
             revoking_since: None,
             is_given_up: false,
             may_mirror: stored.is_none_or(|stored| stored.is_mirror),
+            has_checkpoint: stored.is_some_and(|stored| stored.has_checkpoint),
+            is_checked: stored.is_none() || sought.is_some(),
         });
     }
 
@@ -140,8 +159,17 @@ impl Lanes {
         let Some(lane) = self.take_out(shard, inbox) else {
             return false;
         };
-        self.insert(Lane { fetched: to, received: to, window: AckWindow::default(), ..lane });
+        let window = AckWindow::default();
+        self.insert(Lane { fetched: to, received: to, window, is_checked: true, ..lane });
         true
+    }
+
+    /// A seek to a cursor that has been stored, and so must be checked.
+    pub(super) fn resume_at(&mut self, shard: &ShardId, to: Cursor, inbox: &mut Inbox) {
+        self.seek(shard, to, inbox);
+        if let Some(lane) = self.of(shard) {
+            lane.is_checked = false;
+        }
     }
 
     pub(super) fn pause(&mut self, shard: &ShardId, inbox: &mut Inbox) {
@@ -155,11 +183,11 @@ impl Lanes {
 
     /// Drops what was read ahead, to be read again if it is wanted.
     fn unread(&mut self, shard: &ShardId, inbox: &mut Inbox) {
-        if let Some(&epoch) = self.epochs.get(shard) {
-            inbox.purge(epoch);
-        }
+        let had_a_loss = self.epochs.get(shard).is_some_and(|&epoch| inbox.purge(epoch));
         if let Some(lane) = self.of(shard) {
             lane.fetched = lane.received;
+            // A shard that seems to be at its end is not read again, so only a check finds the loss again.
+            lane.is_checked &= !had_a_loss;
         }
     }
 
@@ -168,14 +196,42 @@ impl Lanes {
     }
 
     fn is_read_to_end(&self, lane: &Lane) -> bool {
-        self.ends.is_some()
-            && self.end_of(&lane.shard).is_none_or(|end| lane.fetched.next >= end.next)
+        let is_at = |end: Cursor| lane.is_checked && lane.fetched.next >= end.next;
+        self.ends.is_some() && self.end_of(&lane.shard).is_none_or(is_at)
+    }
+
+    fn is_active(&self, lane: &Lane) -> bool {
+        lane.revoking_since.is_none() && !self.paused.contains(&lane.shard)
     }
 
     fn is_wanted(&self, lane: &Lane) -> bool {
-        lane.revoking_since.is_none()
-            && !self.paused.contains(&lane.shard)
-            && !self.is_read_to_end(lane)
+        lane.is_checked && self.is_active(lane) && !self.is_read_to_end(lane)
+    }
+
+    /// The cursors that must be checked before their shards are read.
+    pub(super) fn unchecked(&self) -> (Vec<Epoch>, Vec<(ShardId, Cursor)>) {
+        let lanes =
+            self.by_epoch.iter().filter(|(_, lane)| !lane.is_checked && self.is_active(lane));
+        lanes.map(|(epoch, lane)| (*epoch, (lane.shard.clone(), lane.fetched))).unzip()
+    }
+
+    /// Takes in the backend's verdicts on [`unchecked`](Self::unchecked) cursors.
+    pub(super) fn accept_checks(
+        &mut self,
+        epochs: &[Epoch],
+        checked: Vec<(Cursor, Option<Loss>)>,
+        address: &Address,
+        inbox: &mut Inbox,
+    ) {
+        for (epoch, (to, loss)) in epochs.iter().zip(checked) {
+            if self.by_epoch.get(epoch).is_some_and(|lane| self.is_active(lane))
+                && let Some(lane) = self.by_epoch.get_mut(epoch)
+            {
+                lane.is_checked = true;
+                let error = loss.map(|loss| address.loss(&lane.shard, loss));
+                lane.jump(*epoch, to, None, error, inbox);
+            }
+        }
     }
 
     pub(super) fn are_read_to_end(&self) -> bool {
@@ -228,7 +284,17 @@ impl Lanes {
                 Fetched::Messages(_, messages) => lane.accept(epoch, messages, end, inbox),
                 Fetched::Skipped(_, to) => lane.jump(epoch, to, end, None, inbox),
                 Fetched::Lost(_, to, error) => {
-                    let error = error.with_stream(lane.shard.stream());
+                    let error = match error.loss() {
+                        Some(_) => error,
+                        None if to.next < lane.fetched.next => {
+                            error.with_loss(&lane.shard, Loss::RolledBack)
+                        }
+                        None => error.with_loss(&lane.shard, Loss::Trimmed(None)),
+                    };
+                    // The ends were found in what is gone, so they have to be found again.
+                    if !matches!(error.loss(), Some((_, Loss::Trimmed(_)))) {
+                        self.ends = None;
+                    }
                     lane.jump(epoch, to, end, Some(error), inbox);
                 }
             }
@@ -250,7 +316,7 @@ impl Lane {
         }
         let overshot = end.filter(|_| messages.len() < read);
         if !messages.is_empty() {
-            self.fetched = messages.iter().fold(self.fetched, |at, m| at.past(m.sequence()));
+            self.fetched = self.fetched.past_all(&messages);
             inbox.push(Item::Messages(epoch, messages.into_iter()));
         }
         if let Some(end) = overshot {
@@ -266,8 +332,11 @@ impl Lane {
         loss: Option<Error>,
         inbox: &mut Inbox,
     ) {
-        let to = end.filter(|end| end.next < to.next && loss.is_none()).unwrap_or(to);
-        if to != self.fetched || loss.is_some() {
+        let to = match loss {
+            Some(_) => to,
+            None => self.fetched.skip_to(end.filter(|end| end.next < to.next).unwrap_or(to)),
+        };
+        if !to.is_identical(self.fetched) || loss.is_some() {
             self.fetched = to;
             inbox.push(Item::Jump(epoch, to, loss));
         }

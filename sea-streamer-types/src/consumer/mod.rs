@@ -156,8 +156,9 @@ impl Consumer {
         self.shared.steer(|lanes, inbox| {
             if let Some(lane) = lanes.of(shard) {
                 lane.may_mirror = true;
+                lane.has_checkpoint |= checkpoint.is_some();
                 let to = checkpoint.unwrap_or(lane.position());
-                lanes.seek(shard, to, inbox);
+                lanes.resume_at(shard, to.mirror(false), inbox);
             }
         });
     }

@@ -40,6 +40,9 @@ pub(super) struct ShardDriver {
     /// Ours, but not being read yet.
     unopened: Vec<ShardId>,
     idle_since: Option<Instant>,
+    /// A mirror at its end may have lost its checkpoint, which only the shard's owner finds out. So a
+    /// member believes mirrors only once the group has had time to give it shards.
+    trusts_positions_at: Instant,
     commit_time: Histogram,
     _reading: AbortOnDropHandle<()>,
 }
@@ -81,8 +84,13 @@ impl ShardDriver {
             offered: 0,
             starts,
             idle_since: Some(Instant::now()),
+            trusts_positions_at: Instant::now()
+                + if options.mirror { subscription.lease_or_default() } else { Duration::ZERO },
             commit_time: watch::commit_time(&**backend, subscription),
-            _reading: spawn_reading(shared, fetch::run(shared.clone(), reader, finish_at)),
+            _reading: spawn_reading(
+                shared,
+                fetch::run(shared.clone(), backend.clone(), reader, finish_at),
+            ),
         };
         driver.tick().await?;
         Ok((driver, unstored))
@@ -187,16 +195,25 @@ impl ShardDriver {
             ends.into_iter().filter(|(shard, _)| state.lanes.of(shard).is_none()).unzip()
         };
         if !others.is_empty() {
+            if Instant::now() < self.trusts_positions_at {
+                return Ok(());
+            }
             // The others are waiting for our positions as we are for theirs.
             self.commit().await?;
             let stored = self.backend.positions(&self.group, &others).await?;
-            let state = self.shared.lock();
-            let has_reached_end = others.iter().zip(stored).zip(ends).all(|((shard, at), end)| {
-                let at = state.lanes.early_seeks.get(shard).copied().or(at);
-                // A position that another program stored says nothing about a checkpoint.
-                at.is_some_and(|at| at.next >= end.next && (at.is_mirror || !self.mirror))
-            });
-            if !has_reached_end {
+            let mut finished = Vec::new();
+            for ((shard, at), end) in others.into_iter().zip(stored).zip(ends) {
+                match self.shared.lock().lanes.early_seeks.get(&shard).copied().or(at) {
+                    // A position that another program stored says nothing about a checkpoint.
+                    Some(at) if at.next >= end.next && (at.is_mirror || !self.mirror) => {
+                        finished.push((shard, at));
+                    }
+                    _ => return Ok(()),
+                }
+            }
+            // A position that fails its check has yet to be reported by its shard's owner.
+            let checked = self.backend.check_cursors(&finished).await?;
+            if checked.iter().any(|(_, loss)| loss.is_some()) {
                 return Ok(());
             }
         }
@@ -254,6 +271,7 @@ impl Driver for ShardDriver {
                 // The group may have noticed a shard before we did.
                 let is_new = shards.iter().any(|shard| !self.discovery.shards.contains(shard));
                 self.unopened.extend(shards);
+                self.trusts_positions_at = Instant::now();
                 if is_new {
                     self.discover().await?;
                 }
@@ -301,9 +319,10 @@ impl Driver for ShardDriver {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        let position = |lane: &Lane| lane.position().mirror(self.mirror && lane.may_mirror);
+        let position = |lane: &Lane| lane.position_to_store(self.mirror);
+        let is_stored = |lane: &Lane| lane.stored.is_some_and(|at| at.is_identical(position(lane)));
         let moved: Vec<_> = (self.shared.lock().lanes.iter())
-            .filter(|lane| self.mode != Mode::RealTime && lane.stored != Some(position(lane)))
+            .filter(|lane| self.mode != Mode::RealTime && !is_stored(lane))
             .map(|lane| (lane.shard.clone(), position(lane)))
             .collect();
         let started = Instant::now();

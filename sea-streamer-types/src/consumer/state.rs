@@ -170,6 +170,8 @@ impl State {
             Tracking::Positions => {
                 if let Some(lane) = self.lanes.get_mut(ticket.epoch) {
                     self.unacked -= lane.window.ack(ticket.number);
+                    // A program that keeps checkpoints writes one before it acknowledges.
+                    lane.has_checkpoint = true;
                 }
             }
             _ => {}
