@@ -15,7 +15,7 @@ fn printable(text: &str) -> String {
 }
 
 pub(crate) fn report(error: &Error) {
-    _ = Stderr.write_all(format!("error: {}\n", printable(&error.to_string())).as_bytes());
+    _ = Stderr.write_all(format!("error: {}\n", printable(&format!("{error:#}"))).as_bytes());
 }
 
 /// Says why nothing seems to happen, if a person is there to read it.
@@ -28,7 +28,7 @@ pub(crate) fn hint(words: &str) {
 pub(crate) fn stdout_failed(cause: io::Error) -> Error {
     let is_closed = cause.kind() == io::ErrorKind::BrokenPipe;
     let kind = if is_closed { ErrorKind::BrokenPipe } else { ErrorKind::Backend };
-    Error::new(kind, "cannot write to stdout").with_source(cause)
+    Error::new(kind, "cannot write to stdout").with_source(cause.to_string())
 }
 
 pub(crate) fn print(text: impl std::fmt::Display) -> Result<()> {

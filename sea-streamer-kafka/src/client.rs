@@ -37,8 +37,9 @@ pub(crate) fn blocking<T: Send + 'static>(
 
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = std::thread::Builder::new().name("sea-streamer-kafka".into()).spawn(work);
-    let failed =
-        |cause| Error::new(ErrorKind::Unavailable, "cannot start a thread").with_source(cause);
+    let failed = |cause: std::io::Error| {
+        Error::new(ErrorKind::Unavailable, "cannot start a thread").with_source(cause.to_string())
+    };
     thread.map(drop).map_err(failed)
 }
 

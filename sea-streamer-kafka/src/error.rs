@@ -92,7 +92,9 @@ impl Config {
                 self.address.error(kind(why.code()), message).with_source(why.string())
             }
             (Some(code), _) | (_, KafkaError::AdminOp(code)) => self.refusal(doing, code),
-            (None, error) => self.address.error(ErrorKind::Backend, message).with_source(error),
+            (None, error) => {
+                self.address.error(ErrorKind::Backend, message).with_source(error.to_string())
+            }
         }
     }
 }

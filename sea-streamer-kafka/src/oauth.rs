@@ -115,7 +115,7 @@ async fn renew(tokens: Weak<Tokens>, mut pause: Duration, source: TokenSource, t
             Err(error) => Err(error),
         };
         if let (Err(error), false) = (&renewed, has_warned) {
-            tracing::warn!("the OAuth token was not renewed, which will be retried: {error}");
+            tracing::warn!("the OAuth token was not renewed, which will be retried: {error:#}");
         }
         has_warned = renewed.is_err();
         pause = renewed.unwrap_or(PAUSE_AFTER_FAILURE);

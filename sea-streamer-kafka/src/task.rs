@@ -173,11 +173,11 @@ fn is_passing(error: &KafkaError) -> bool {
 
 /// Commits, unless a message has failed. Runs on a thread of its own.
 fn finish(client: &Client, config: &Config, failure: Option<Error>) -> Result<()> {
-    let unknown = |error| {
+    let unknown = |error: KafkaError| {
         config
             .address
             .error(ErrorKind::OutcomeUnknown, "Kafka did not confirm a commit")
-            .with_source(error)
+            .with_source(error.to_string())
     };
     let failure = match failure {
         Some(failure) => failure,
@@ -206,11 +206,11 @@ fn finish(client: &Client, config: &Config, failure: Option<Error>) -> Result<()
         Err(error) => Err(config
             .address
             .error(ErrorKind::OutcomeUnknown, format!("{failure}; then"))
-            .with_source(error)),
+            .with_source(error.to_string())),
         Ok(()) if is_fenced(&failure) || failure.kind() == ErrorKind::OutcomeUnknown => Err(config
             .address
             .error(ErrorKind::Unavailable, "the transaction was aborted")
-            .with_source(failure)),
+            .with_source(failure.to_string())),
         Ok(()) => Err(failure),
     }
 }

@@ -104,7 +104,7 @@ impl<H: Handler> Caller<H> {
             tracing::warn!(
                 stream,
                 shard,
-                "the handler failed on {what}, and is retried in {pause:?}: {cause}"
+                "the handler failed on {what}, and is retried in {pause:?}: {cause:#}"
             );
             count_failure(&RETRIES, messages);
             tokio::time::sleep(pause).await;
@@ -138,7 +138,7 @@ impl<H: Handler> Caller<H> {
         count_failure(&ERRORS, messages);
         match (&self.settings.on_failure, messages) {
             (OnFailure::Skip, [_]) => {
-                tracing::warn!(stream, shard, "{what}, and it is skipped: {cause}");
+                tracing::warn!(stream, shard, "{what}, and it is skipped: {cause:#}");
                 Ok((Emitted::new(), Summary { skipped: 1, ..Summary::default() }))
             }
             (OnFailure::DeadLetter(_), [message]) => {
@@ -151,7 +151,7 @@ impl<H: Handler> Caller<H> {
                 tracing::warn!(
                     stream,
                     shard,
-                    "{what}, and it goes to the dead-letter stream: {cause}"
+                    "{what}, and it goes to the dead-letter stream: {cause:#}"
                 );
                 Ok((vec![(index, letter)], Summary { dead_lettered: 1, ..Summary::default() }))
             }
@@ -176,7 +176,7 @@ pub(crate) fn dead_letter(
         .with_header("sea-streamer.attempts", attempts.to_string())
         .with_header(
             "sea-streamer.cause",
-            cause.to_string().chars().take(LONGEST_CAUSE).collect::<String>(),
+            format!("{cause:#}").chars().take(LONGEST_CAUSE).collect::<String>(),
         )
 }
 

@@ -18,8 +18,10 @@ impl Signals {
         #[cfg(unix)]
         {
             use tokio::signal::unix::{SignalKind, signal};
-            let failed =
-                |cause| Error::new(ErrorKind::Backend, "cannot handle signals").with_source(cause);
+            let failed = |cause: std::io::Error| {
+                Error::new(ErrorKind::Backend, "cannot handle signals")
+                    .with_source(cause.to_string())
+            };
             let streams = [
                 signal(SignalKind::interrupt()).map_err(failed)?,
                 signal(SignalKind::terminate()).map_err(failed)?,

@@ -21,7 +21,7 @@ fn refused<T>(kind: ErrorKind, why: impl Into<String>) -> Outcome<T> {
 }
 
 fn io_failure(cause: io::Error) -> Failure {
-    Error::new(ErrorKind::Backend, "cannot reach the file").with_source(cause).into()
+    Error::new(ErrorKind::Backend, "cannot reach the file").with_source(cause.to_string()).into()
 }
 
 /// A connection, and which file it has.

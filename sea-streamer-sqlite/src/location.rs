@@ -128,7 +128,7 @@ fn in_file(path: &str, options: SqliteOptions) -> Result<Location> {
         ));
     }
     let path = std::path::absolute(path)
-        .map_err(|cause| wrong("the path cannot be resolved").with_source(cause))?;
+        .map_err(|cause| wrong("the path cannot be resolved").with_source(cause.to_string()))?;
     Ok(Location::File(path, options))
 }
 

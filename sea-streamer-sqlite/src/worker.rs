@@ -176,7 +176,9 @@ impl Worker {
         if !queue.has_thread {
             let worker = self.clone();
             let thread = std::thread::Builder::new().name("sea-streamer-sqlite".into());
-            thread.spawn(move || worker.serve()).map_err(|cause| stopped().with_source(cause))?;
+            thread
+                .spawn(move || worker.serve())
+                .map_err(|cause| stopped().with_source(cause.to_string()))?;
             queue.has_thread = true;
         }
         queue

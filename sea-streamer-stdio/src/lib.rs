@@ -165,5 +165,5 @@ fn io_error(doing: &str, cause: std::io::Error) -> Error {
         std::io::ErrorKind::BrokenPipe => ErrorKind::BrokenPipe,
         _ => ErrorKind::Backend,
     };
-    Error::new(kind, format!("cannot {doing}")).with_source(cause)
+    Error::new(kind, format!("cannot {doing}")).with_source(cause.to_string())
 }

@@ -48,8 +48,12 @@ pub enum ErrorKind {
     Backend,
 }
 
-/// The one error type: a [kind](ErrorKind), the stream and server concerned, and the server's own
-/// words as its [source](std::error::Error::source). It never contains a secret.
+/// The one error type: a [kind](ErrorKind), the stream and server concerned, and the cause. It never
+/// contains a secret.
+///
+/// A cause that is only words, such as the server's, is part of the message. An error value from a
+/// handler, a step or a codec is the [source](std::error::Error::source), which `{:#}` and `{:?}` print
+/// too. So a report that follows the sources shows each cause once.
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -61,7 +65,13 @@ struct Details {
     stream: Option<StreamName>,
     server: Option<String>,
     loss: Option<(ShardId, Loss)>,
-    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    cause: Option<Cause>,
+}
+
+#[derive(Clone)]
+enum Cause {
+    Words(String),
+    Source(Arc<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {
@@ -74,7 +84,7 @@ impl Error {
             stream: None,
             server: None,
             loss: None,
-            source: None,
+            cause: None,
         }))
     }
 
@@ -106,7 +116,12 @@ impl Error {
     /// Attaches the cause.
     #[must_use]
     pub fn with_source(mut self, source: impl Into<BoxError>) -> Self {
-        self.0.source = Some(source.into().into());
+        let source = source.into();
+        let words = source.to_string();
+        // The error that the standard library makes of a string has no type to ask for.
+        let is_a_string = format!("{source:?}") == format!("{words:?}");
+        self.0.cause =
+            Some(if is_a_string { Cause::Words(words) } else { Cause::Source(source.into()) });
         self
     }
 
@@ -142,6 +157,14 @@ impl Error {
         self.0.retryable
     }
 
+    /// The cause, if it is only words: mostly the server's own.
+    pub fn detail(&self) -> Option<&str> {
+        match &self.0.cause {
+            Some(Cause::Words(words)) => Some(words),
+            _ => None,
+        }
+    }
+
     /// The stream concerned, if there is one.
     pub fn stream(&self) -> Option<&StreamName> {
         self.0.stream.as_ref()
@@ -153,12 +176,13 @@ impl Error {
     }
 }
 
-/// One complete line, the cause included, because most programs print nothing else.
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
-        if let Some(source) = &self.0.source {
-            write!(f, ": {source}")?;
+        match &self.0.cause {
+            Some(Cause::Words(words)) => write!(f, ": {words}")?,
+            Some(Cause::Source(source)) if f.alternate() => write!(f, ": {source:#}")?,
+            _ => {}
         }
         match (&self.0.stream, &self.0.server) {
             (Some(stream), Some(server)) => write!(f, " (stream {stream:?} on {server})"),
@@ -172,12 +196,45 @@ impl fmt::Display for Error {
 /// Readable, because `main` and `unwrap` print this form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.0.kind)
+        write!(f, "{:?}: {self:#}", self.0.kind)
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
+        match &self.0.cause {
+            Some(Cause::Source(source)) => Some(&**source),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{error::Error as _, num::ParseIntError};
+
+    use super::*;
+
+    /// What anyhow's `{:#}` prints.
+    fn report(error: &Error) -> String {
+        let first: &dyn std::error::Error = error;
+        let chain = std::iter::successors(Some(first), |&error| error.source());
+        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+
+    #[test]
+    fn every_cause_is_printed_once() {
+        let refused = Error::new(ErrorKind::Backend, "Redis refused").with_source("OOM \"full\"");
+        assert_eq!(report(&refused), "Redis refused: OOM \"full\"");
+        assert_eq!(
+            (refused.to_string(), refused.detail()),
+            (report(&refused), Some("OOM \"full\""))
+        );
+
+        let cause = "x".parse::<u8>().unwrap_err();
+        let failed = Error::new(ErrorKind::Handler, "it failed").with_source(cause.clone());
+        assert_eq!(report(&failed), format!("it failed: {cause}"));
+        assert_eq!(format!("{failed:#}"), report(&failed));
+        assert_eq!(failed.source().unwrap().downcast_ref::<ParseIntError>(), Some(&cause));
     }
 }

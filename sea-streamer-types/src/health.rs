@@ -181,8 +181,8 @@ impl fmt::Display for Status {
             Self::Ready => f.write_str("ready"),
             Self::Starting => f.write_str("starting"),
             Self::Restoring => f.write_str("restoring"),
-            Self::Degraded(error) => write!(f, "degraded: {error}"),
-            Self::Failed(error) => write!(f, "failed: {error}"),
+            Self::Degraded(error) => write!(f, "degraded: {error:#}"),
+            Self::Failed(error) => write!(f, "failed: {error:#}"),
             Self::Stopped => f.write_str("stopped"),
         }
     }

@@ -96,7 +96,8 @@ impl Message {
             Error::new(ErrorKind::InvalidData, message).with_stream(self.stream())
         };
         let payload = self.payload().ok_or_else(|| invalid("has a null payload"))?;
-        str::from_utf8(payload).map_err(|cause| invalid("is not text").with_source(cause))
+        str::from_utf8(payload)
+            .map_err(|cause| invalid("is not text").with_source(cause.to_string()))
     }
 
     /// The headers, in order.

@@ -42,7 +42,7 @@ impl Backoff {
         RETRIES.count_error(self.activity, error);
         self.beacon.iter().for_each(|beacon| beacon.trouble(Some(error)));
         if self.failures.is_multiple_of(WARN_EVERY) {
-            tracing::warn!("{} failed and will be retried: {error}", self.activity);
+            tracing::warn!("{} failed and will be retried: {error:#}", self.activity);
         }
         self.failures = self.failures.wrapping_add(1);
     }

@@ -56,7 +56,10 @@ impl Secret {
                         .and_then(|file| {
                             file.take(LONGEST_SECRET as u64 + 1).read_to_end(&mut bytes)
                         })
-                        .map_or_else(|cause| Err(unreadable.with_source(cause)), |_| Ok(bytes))
+                        .map_or_else(
+                            |cause| Err(unreadable.with_source(cause.to_string())),
+                            |_| Ok(bytes),
+                        )
                 });
                 (read.await?, place)
             }

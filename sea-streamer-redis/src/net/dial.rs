@@ -36,7 +36,7 @@ impl Dialer {
             let socket = (TcpStream::connect((&*node.host, node.port)).await)
                 .and_then(|socket| socket.set_nodelay(true).map(|()| socket))
                 .map_err(|cause| {
-                    unavailable(format!("cannot connect to {node}")).with_source(cause)
+                    unavailable(format!("cannot connect to {node}")).with_source(cause.to_string())
                 })?;
             let patience =
                 self.options.response_timeout.saturating_add(Duration::from_millis(BLOCK_MILLIS));
@@ -89,7 +89,9 @@ impl Dialer {
             None => "it may expect TLS, which is rediss://, or may not be a Redis server",
         };
         let error = tls::refusal(&cause);
-        error.unwrap_or(unavailable(format!("{node} did not greet us; {guess}"))).with_source(cause)
+        error
+            .unwrap_or(unavailable(format!("{node} did not greet us; {guess}")))
+            .with_source(cause.to_string())
     }
 }
 
@@ -145,5 +147,5 @@ impl Pool {
 }
 
 pub(super) fn lost(node: &Node, cause: io::Error) -> Error {
-    unavailable(format!("the connection to {node} was lost")).with_source(cause)
+    unavailable(format!("the connection to {node} was lost")).with_source(cause.to_string())
 }

@@ -40,7 +40,7 @@ impl Tls {
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
-            .map_err(|cause| wrong("cannot set up TLS").with_source(cause))?;
+            .map_err(|cause| wrong("cannot set up TLS").with_source(cause.to_string()))?;
         let builder = if options.verify {
             builder.with_root_certificates(roots(options.ca.as_deref())?)
         } else {
@@ -58,7 +58,7 @@ impl Tls {
                     wrong("tls_key= must name a PEM file with an unencrypted private key")
                 })?;
                 (builder.with_client_auth_cert(chain, key)).map_err(|cause| {
-                    wrong("tls_key= does not go with tls_cert=").with_source(cause)
+                    wrong("tls_key= does not go with tls_cert=").with_source(cause.to_string())
                 })?
             }
         };
@@ -71,7 +71,9 @@ impl Tls {
             .map_err(|_| wrong(format!("{name:?} is not a name that a certificate can have")))?;
         self.connector.connect(name, socket).await.map_err(|cause| {
             let advice = "the TLS handshake failed; if the server has no TLS, use redis://";
-            refusal(&cause).unwrap_or(Error::new(ErrorKind::Unavailable, advice)).with_source(cause)
+            refusal(&cause)
+                .unwrap_or(Error::new(ErrorKind::Unavailable, advice))
+                .with_source(cause.to_string())
         })
     }
 }
@@ -122,7 +124,8 @@ fn read_pem(option: &str, file: &Path) -> Result<Vec<u8>> {
             io::Read::read_to_end(&mut io::Read::take(file, LARGEST_PEM_FILE), &mut pem)
         })
         .map_err(|cause| {
-            wrong(format!("cannot read the file that {option}= names")).with_source(cause)
+            wrong(format!("cannot read the file that {option}= names"))
+                .with_source(cause.to_string())
         })?;
     if pem.len() as u64 == LARGEST_PEM_FILE {
         return Err(wrong(format!("the file that {option}= names is over 4 MiB")));

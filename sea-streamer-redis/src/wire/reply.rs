@@ -54,7 +54,7 @@ impl Reply {
 
     /// The server's own words, if it refused.
     pub(crate) fn words(&self) -> Option<String> {
-        self.error().and_then(std::error::Error::source).map(ToString::to_string)
+        self.error().and_then(Error::detail).map(str::to_owned)
     }
 
     /// Whether the server refused with these words.

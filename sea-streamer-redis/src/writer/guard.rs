@@ -202,7 +202,7 @@ impl Guarded {
                 Error::new(ErrorKind::OutcomeUnknown, "a part of a batch was not written");
             return Err(match failures.len() == outcomes.len() {
                 true => cause.clone(),
-                false => unknown.with_source(cause.clone()).with_retryable(true),
+                false => unknown.with_source(cause.to_string()).with_retryable(true),
             });
         }
         if failures.len() == outcomes.len() && failures.iter().all(is_gone) {

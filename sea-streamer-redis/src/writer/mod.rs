@@ -134,7 +134,7 @@ pub(crate) async fn answer(sent: Sent, writes: usize, may_repeat: bool) -> Resul
     let mut replies = sent.replies().await.map_err(|cause| {
         Error::new(ErrorKind::OutcomeUnknown, "Redis did not confirm a write")
             .with_retryable(may_repeat && cause.is_retryable())
-            .with_source(cause)
+            .with_source(cause.to_string())
     })?;
     let mut refusals = replies.iter().skip(writes).filter_map(Reply::error);
     if let Some(error) = refusals.find(|error| !error.is_retryable()) {

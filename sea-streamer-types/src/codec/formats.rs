@@ -120,8 +120,9 @@ impl Avro {
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) if it is no Avro schema.
     pub fn new(schema: &str) -> crate::Result<Self> {
-        let invalid =
-            |cause| crate::Error::config("the Avro schema is not valid").with_source(cause);
+        let invalid = |cause: apache_avro::Error| {
+            crate::Error::config("the Avro schema is not valid").with_source(cause.to_string())
+        };
         apache_avro::Schema::parse_str(schema).map(Self).map_err(invalid)
     }
 }

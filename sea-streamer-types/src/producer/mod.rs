@@ -254,7 +254,7 @@ impl Shared {
         let error = self.backend.address().error(ErrorKind::OutcomeUnknown, message);
         Err(match self.buffer.failures.lock().check() {
             Ok(()) => error,
-            Err(earlier) => error.with_source(earlier),
+            Err(earlier) => error.with_source(earlier.to_string()),
         })
     }
 }

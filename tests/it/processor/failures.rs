@@ -178,7 +178,7 @@ fn a_failed_run_shows_in_health_until_the_same_processor_runs_again() {
         bench.memory.send_numbers("other", 0..1).await;
         let error = bench.finite().health(&health).run(choke_on_two).await.unwrap_err();
         bench.reading("other?until=end").health(&health).run(copy).await.unwrap();
-        assert_eq!(health.status().to_string(), format!("failed: {error}"));
+        assert_eq!(health.status().to_string(), format!("failed: {error:#}"));
 
         bench.finite().health(&health).run(copy).await.unwrap();
         assert!(health.is_ready());

@@ -221,13 +221,13 @@ impl Input {
             }
             Item::Jump(to) => self.cursor = to,
             Item::Error(error) if error.kind() == ErrorKind::DataLoss => {
-                tracing::error!("{error}");
+                tracing::error!("{error:#}");
                 run.loss.lock().get_or_insert(error.context("messages were lost on the way"));
             }
             Item::Error(error)
                 if run.application.on_failure == OnFailure::Skip && is_about_one_line(&error) =>
             {
-                tracing::warn!("this is skipped: {error}");
+                tracing::warn!("this is skipped: {error:#}");
                 cx.summary.skipped += 1;
             }
             Item::Error(error) => return Err(error),
@@ -259,11 +259,11 @@ impl Input {
     fn give_up(&self, run: &Run, cx: &mut Context, message: &Message, error: Error) -> Result<()> {
         match run.application.on_failure {
             OnFailure::Skip if !error.is_retryable() => {
-                tracing::warn!("this is skipped: {error}");
+                tracing::warn!("this is skipped: {error:#}");
                 cx.summary.skipped += 1;
             }
             OnFailure::DeadLetter(_) if !error.is_retryable() => {
-                tracing::warn!("this goes to the dead-letter stream: {error}");
+                tracing::warn!("this goes to the dead-letter stream: {error:#}");
                 cx.write(
                     DEAD_LETTERS,
                     dead_letter(message, &self.origin.streamer.server(), 1, &error),

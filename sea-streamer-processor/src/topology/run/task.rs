@@ -60,7 +60,7 @@ pub(super) async fn serve(
             return Err(error);
         }
         tracing::warn!(
-            "task {:?} goes on from its checkpoint, after: {error}",
+            "task {:?} goes on from its checkpoint, after: {error:#}",
             plan.task_name(index)
         );
         RETRIES.count_error("committing", &error);

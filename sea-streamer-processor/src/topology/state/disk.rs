@@ -24,7 +24,7 @@ type Raw = &'static [u8];
 
 fn failed(cause: impl Into<BoxError>) -> Error {
     Error::new(ErrorKind::Backend, "the local copy of the state failed; see state_dir=")
-        .with_source(cause)
+        .with_source(cause.into().to_string())
 }
 
 pub(crate) struct Disk {

@@ -43,8 +43,10 @@ pub(crate) fn split_key(name: &[u8]) -> (&[u8], Window) {
 }
 
 pub(crate) fn pack(into: &mut Vec<u8>, value: &impl Serialize) -> Result<()> {
-    let unfit =
-        |cause| Error::new(ErrorKind::InvalidData, "a value cannot be stored").with_source(cause);
+    let unfit = |cause: rmp_serde::encode::Error| {
+        Error::new(ErrorKind::InvalidData, "a value cannot be stored")
+            .with_source(cause.to_string())
+    };
     rmp_serde::encode::write_named(into, value).map_err(unfit)
 }
 
@@ -53,7 +55,7 @@ pub(crate) fn unpack<T: DeserializeOwned>(bytes: &[u8], owner: &str) -> Result<T
         let message = format!(
             "{owner:?} holds values of another type; change the type back, or {RESET_ADVICE}"
         );
-        Error::new(ErrorKind::InvalidData, message).with_source(cause)
+        Error::new(ErrorKind::InvalidData, message).with_source(cause.to_string())
     })
 }
 
