@@ -18,9 +18,11 @@ mod message;
 mod position;
 mod producer;
 mod record;
+mod renewal;
 mod retry;
 mod secret;
 mod sequence;
+mod simulation;
 mod stream;
 mod streamer;
 mod task;
@@ -52,8 +54,11 @@ pub use url::{Host, StreamUrl};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
+        admin::only_assigned,
         consumer::Tickets,
         health::{Beacon, watch_run},
+        renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         retry::{Backoff, persist},
+        simulation::simulate,
     };
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// What became of a shard, as [`Error::loss`](crate::Error::loss) tells. It prints as the cause and the way on.
+/// What became of a shard, as [`Error::loss`](crate::Error::loss) tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Loss {
@@ -23,29 +23,34 @@ impl Loss {
         matches!(self, Self::Replaced | Self::RolledBack)
     }
 
-    pub(crate) fn cause(self) -> String {
+    /// What a consumer does about it.
+    pub(crate) fn way_on(self) -> &'static str {
         match self {
-            Self::Trimmed(Some(count)) => format!("{count} unread message(s) were trimmed away"),
-            Self::Trimmed(None) => "it was trimmed past this reader's position".into(),
-            Self::Replaced => "the stream was deleted or replaced, with any unread messages".into(),
-            Self::RolledBack => "it does not hold what was read up to this position, because it was \
-                                 cut short or restored from a backup, or the position is from another server"
-                .into(),
-            Self::Truncated => "it has lost its latest messages, in a failover or a restart".into(),
-        }
-    }
-}
-
-impl fmt::Display for Loss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let way_on = match self {
             Self::Trimmed(_) => {
                 "reading goes on with what is left, and a longer retention prevents this"
             }
             Self::Replaced => "whatever has its name now is read from its beginning",
             Self::RolledBack => "it is read again from its beginning",
             Self::Truncated => "reading goes on with what is new",
-        };
-        write!(f, "{}; {way_on}", self.cause())
+        }
+    }
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Trimmed(Some(count)) => {
+                return write!(f, "{count} unread message(s) were trimmed away");
+            }
+            Self::Trimmed(None) => "the stream was trimmed past this reader's position",
+            Self::Replaced => "the stream was deleted or replaced, with any unread messages",
+            Self::RolledBack => {
+                "the stream does not hold what was read up to this position: it was cut short or \
+                 restored from a backup, or the position is from another server"
+            }
+            Self::Truncated => {
+                "the stream has lost its latest messages, in a failover or a restart"
+            }
+        })
     }
 }

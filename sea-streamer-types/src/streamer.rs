@@ -120,7 +120,8 @@ pub trait Streamer: Debug + Send + Sync {
         admin::describe_stream(&*self.backend(), stream.into()).await
     }
 
-    /// Removes the messages before `position` from every shard, read or not.
+    /// Removes the messages before `position` from every shard, read or not; or from those that the
+    /// URL's `assign=` names.
     async fn trim_stream(&self, stream: &str, position: Position) -> Result<()> {
         admin::trim_stream(&*self.backend(), stream.into(), position).await
     }
@@ -143,7 +144,8 @@ pub trait Streamer: Debug + Send + Sync {
         admin::describe_group(&*self.backend(), group).await
     }
 
-    /// Moves a group in `streams`; if that is empty, wherever it has a position.
+    /// Moves a group in `streams`; if that is empty, wherever it has a position. With `assign=` in
+    /// the URL, it moves only in those shards.
     ///
     /// # Errors
     /// Also [`GroupInUse`](crate::ErrorKind::GroupInUse) if it has live members.

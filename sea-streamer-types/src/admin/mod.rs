@@ -41,6 +41,28 @@ async fn shards_of(backend: &dyn Backend, streams: &[StreamName]) -> Result<Vec<
     Ok(shards)
 }
 
+/// Those of `shards` that the URL's `assign=` names, or all if it has none.
+fn assigned(backend: &dyn Backend, shards: Vec<ShardId>) -> Result<Vec<ShardId>> {
+    let chosen: Option<Vec<u32>> = backend.address().url().option("assign")?;
+    only_assigned(shards, chosen.as_deref())
+}
+
+/// Those of `shards` whose number is `chosen`, or all if there is no choice.
+///
+/// # Errors
+/// A chosen number is that of no shard.
+pub fn only_assigned(mut shards: Vec<ShardId>, chosen: Option<&[u32]>) -> Result<Vec<ShardId>> {
+    let Some(chosen) = chosen else { return Ok(shards) };
+    shards.retain(|shard| chosen.contains(&shard.index()));
+    match chosen.iter().find(|&&index| shards.iter().all(|shard| shard.index() != index)) {
+        Some(index) => {
+            let message = format!("assign= names shard {index}, but there is no such shard");
+            Err(Error::new(ErrorKind::NotFound, message))
+        }
+        None => Ok(shards),
+    }
+}
+
 pub(crate) async fn create_stream(
     backend: &dyn Backend,
     stream: &StreamName,
@@ -96,7 +118,7 @@ pub(crate) async fn trim_stream(
     stream: StreamName,
     before: Position,
 ) -> Result<()> {
-    let shards = shards_of(backend, &[stream]).await?;
+    let shards = assigned(backend, shards_of(backend, &[stream]).await?)?;
     of(backend)?.trim(&locate(backend, shards, before).await?).await
 }
 
@@ -146,8 +168,9 @@ fn check_is_no_mirror(
         return Ok(());
     }
     let message = format!(
-        "group {group:?} is exactly-once, so it resumes from checkpoints beside its output and this \
-         would do nothing; reset the application, with `sea-streamer reset` or Processor::reset"
+        "group {group:?} only follows the checkpoints of a topology, an exactly-once processor or a \
+         program that keeps its own, so this would do nothing; reset the application, with \
+         `sea-streamer reset` or its reset method"
     );
     Err(backend.address().error(ErrorKind::Unsupported, message))
 }
@@ -207,7 +230,8 @@ pub(crate) async fn reset_group(
     if shards.is_empty() {
         return Err(no_such_group(backend, group));
     }
-    backend.store_positions(group, &locate(backend, shards, to).await?).await
+    let positions = locate(backend, assigned(backend, shards)?, to).await?;
+    backend.store_positions(group, &positions).await
 }
 
 pub(crate) async fn delete_group(backend: &dyn Backend, group: &str) -> Result<()> {

@@ -66,7 +66,7 @@ impl Address {
 
     /// The [`DataLoss`](ErrorKind::DataLoss) error for what became of a shard.
     pub fn loss(&self, shard: &ShardId, loss: Loss) -> Error {
-        let message = format!("in shard {}, {loss}", shard.index());
+        let message = format!("in shard {}, {loss}; {}", shard.index(), loss.way_on());
         self.error(ErrorKind::DataLoss, message).with_loss(shard, loss)
     }
 
@@ -80,7 +80,10 @@ impl Address {
 
     /// The error for a commit by a holder whose task somebody else has opened since.
     pub fn fenced(&self) -> Error {
-        self.error(ErrorKind::Fenced, "the task has been opened by a later holder")
+        self.error(
+            ErrorKind::Fenced,
+            "the task has been opened by a later holder, or the server has lost it",
+        )
     }
 
     pub(crate) fn required_streams(&self) -> Result<&[StreamName]> {

@@ -108,6 +108,11 @@ impl Cursor {
         Self { identity: NonZeroU32::new(murmur2::murmur2(identity.as_bytes(), 0).max(1)), ..self }
     }
 
+    /// Whether it is [tied to a stream](Self::in_stream).
+    pub fn has_identity(self) -> bool {
+        self.identity.is_some()
+    }
+
     /// The place after the first message ahead, which has this `sequence`.
     #[must_use]
     #[inline]
@@ -191,8 +196,8 @@ impl Cursor {
         Some(count(end)?.saturating_sub(count(self)?))
     }
 
-    /// Equality in all that is stored.
-    pub(crate) fn is_identical(self, other: Self) -> bool {
+    /// Whether the two are equal, and so is all that equality ignores.
+    pub fn is_identical(self, other: Self) -> bool {
         self == other
             && (self.has_checkpoint, self.identity) == (other.has_checkpoint, other.identity)
             && (self.fingerprint, self.gap) == (other.fingerprint, other.gap)

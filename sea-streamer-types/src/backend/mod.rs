@@ -57,6 +57,10 @@ use crate::{
 pub async fn off_runtime<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    if crate::simulation::now().is_some() {
+        tokio::task::yield_now().await;
+        return call();
+    }
     let interrupted =
         |_| crate::Error::new(crate::ErrorKind::Closed, "a blocking call was interrupted");
     tokio::task::spawn_blocking(call).await.map_err(interrupted)?

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use tokio::{
     sync::{mpsc, oneshot},
-    time::{Instant, MissedTickBehavior},
+    time::Instant,
 };
 use tracing::Instrument;
 
@@ -13,6 +13,8 @@ use super::{ConsumerOptions, state::Shared};
 use crate::{Error, ErrorKind, Position, Result, ShardId, backend::Change, retry::Backoff};
 
 const TICK: Duration = Duration::from_millis(100);
+/// Most ticks have nothing to ask the server, so an outage is over only when none has failed for this long.
+const CALM_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) type Reply = oneshot::Sender<Result<()>>;
 
@@ -50,40 +52,67 @@ pub(super) async fn run(
     mut driver: Box<dyn Driver>,
     shared: Arc<Shared>,
     options: ConsumerOptions,
-    requests: mpsc::Receiver<Request>,
+    mut requests: mpsc::Receiver<Request>,
 ) -> Result<()> {
     // If the runtime ends or a backend panics, a receive on another thread must not wait for ever.
     let _guard = FailOnDrop(shared.clone());
-    let serving = serve(&mut *driver, &shared, &options, requests);
-    if let Some(Err(error)) = shared.closing.run_until_cancelled(serving).await {
-        shared.fail(error);
-        shared.closing.cancelled().await;
-    }
+    let serving = async {
+        if let Err(error) = serve(&mut *driver, &shared, &options, &mut requests).await {
+            shared.fail(error);
+            requests.close();
+            while requests.try_recv().is_ok() {}
+            while !shared.lock().is_done_failing(options.handover) {
+                tokio::time::sleep(TICK).await;
+            }
+        }
+    };
+    shared.closing.run_until_cancelled(serving).await;
     let closed = tokio::time::timeout(options.close_timeout, close(&mut *driver)).await;
-    closed.unwrap_or_else(|_| {
+    let closed = closed.unwrap_or_else(|_| {
         let message = format!(
             "the server did not confirm the last commit within {:?}; messages may be delivered again",
             options.close_timeout
         );
         Err(Error::new(ErrorKind::OutcomeUnknown, message))
-    })
+    });
+
+    // A consumer that has failed has left its group by now, however long the program keeps it.
+    shared.steer(|lanes, inbox| lanes.clear(inbox));
+    while let Some(Some(request)) = shared.closing.run_until_cancelled(requests.recv()).await {
+        if let Request::Commit(reply) = request {
+            _ = reply.send(closed.clone());
+        }
+    }
+    closed
 }
 
+/// Returns when the consumer has failed for good, here or in its reading.
 async fn serve(
     driver: &mut dyn Driver,
     shared: &Shared,
     options: &ConsumerOptions,
-    mut requests: mpsc::Receiver<Request>,
+    requests: &mut mpsc::Receiver<Request>,
 ) -> Result<()> {
     let mut ticks = tokio::time::interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut upkeep, mut commits) = (Backoff::new("consuming"), Backoff::new("committing"));
-    let mut committed = Instant::now();
+    let mut upkeep = Backoff::new("consuming").reporting_to(&shared.health);
+    let mut commits = Backoff::new("committing").reporting_to(&shared.health);
+    let (mut committed, mut upkeep_failed) = (Instant::now(), Instant::now());
     // A commit is retried from here, because it may need a rebalance to be served first.
     let mut waiting: Option<(Reply, Instant)> = None;
     loop {
         let result = tokio::select! {
+            biased;
             change = driver.changed() => driver.apply(change?).await,
+            _ = ticks.tick() => {
+                if shared.lock().is_done_failing(options.handover) {
+                    return Ok(());
+                }
+                shared.lock().check_for_stall();
+                let result = driver.tick().await;
+                // Slow ticks must not follow each other so closely that no request gets a turn.
+                ticks.reset();
+                result
+            }
             Some(request) = requests.recv(), if waiting.is_none() => {
                 match request {
                     Request::Commit(reply) => waiting = Some((reply, Instant::now())),
@@ -91,12 +120,13 @@ async fn serve(
                 }
                 Ok(())
             }
-            _ = ticks.tick() => {
-                shared.lock().check_for_stall();
-                driver.tick().await
-            }
         };
-        tolerate(result, &mut upkeep)?;
+        if result.is_err() || upkeep_failed.elapsed() >= CALM_AFTER {
+            if result.is_err() {
+                upkeep_failed = Instant::now();
+            }
+            tolerate(result, &mut upkeep)?;
+        }
 
         if waiting.is_some() || committed.elapsed() >= options.commit_interval {
             let result = driver.commit().await;
@@ -114,8 +144,9 @@ async fn serve(
 
 fn tolerate(result: Result<()>, backoff: &mut Backoff) -> Result<()> {
     match result {
+        Ok(()) => backoff.succeeded(),
         Err(error) if error.is_retryable() => backoff.failed(&error),
-        result => result?,
+        Err(error) => return Err(error),
     }
     Ok(())
 }

@@ -141,6 +141,11 @@ impl Lanes {
         }
     }
 
+    pub(super) fn clear(&mut self, inbox: &mut Inbox) {
+        let shards: Vec<_> = self.iter().map(|lane| lane.shard.clone()).collect();
+        shards.iter().for_each(|shard| self.remove(shard, inbox));
+    }
+
     /// Returns whether the shard is being read.
     pub(super) fn begin_revoking(&mut self, shard: &ShardId, inbox: &mut Inbox) -> bool {
         self.unread(shard, inbox);

@@ -41,6 +41,7 @@ pub struct Consumer {
     driver: Option<JoinHandle<Result<()>>>,
     backend: Arc<dyn Backend>,
     subscription: Subscription,
+    is_mirror: bool,
     /// A source that cannot give again what was read ahead.
     one_way_source: Option<Arc<dyn Queue>>,
     _watch: AbortOnDropHandle<()>,
@@ -149,9 +150,11 @@ impl Consumer {
     }
 
     /// Goes on in `shard` from a [checkpoint](Cursor::after) of the program's own or, given `None`,
-    /// from its first unacknowledged message. Unlike a seek, this reports any messages that have
-    /// been removed since. It has no effect if the consumer does not read the shard.
-    #[doc(hidden)]
+    /// from its first unacknowledged message. It has no effect if the consumer does not read the shard.
+    ///
+    /// Call it when the shard is [assigned](Event::Assigned), before receiving again. Unlike a seek,
+    /// this is checked: receiving returns [`ErrorKind::DataLoss`] if messages after the checkpoint
+    /// have been removed, or if its stream has been replaced or rolled back.
     pub fn resume_at(&self, shard: &ShardId, checkpoint: Option<Cursor>) {
         self.shared.steer(|lanes, inbox| {
             if let Some(lane) = lanes.of(shard) {
@@ -163,9 +166,19 @@ impl Consumer {
         });
     }
 
+    /// The place before the first unacknowledged message of `shard`, if the consumer reads it.
+    ///
+    /// It also passes sequences that have no message, such as Kafka's transaction markers. Under
+    /// [`mirror`](ConsumerOptions::mirror), it [tells](Cursor::has_checkpoint) whether the group has
+    /// ever had a checkpoint in the shard.
+    pub fn position(&self, shard: &ShardId) -> Option<Cursor> {
+        let mut state = self.shared.lock();
+        let lane = state.lanes.of(shard)?;
+        Some(Cursor { has_checkpoint: self.is_mirror && lane.has_checkpoint, ..lane.position() })
+    }
+
     /// Lets a shard that is [being revoked](Event::Revoking) move now. Its unacknowledged messages
     /// go to the next owner.
-    #[doc(hidden)]
     pub fn hand_over(&self, shard: &ShardId) {
         if let Some(lane) = self.shared.lock().lanes.of(shard) {
             lane.is_given_up = lane.revoking_since.is_some();

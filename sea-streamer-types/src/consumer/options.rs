@@ -203,7 +203,8 @@ impl ConsumerOptions {
         self
     }
 
-    /// How long a shard that is moving to another member waits for its acknowledgements.
+    /// How long a shard waits for its acknowledgements when it is moving to another member, or when
+    /// the consumer has failed for good.
     /// Default: 60 seconds.
     #[must_use]
     pub fn handover(mut self, deadline: Duration) -> Self {
@@ -229,7 +230,6 @@ impl ConsumerOptions {
     /// from those. The group's positions then only show its lag, and resetting them is refused.
     /// There is no URL option for this.
     #[must_use]
-    #[doc(hidden)]
     pub fn mirror(mut self, mirror: bool) -> Self {
         self.mirror = mirror;
         self

@@ -20,6 +20,7 @@ use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, Until,
     admin::locate,
     backend::{Backend, Change, Cursor, Membership, Subscription},
+    renewal::{RENEW_POSITIONS_EVERY, renew_positions},
 };
 
 const WARN_IF_IDLE_FOR: Duration = Duration::from_secs(3);
@@ -43,6 +44,7 @@ pub(super) struct ShardDriver {
     /// A mirror at its end may have lost its checkpoint, which only the shard's owner finds out. So a
     /// member believes mirrors only once the group has had time to give it shards.
     trusts_positions_at: Instant,
+    renewed: Instant,
     commit_time: Histogram,
     _reading: AbortOnDropHandle<()>,
 }
@@ -62,10 +64,12 @@ impl ShardDriver {
             _ => backend.positions(&subscription.group, &discovery.shards).await?,
         };
         let starts: HashMap<_, _> = discovery.starts(&stored).await?.into_iter().collect();
-        let membership = match subscription.mode {
-            Mode::Balanced => Some(backend.join(subscription).await?),
-            _ => None,
-        };
+        let mut membership = None;
+        if subscription.mode == Mode::Balanced {
+            let (member, shared) =
+                (membership.insert(backend.join(subscription).await?), shared.clone());
+            member.on_loss(Box::new(move |shards| shared.drop_lanes(shards)));
+        }
         let finish_at = match subscription.until {
             Some(Until::Time(time)) => Some(time),
             _ => None,
@@ -86,6 +90,7 @@ impl ShardDriver {
             idle_since: Some(Instant::now()),
             trusts_positions_at: Instant::now()
                 + if options.mirror { subscription.lease_or_default() } else { Duration::ZERO },
+            renewed: Instant::now(),
             commit_time: watch::commit_time(&**backend, subscription),
             _reading: spawn_reading(
                 shared,
@@ -178,9 +183,7 @@ impl ShardDriver {
 
     fn drop_lanes(&mut self, shards: &[ShardId]) {
         self.unopened.retain(|shard| !shards.contains(shard));
-        self.shared.lock().rest_is_done = false;
-        self.shared
-            .steer(|lanes, inbox| shards.iter().for_each(|shard| lanes.remove(shard, inbox)));
+        self.shared.drop_lanes(shards);
     }
 
     /// A member finishes only when its group has. Otherwise a restart would report success while a
@@ -314,6 +317,12 @@ impl Driver for ShardDriver {
             self.warn_if_idle();
         } else if self.shared.lock().lanes.ends.is_some() {
             self.shared.update(|state| state.rest_is_done = true);
+        }
+        if self.mode == Mode::Resumable && self.renewed.elapsed() >= RENEW_POSITIONS_EVERY {
+            self.renewed = Instant::now();
+            let stored = |lane: &Lane| Some((lane.shard.clone(), lane.stored?));
+            let stored = self.shared.lock().lanes.iter().filter_map(stored).collect();
+            renew_positions(&*self.backend, &self.group, stored).await?;
         }
         self.check_the_rest().await
     }

@@ -61,6 +61,7 @@ pub(super) struct State {
     pub(super) rest_is_done: bool,
     pub(super) reads_lanes: bool,
     pub(super) failure: Option<Error>,
+    failed_at: Option<Instant>,
     stall: Option<(Instant, bool)>,
     pub(super) waker: Option<Waker>,
     traffic: Traffic,
@@ -97,6 +98,7 @@ impl Shared {
             rest_is_done: false,
             reads_lanes,
             failure: None,
+            failed_at: None,
             stall: None,
             waker: None,
             traffic,
@@ -144,7 +146,16 @@ impl Shared {
             ERRORS.count_error("reading", &error);
             self.beacon.lock().iter().for_each(|beacon| beacon.set(Status::Failed(error.clone())));
         }
-        self.update(|state| _ = state.failure.get_or_insert(error));
+        self.update(|state| {
+            state.failure.get_or_insert(error);
+            state.failed_at.get_or_insert_with(Instant::now);
+        });
+    }
+
+    /// Stops reading shards that this member no longer has.
+    pub(super) fn drop_lanes(&self, shards: &[ShardId]) {
+        self.lock().rest_is_done = false;
+        self.steer(|lanes, inbox| shards.iter().for_each(|shard| lanes.remove(shard, inbox)));
     }
 
     pub(super) fn ack<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
@@ -201,6 +212,12 @@ impl State {
 
     pub(super) fn unacked(&self) -> usize {
         if let Tracking::Claims(claims) = &self.tracking { claims.len() } else { self.unacked }
+    }
+
+    /// Whether it has failed, and the program is done with what came before that, or has had `patience`.
+    pub(super) fn is_done_failing(&self, patience: Duration) -> bool {
+        let is_settled = self.inbox.messages() == 0 && self.unacked() == 0;
+        self.failed_at.is_some_and(|at| is_settled || at.elapsed() >= patience)
     }
 
     pub(super) fn has_room(&self) -> bool {

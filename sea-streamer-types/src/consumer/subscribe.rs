@@ -88,6 +88,7 @@ impl Consumer {
         beacon.set(shared.lock().failure.clone().map_or(Status::Ready, Status::Failed));
         *shared.beacon.lock() = Some(beacon);
         let consumer = Self {
+            is_mirror: options.mirror,
             _watch: AbortOnDropHandle::new(tokio::spawn(watch.run().in_current_span())),
             driver: Some(tokio::spawn(
                 driver::run(driver, shared.clone(), options, inbox).in_current_span(),

@@ -102,7 +102,7 @@ impl Router {
         let route = self.routes.entry(stream.clone()).or_insert_with(|| Route {
             shards,
             // Many short-lived producers must not all begin with shard 0.
-            turn: uuid::Uuid::new_v4().as_fields().0,
+            turn: fastrand::u32(..),
             spread: 0,
             left_in_turn: 0,
             prepared,

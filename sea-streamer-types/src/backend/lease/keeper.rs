@@ -2,16 +2,21 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use tokio::{
     sync::mpsc,
-    time::{Instant, timeout},
+    time::{Instant, timeout_at},
 };
 
 use super::{Attendance, Request, presence, quota::quotas};
-use crate::{Result, ShardId, backend::Change, retry::Backoff};
+use crate::{
+    Result, ShardId,
+    backend::{Change, OnLoss},
+    retry::Backoff,
+};
 
 /// Bounds how long a newcomer waits to be noticed, however long the lease.
 const LONGEST_ROUND: Duration = Duration::from_secs(1);
@@ -26,10 +31,15 @@ pub(super) struct Keeper {
     /// A loss may still be among the changes that the member has not received.
     has_unheard_loss: bool,
     changes: mpsc::Sender<Result<Change>>,
+    on_loss: Arc<OnceLock<OnLoss>>,
 }
 
 impl Keeper {
-    pub(super) fn new(me: Attendance, changes: mpsc::Sender<Result<Change>>) -> Self {
+    pub(super) fn new(
+        me: Attendance,
+        changes: mpsc::Sender<Result<Change>>,
+        on_loss: Arc<OnceLock<OnLoss>>,
+    ) -> Self {
         Self {
             me,
             shards: Vec::new(),
@@ -38,6 +48,7 @@ impl Keeper {
             renewed: Instant::now(),
             has_unheard_loss: false,
             changes,
+            on_loss,
         }
     }
 
@@ -46,20 +57,22 @@ impl Keeper {
         let mut pause = usual;
         let mut backoff = Backoff::new("renewing group membership");
         loop {
-            match timeout(pause, requests.recv()).await {
+            match timeout_at(self.deadline(pause), requests.recv()).await {
                 Ok(Some(request)) => self.serve(request).await,
                 Ok(None) => return,
                 Err(_) => {}
             }
-            // A round that outlasts the lease is worthless, and must not hide that it has ended.
-            let short_of_quota = match timeout(self.me.lease, self.round()).await {
+            self.give_up_if_expired().await;
+            let short_of_quota = match timeout_at(self.deadline(self.me.lease), self.round()).await
+            {
                 Ok(Ok(short)) => {
                     backoff.succeeded();
                     short
                 }
                 Ok(Err(error)) if !error.is_retryable() => {
                     _ = self.changes.send(Err(error)).await;
-                    return;
+                    tokio::time::sleep_until(self.renewed + self.me.lease).await;
+                    return self.give_up_if_expired().await;
                 }
                 Ok(Err(error)) => {
                     backoff.failed(&error);
@@ -67,10 +80,20 @@ impl Keeper {
                 }
                 Err(_) => true,
             };
-            if self.renewed.elapsed() >= self.me.lease {
-                self.lose(self.owned.iter().cloned().collect()).await;
-            }
+            self.give_up_if_expired().await;
             pause = if short_of_quota { usual.min(ROUND_WHILE_SHORT) } else { usual };
+        }
+    }
+
+    /// When to stop a wait of up to `longest`, which must not hide that the leases have ended.
+    fn deadline(&self, longest: Duration) -> Instant {
+        let deadline = Instant::now() + longest;
+        if self.owned.is_empty() { deadline } else { deadline.min(self.renewed + self.me.lease) }
+    }
+
+    async fn give_up_if_expired(&mut self) {
+        if self.renewed.elapsed() >= self.me.lease {
+            self.lose(self.owned.iter().cloned().collect()).await;
         }
     }
 
@@ -89,7 +112,8 @@ impl Keeper {
                 shards.retain(|shard| self.revoking.remove(shard) && self.owned.remove(shard));
                 let release =
                     self.me.store.release(&self.me.group, &self.me.presence.member, &shards);
-                if let Ok(Err(error)) = timeout(self.me.lease / 2, release).await {
+                if let Ok(Err(error)) = timeout_at(self.deadline(self.me.lease / 2), release).await
+                {
                     tracing::debug!("a lease was not released and is left to expire: {error}");
                 }
             }
@@ -162,7 +186,10 @@ impl Keeper {
             self.owned.remove(shard);
             self.revoking.remove(shard);
         }
-        self.has_unheard_loss |= !shards.is_empty();
+        if !shards.is_empty() {
+            self.has_unheard_loss = true;
+            self.on_loss.get().inspect(|stop| stop(&shards));
+        }
         self.tell(Change::Lost, shards).await;
     }
 

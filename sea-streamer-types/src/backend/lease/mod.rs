@@ -4,14 +4,17 @@ mod keeper;
 mod presence;
 mod quota;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Change, Cursor, Membership, Subscription};
+use super::{Change, Cursor, Membership, OnLoss, Subscription};
 use crate::{Error, ErrorKind, MemberInfo, Result, ShardId};
 use keeper::Keeper;
 pub(crate) use presence::Attendance;
@@ -66,6 +69,7 @@ pub(super) async fn join(
     let attendance = Attendance::begin(store.clone(), subscription).await?;
     let (requests, inbox) = mpsc::channel(16);
     let (outbox, changes) = mpsc::channel(1024);
+    let on_loss = Arc::new(OnceLock::new());
     Ok(Box::new(Leases {
         store,
         group: subscription.group.clone(),
@@ -74,8 +78,9 @@ pub(super) async fn join(
         requests,
         changes,
         keeper: AbortOnDropHandle::new(tokio::spawn(
-            Keeper::new(attendance, outbox).run(inbox).in_current_span(),
+            Keeper::new(attendance, outbox, on_loss.clone()).run(inbox).in_current_span(),
         )),
+        on_loss,
     }))
 }
 
@@ -118,6 +123,7 @@ struct Leases {
     requests: mpsc::Sender<Request>,
     changes: mpsc::Receiver<Result<Change>>,
     keeper: AbortOnDropHandle<()>,
+    on_loss: Arc<OnceLock<OnLoss>>,
 }
 
 fn stopped() -> Error {
@@ -134,6 +140,10 @@ impl Membership for Leases {
 
     async fn changed(&mut self) -> Result<Change> {
         self.changes.recv().await.ok_or_else(stopped)?
+    }
+
+    fn on_loss(&mut self, stop: OnLoss) {
+        _ = self.on_loss.set(stop);
     }
 
     async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool> {
