@@ -10,8 +10,9 @@ use sea_streamer_types::{
 
 use crate::{
     Sqlite,
+    check::check,
     database::Sql,
-    log::{Shard, cursor, number},
+    log::{Shard, number},
     worker::Outcome,
 };
 
@@ -28,10 +29,11 @@ pub(crate) fn position(db: &Connection, group: &str, shard: &ShardId) -> Outcome
     let Some(shard) = Shard::find(db, shard)? else { return Ok(None) };
     let sql = "SELECT ifnull((SELECT min(sequence) FROM claims WHERE shard_id = ?1 AND group_name = ?2), next), is_mirror
                FROM positions WHERE shard_id = ?1 AND group_name = ?2";
-    Ok(db
-        .all(sql, (shard.id, group))?
-        .pop()
-        .map(|(next, is_mirror)| cursor(next).mirror(is_mirror)))
+    Ok(db.all(sql, (shard.id, group))?.pop().map(|(next, mark): (_, i64)| {
+        let mut position = shard.cursor(next).mirror(mark > 0);
+        position.has_checkpoint = mark > 1;
+        position
+    }))
 }
 
 fn owner(db: &Connection, group: &str, shard: Shard) -> Outcome<Option<String>> {
@@ -144,12 +146,18 @@ impl LeaseStore for Sqlite {
         positions: &[(ShardId, Cursor)],
     ) -> Result<Vec<bool>> {
         let (group, holder) = (group.to_owned(), holder.map(str::to_owned));
-        let refused = self.update_each(positions.to_vec(), move |db, shard, at| {
+        let positions: Vec<_> =
+            positions.iter().map(|position| (position.0.clone(), position.clone())).collect();
+        let refused = self.update_each(positions, move |db, shard, (id, at)| {
             let is_refused = owner(db, &group, shard)? != holder;
-            if !is_refused {
+            // A position in what has been replaced or rolled back would make the next reader skip. This one
+            // is about to be told of the loss.
+            let is_void = at.has_identity() && check(db, id, Some(&shard), *at)?.1.is_some();
+            if !is_refused && !is_void {
+                let mark = u8::from(at.is_mirror) + u8::from(at.is_mirror && at.has_checkpoint);
                 db.run(
                     "REPLACE INTO positions VALUES (?, ?, ?, ?)",
-                    (shard.id, &group, number(at.next), at.is_mirror),
+                    (shard.id, &group, number(at.next), mark),
                 )?;
                 db.run(
                     "DELETE FROM claims WHERE shard_id = ? AND group_name = ?",

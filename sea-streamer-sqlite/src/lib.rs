@@ -2,6 +2,7 @@
 //! `memory://` keeps them for the life of the process.
 
 mod admin;
+mod check;
 mod database;
 mod file;
 #[cfg(any(test, fuzzing))]
@@ -22,8 +23,8 @@ use std::{fmt, sync::Arc};
 
 pub use location::{Durability, SqliteOptions};
 use sea_streamer_types::{
-    Capabilities, Capability, Error, ErrorKind, Position, Record, Result, ShardId, StreamName,
-    StreamUrl, Streamer,
+    Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
+    StreamName, StreamUrl, Streamer,
     backend::{
         Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, Subscription, TaskStore,
         Writer, WriterSettings, async_trait,
@@ -160,9 +161,24 @@ impl Backend for Sqlite {
             ));
         }
         let locate = move |db: &_, id: &_| {
-            Shard::find(db, id)?.map_or(Ok(0), |shard| shard.locate(db, position))
+            let shard = Shard::find(db, id)?;
+            shard.map(|shard| Ok(shard.cursor(shard.locate(db, position)?))).transpose()
         };
-        Ok(self.read_each(shards, locate).await?.into_iter().map(log::cursor).collect())
+        let found = self.read_each(shards, locate).await?;
+        Ok(found.into_iter().map(|found| found.unwrap_or(log::cursor(0))).collect())
+    }
+
+    async fn check_cursors(
+        &self,
+        cursors: &[(ShardId, Cursor)],
+    ) -> Result<Vec<(Cursor, Option<Loss>)>> {
+        let check = |db: &_, (id, at): &(ShardId, Cursor)| {
+            check::check(db, id, Shard::find(db, id)?.as_ref(), *at).map(Some)
+        };
+        let checked = self.read_each(cursors, check).await?.into_iter().zip(cursors);
+        Ok(checked
+            .map(|(found, (_, at))| found.unwrap_or_else(|| check::without_shard(*at)))
+            .collect())
     }
 
     async fn reader(&self, _: &Subscription) -> Result<Box<dyn Reader>> {

@@ -81,14 +81,28 @@ pub(crate) struct Shard {
     pub(crate) next: i64,
     pub(crate) bytes: i64,
     newest: Option<i64>,
+    /// Sequence 0, tied to the stream's identity.
+    origin: Cursor,
 }
 
 impl Shard {
     pub(crate) fn find(db: &Connection, shard: &ShardId) -> Outcome<Option<Self>> {
-        let sql =
-            "SELECT id, first, next, bytes, newest FROM shards WHERE stream = ? AND shard = ?";
+        let sql = "SELECT id, first, next, bytes, newest, identity
+                   FROM shards JOIN streams ON name = stream WHERE stream = ? AND shard = ?";
         let found = db.all(sql, (shard.stream().as_str(), shard.index()))?.pop();
-        Ok(found.map(|(id, first, next, bytes, newest)| Self { id, first, next, bytes, newest }))
+        Ok(found.map(|(id, first, next, bytes, newest, identity): (_, _, _, _, _, String)| Self {
+            id,
+            first,
+            next,
+            bytes,
+            newest,
+            origin: cursor(0).in_stream(&identity),
+        }))
+    }
+
+    /// The place before `sequence` in this very shard.
+    pub(crate) fn cursor(&self, sequence: i64) -> Cursor {
+        self.origin.skip_to(cursor(sequence))
     }
 
     pub(crate) fn save(&self, db: &Connection) -> Outcome<()> {

@@ -20,6 +20,7 @@ pub(crate) struct Page {
     bytes: Vec<u8>,
 }
 
+#[derive(Clone, Copy)]
 struct Row {
     sequence: i64,
     time: i64,
@@ -74,6 +75,14 @@ impl Page {
     /// The sequence after its last row.
     pub(crate) fn end(&self) -> Option<i64> {
         self.rows.last().map(|last| last.sequence + 1)
+    }
+
+    /// A copy of its last message.
+    pub(crate) fn last(&self) -> Result<Option<Message>> {
+        let Some(&row) = self.rows.last() else { return Ok(None) };
+        let length: usize = row.lengths.iter().flatten().map(|&length| length as usize).sum();
+        let bytes = self.bytes[self.bytes.len() - length..].to_vec();
+        Ok(Self { shard: self.shard.clone(), rows: vec![row], bytes }.into_messages()?.pop())
     }
 
     /// They all share one allocation.

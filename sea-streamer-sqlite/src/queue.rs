@@ -1,7 +1,7 @@
 //! `balance=messages`: a group's position hands out new messages, and `claims` holds those in hand.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -9,10 +9,11 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use sea_streamer_types::{
-    Message, Result, Sequence, ShardId,
-    backend::{Cursor, Queue, Subscription, async_trait},
+    Loss, Message, Result, Sequence, ShardId,
+    backend::{Address, Cursor, Queue, Subscription, async_trait},
 };
 
 use crate::{
@@ -21,7 +22,7 @@ use crate::{
     group::{expiry, now, plain},
     log::{Shard, number},
     page::Page,
-    reader::{READ_BYTES, loss},
+    reader::READ_BYTES,
     worker::Outcome,
 };
 
@@ -41,6 +42,9 @@ struct Worker {
     group: String,
     member: String,
     lease: Duration,
+    address: Arc<Address>,
+    /// The shards whose deletion has been reported, until they are back.
+    gone: Mutex<HashSet<ShardId>>,
 }
 
 /// What a shard has for a worker. Ordered so that the highest of all shards decides.
@@ -50,6 +54,8 @@ enum Prospect {
     #[default]
     Wait,
     Work,
+    /// It has been deleted, and this worker has yet to say so.
+    Gone,
 }
 
 impl Worker {
@@ -67,6 +73,12 @@ impl Worker {
         )))
     }
 
+    /// A group has one from its start, so it has none only if the stream or the group was deleted.
+    fn has_position(&self, db: &Connection, shard: Shard) -> Outcome<bool> {
+        let sql = "SELECT 1 FROM positions WHERE shard_id = ? AND group_name = ?";
+        Ok(db.value::<bool>(sql, (shard.id, &self.group))?.is_some())
+    }
+
     fn expired(
         &self,
         db: &Connection,
@@ -81,8 +93,14 @@ impl Worker {
 
     fn prospect(&self, db: &Connection, source: &Source) -> Outcome<Prospect> {
         let idle = if source.1.is_some() { Prospect::Finished } else { Prospect::Wait };
-        let Some((shard, next, end)) = self.extent(db, source)? else { return Ok(idle) };
-        if next < end || !self.expired(db, shard, end, 1)?.is_empty() {
+        let Some((shard, next, end)) = self.extent(db, source)? else {
+            return Ok(if self.gone.lock().contains(&source.0) { idle } else { Prospect::Gone });
+        };
+        if next < end
+            || next > shard.next
+            || !self.has_position(db, shard)?
+            || !self.expired(db, shard, end, 1)?.is_empty()
+        {
             return Ok(Prospect::Work);
         }
         let sql = "SELECT 1 FROM claims WHERE shard_id = ? AND group_name = ? AND sequence < ? AND member != ?";
@@ -109,26 +127,27 @@ impl Worker {
                 None => {
                     self.forget(db, shard, sequence)?;
                     // One that is gone from inside the shard was only superseded, by compaction.
-                    found.extend(
-                        (sequence < shard.first)
-                            .then(|| Err(loss(id, "an unacknowledged message was trimmed away"))),
-                    );
+                    if sequence < shard.first {
+                        found.push(Err(self.address.loss(id, Loss::Trimmed(Some(1)))));
+                    }
                 }
             }
             if bytes >= READ_BYTES {
                 break;
             }
         }
-        if found.is_empty() && next < end {
-            let sql = "SELECT 1 FROM positions WHERE shard_id = ? AND group_name = ?";
-            if db.value::<bool>(sql, (shard.id, &self.group))?.is_none() {
-                found.push(Err(loss(id, "the stream was deleted, with any unread messages")));
+        let has_position = self.has_position(db, shard)?;
+        if !has_position || next > shard.next {
+            let sql = "REPLACE INTO positions VALUES (?, ?, ?, 0)";
+            db.run(sql, (shard.id, &self.group, shard.first))?;
+            let loss = if has_position { Loss::RolledBack } else { Loss::Replaced };
+            if !self.gone.lock().remove(id) {
+                found.push(Err(self.address.loss(id, loss)));
             }
+        } else if found.is_empty() && next < end {
             if next < shard.first {
-                found.push(Err(loss(
-                    id,
-                    format_args!("{} unread message(s) were trimmed away", shard.first - next),
-                )));
+                let loss = Loss::Trimmed(Some(shard.first.abs_diff(next)));
+                found.push(Err(self.address.loss(id, loss)));
             }
             let messages =
                 Page::read(db, (&shard, id), next..end, limit, READ_BYTES)?.into_messages()?;
@@ -155,6 +174,12 @@ impl Worker {
         db.run(sql, (shard.id, &self.group, sequence)).map(drop)
     }
 
+    /// Another member's claim stays. In a stream that has been replaced, it is on another message.
+    fn ack(&self, db: &Connection, shard: Shard, sequence: i64) -> Outcome<()> {
+        let sql = "DELETE FROM claims WHERE shard_id = ? AND group_name = ? AND sequence = ? AND member = ?";
+        db.run(sql, (shard.id, &self.group, sequence, &self.member)).map(drop)
+    }
+
     /// Sets when all of this member's claims in the shard run out.
     fn extend(&self, db: &Connection, shard: Shard, expires: i64) -> Outcome<()> {
         let sql =
@@ -166,7 +191,8 @@ impl Worker {
 impl WorkQueue {
     pub(crate) fn new(sqlite: Sqlite, subscription: &Subscription) -> Self {
         let Subscription { group, member, .. } = subscription.clone();
-        let worker = Arc::new(Worker { group, member, lease: subscription.lease_or_default() });
+        let (lease, address) = (subscription.lease_or_default(), sqlite.address.clone());
+        let worker = Arc::new(Worker { group, member, lease, address, gone: Mutex::default() });
         Self { sqlite, worker, turn: AtomicUsize::new(0) }
     }
 }
@@ -195,6 +221,14 @@ impl Queue for WorkQueue {
             shards.iter().zip(&prospects).filter(|(_, p)| **p == Prospect::Work).collect();
         match prospects.iter().max().copied().unwrap_or_default() {
             Prospect::Finished => Ok(None),
+            Prospect::Gone => {
+                let gone = shards.iter().zip(&prospects).filter(|(_, p)| **p == Prospect::Gone);
+                let report = |((shard, _), _): (&Source, _)| {
+                    self.worker.gone.lock().insert(shard.clone());
+                    Err(self.worker.address.loss(shard, Loss::Replaced))
+                };
+                Ok(Some(gone.map(report).collect()))
+            }
             Prospect::Wait => {
                 _ = tokio::time::timeout(LOOK_FOR_EXPIRED, changes.changed()).await;
                 Ok(Some(Vec::new()))
@@ -225,7 +259,7 @@ impl Queue for WorkQueue {
     async fn ack(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
         let worker = self.worker.clone();
         let ack = move |db: &Connection, shard, sequences: &Vec<i64>| {
-            sequences.iter().try_for_each(|&s| worker.forget(db, shard, s))
+            sequences.iter().try_for_each(|&s| worker.ack(db, shard, s))
         };
         self.sqlite.update_each(by_shard(messages), ack).await.map(drop)
     }

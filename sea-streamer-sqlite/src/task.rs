@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use rusqlite::Connection;
 use sea_streamer_types::{
-    Record, Result, Row, ShardId,
+    ErrorKind, Record, Result, Row, ShardId,
     backend::{REMEMBERED_VERSIONS, TaskStore, Writer, WriterSettings, async_trait},
 };
 
@@ -13,6 +13,8 @@ pub(crate) struct SqliteTask {
     writer: SqliteWriter,
     id: i64,
     holder: String,
+    /// The table's version as this holder left it. Another one means that a backup has been restored.
+    version: i64,
 }
 
 impl SqliteTask {
@@ -23,14 +25,12 @@ impl SqliteTask {
         settings: &WriterSettings,
     ) -> Result<Self> {
         let sql = "INSERT INTO tasks (application, name, holder) VALUES (?, ?, ?)
-                   ON CONFLICT DO UPDATE SET holder = excluded.holder RETURNING id";
+                   ON CONFLICT DO UPDATE SET holder = excluded.holder RETURNING id, version";
         let values = [application, task, &settings.producer].map(str::to_owned);
-        let id = sqlite
-            .database
-            .write(move |db| db.value(sql, values.clone()))
-            .await?
-            .unwrap_or_default();
-        Ok(Self { writer: SqliteWriter::new(sqlite), id, holder: settings.producer.clone() })
+        let opened = sqlite.database.write(move |db| db.all(sql, values.clone())).await?;
+        let (id, version) = opened.first().copied().unwrap_or_default();
+        let holder = settings.producer.clone();
+        Ok(Self { writer: SqliteWriter::new(sqlite), id, holder, version })
     }
 }
 
@@ -75,10 +75,16 @@ impl TaskStore for SqliteTask {
     ) -> Result<Option<u64>> {
         let (id, holder, address) =
             (self.id, self.holder.clone(), self.writer.sqlite.address.clone());
+        let expected = self.version;
         let commit = move |db: &Connection| {
             let version =
                 db.value("SELECT version FROM tasks WHERE id = ? AND holder = ?", (id, &holder))?;
             let mut version: i64 = version.ok_or_else(|| address.fenced())?;
+            if version != expected {
+                let message =
+                    "the file has lost this task's latest commits, as when a backup is restored";
+                return Err(address.error(ErrorKind::OutcomeUnknown, message).into());
+            }
             if let Some(gone) = log::append(db, &records)?.into_iter().find_map(Result::err) {
                 return Err(gone.with_retryable(true).into());
             }
@@ -95,8 +101,9 @@ impl TaskStore for SqliteTask {
                 )?;
             }
             db.run("UPDATE tasks SET version = ? WHERE id = ?", (version, id))?;
-            Ok(Some(version.unsigned_abs()).filter(|_| !changes.is_empty()))
+            Ok(version)
         };
-        self.writer.sqlite.database.write(commit).await
+        self.version = self.writer.sqlite.database.write(commit).await?;
+        Ok((self.version > expected).then_some(self.version.unsigned_abs()))
     }
 }

@@ -76,8 +76,13 @@ impl Failure {
             Some(ErrorCode::DatabaseCorrupt) => (ErrorKind::InvalidData, "the database is damaged"),
             _ => (ErrorKind::Backend, "SQLite failed"),
         };
+        // Nothing was committed, and an operator can make room.
+        let may_pass = kind == ErrorKind::Unavailable
+            || matches!(self.code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure));
         match self {
-            Self::Sqlite(cause) => Error::new(kind, message).with_source(cause.to_string()),
+            Self::Sqlite(cause) => {
+                Error::new(kind, message).with_retryable(may_pass).with_source(cause.to_string())
+            }
             Self::Ours(error) => error,
         }
     }
