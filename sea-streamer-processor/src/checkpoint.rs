@@ -1,10 +1,9 @@
 //! Where an exactly-once processor stands in one input shard. It is a row in that shard's task, on
-//! the output's server: the format version, the stream's identity, the next sequence and the
-//! ordinal or nothing, on a line each.
+//! the output's server: the format version, the stream's identity and the cursor, on a line each.
 
 use sea_streamer_types::{
-    Error, ErrorKind, Position, Result, ShardId,
-    backend::{Backend, Cursor},
+    Error, ErrorKind, Loss, Result, ShardId,
+    backend::{Address, Backend, Cursor},
 };
 
 pub(crate) const KEY: &str = "checkpoint";
@@ -18,20 +17,18 @@ pub(crate) fn task_name(shard: &ShardId) -> String {
 }
 
 pub(crate) fn encode(identity: &str, cursor: Cursor) -> String {
-    let ordinal = cursor.ordinal.map(|ordinal| ordinal.to_string());
-    format!("1\n{identity}\n{}\n{}", cursor.next, ordinal.unwrap_or_default())
+    format!("2\n{identity}\n{cursor}")
 }
 
 /// The identity and the cursor.
 pub(crate) fn decode(row: &[u8]) -> Result<(&str, Cursor)> {
-    let parse = || {
-        let ["1", identity, next, ordinal] =
-            str::from_utf8(row).ok()?.split('\n').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let ordinal = if ordinal.is_empty() { None } else { Some(ordinal.parse().ok()?) };
-        Some((identity, Cursor::new(next.parse().ok()?, ordinal)))
+    let parse = || match str::from_utf8(row).ok()?.split('\n').collect::<Vec<_>>()[..] {
+        ["1", identity, next, ordinal] => {
+            let ordinal = if ordinal.is_empty() { None } else { Some(ordinal.parse().ok()?) };
+            Some((identity, Cursor::new(next.parse().ok()?, ordinal)))
+        }
+        ["2", identity, cursor] => Some((identity, cursor.parse().ok()?)),
+        _ => None,
     };
     parse().ok_or_else(|| {
         Error::new(
@@ -41,32 +38,74 @@ pub(crate) fn decode(row: &[u8]) -> Result<(&str, Cursor)> {
     })
 }
 
-/// The checkpoint's cursor, if it belongs to this very stream.
+/// The identity of the stream that `shard` is in. One that a checkpoint refers to may be gone.
+pub(crate) async fn identity_of(
+    input: &dyn Backend,
+    shard: &ShardId,
+    has_checkpoint: bool,
+) -> Result<String> {
+    input.stream_identity(shard.stream()).await.map_err(|error| {
+        if error.kind() == ErrorKind::NotFound && has_checkpoint {
+            refusal(input.address(), shard, Loss::Replaced)
+        } else {
+            error
+        }
+    })
+}
+
+/// A checkpoint that can be gone on from.
+pub(crate) struct Verified {
+    /// As it was stored.
+    pub(crate) stored: Cursor,
+    /// Where to go on, with all the evidence that the input has for it.
+    pub(crate) next: Cursor,
+    /// What the input has lost, if that repeats nothing.
+    pub(crate) loss: Option<Loss>,
+}
+
+/// Refuses a checkpoint that was not taken in this very stream, as it is now.
 pub(crate) async fn verify(
     row: &[u8],
     input: &dyn Backend,
     identity: &str,
     shard: &ShardId,
-) -> Result<Cursor> {
-    let (recorded, cursor) = decode(row)?;
-    let edge = async |position| {
-        Ok::<_, Error>(
-            input.locate(std::slice::from_ref(shard), position).await?.pop().unwrap_or(cursor),
-        )
-    };
-    let (first, end) = (edge(Position::Earliest).await?, edge(Position::Latest).await?);
-    // An identity can outlive a key that another client deletes, but the counts then cannot add up.
-    let has_too_short_a_past = first.next >= cursor.next
-        && first.ordinal.is_some_and(|removed| removed < cursor.ordinal.unwrap_or(1));
-    if recorded == identity && cursor.next <= end.next && !has_too_short_a_past {
-        return Ok(cursor);
+) -> Result<Verified> {
+    let (recorded, stored) = decode(row)?;
+    if recorded != identity {
+        return Err(refusal(input.address(), shard, Loss::Replaced));
     }
+    match input.check_cursors(&[(shard.clone(), stored)]).await?.pop().unwrap_or((stored, None)) {
+        (_, Some(loss)) if loss.rewinds() => Err(refusal(input.address(), shard, loss)),
+        (next, loss) => Ok(Verified { stored, next, loss }),
+    }
+}
+
+/// Going on could only skip messages or repeat their output, and which is worse is for a person to say.
+pub(crate) fn refusal(input: &Address, shard: &ShardId, loss: Loss) -> Error {
+    let cause = match loss {
+        Loss::Replaced => {
+            "the stream has been deleted or recreated, or is on another server".into()
+        }
+        loss => loss.to_string(),
+    };
     let message = format!(
-        "the checkpoint for shard {} belongs to another input: the stream has been recreated, or is \
-         on another server; {RESET_ADVICE}, or use another group",
+        "the checkpoint for shard {} belongs to another input: {cause}; {RESET_ADVICE}, or use another group",
         shard.index()
     );
-    Err(input.address().error(ErrorKind::InvalidData, message).with_stream(shard.stream()))
+    input.error(ErrorKind::InvalidData, message).with_stream(shard.stream())
+}
+
+/// For a group whose position follows a checkpoint that `server` does not have. `if_moved` says what to
+/// do if it is on another.
+pub(crate) fn missing(server: &Address, group: &str, shard: &ShardId, if_moved: &str) -> Error {
+    let message = format!(
+        "group {group:?} has processed shard {}, but its checkpoint is not on this server. If the server \
+         was flushed or restored from a backup, what was written with the checkpoint is lost too: \
+         {RESET_ADVICE}, to the earliest position to write it again or to a later one to do without. \
+         If the checkpoint is on another server, {if_moved}",
+        shard.index()
+    );
+    server.error(ErrorKind::DataLoss, message).with_stream(shard.stream())
 }
 
 #[cfg(test)]
@@ -85,7 +124,14 @@ mod tests {
             let cursor = Cursor::new(minor.map_or(major.into(), |minor| Sequence::pair(major, minor)), ordinal);
             let row = encode(&identity, cursor);
             prop_assert_eq!(decode(row.as_bytes()).unwrap(), (identity.as_str(), cursor));
-            prop_assert!(decode(row.replacen('1', "2", 1).as_bytes()).is_err());
+            prop_assert!(decode(row.replacen('2', "3", 1).as_bytes()).is_err());
         }
+    }
+
+    #[test]
+    fn the_first_version_is_read() {
+        let redis = Cursor::new(Sequence::pair(17, 3), Some(40));
+        assert_eq!(decode(b"1\n1 77\n17-3\n40").unwrap(), ("1 77", redis));
+        assert_eq!(decode(b"1\nid\n5\n").unwrap(), ("id", Cursor::new(5.into(), None)));
     }
 }

@@ -141,7 +141,7 @@ impl Plan {
                     other.server()
                 )
             } else if !share_a_connection(other, first) {
-                "writes all outputs over one connection; give their URLs the same options".into()
+                "writes all outputs over one connection; give their URLs the same credentials and options".into()
             } else {
                 return None;
             })
@@ -174,7 +174,8 @@ pub(crate) fn share_a_connection(one: &SeaStreamer, other: &SeaStreamer) -> bool
     let settings = |streamer: &SeaStreamer| {
         let url = streamer.backend().address().url().clone();
         let own = url.options().filter(|(name, _)| !PER_STREAM_OPTIONS.contains(name));
-        own.map(|(name, value)| format!("{name}={value}")).collect::<BTreeSet<_>>()
+        let own: BTreeSet<_> = own.map(|(name, value)| format!("{name}={value}")).collect();
+        (own, url.user().map(str::to_owned), url.password().map(str::to_owned))
     };
     one.server() == other.server() && settings(one) == settings(other)
 }

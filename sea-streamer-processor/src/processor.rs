@@ -150,8 +150,9 @@ impl Processor {
     /// - At start-up: a bad URL, a server that refuses, or a guarantee that cannot be kept.
     /// - [`Handler`](sea_streamer_types::ErrorKind::Handler) under [`OnFailure::Stop`].
     /// - An input or output has failed for good, or the drain took too long.
-    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if retention took unread
-    ///   messages on the way. That is logged when it is found, and processing goes on.
+    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if unread messages were
+    ///   lost on the way. That is logged when it is found, and processing goes on.
+    /// - Under exactly-once, a checkpoint is missing, or its input has been replaced or rolled back.
     ///
     /// # Cancel safety
     /// Dropping the future is like a crash: the guarantee holds.
@@ -200,7 +201,8 @@ impl Processor {
     }
 
     /// Makes the application process its inputs again from `position`: forgets its checkpoints and
-    /// moves its groups. Output that it has written stays. Stop all its instances first.
+    /// moves its groups, in the shards that an input's `assign=` names or else in all. Output that it
+    /// has written stays. Stop all its instances first.
     ///
     /// # Errors
     /// An input has no group, or [`GroupInUse`](sea_streamer_types::ErrorKind::GroupInUse).

@@ -4,6 +4,7 @@ use futures::{StreamExt, TryStreamExt};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Capability, Mode, Position, Result, Streamer, TaskOptions, backend::Subscription,
+    internal::only_assigned,
 };
 
 use crate::{Processor, checkpoint, plan::Plan, sink::existing_shards, wrong};
@@ -50,13 +51,22 @@ pub(crate) async fn reset(
         {
             return Err(backend.address().no_such_stream(missing));
         }
+        let shards = only_assigned(shards, subscription.assign.as_deref())?;
+        #[cfg(feature = "topology")]
+        if let (Some(_), Some((server, options))) = (&subscription.assign, &home)
+            && crate::topology::has_state(server, group, options).await?
+        {
+            return Err(wrong(format!(
+                "group {group:?} is a topology's, whose state is reset as a whole; remove assign="
+            )));
+        }
         let cursors = backend.locate(&shards, position).await?;
         // Storing the present positions again changes nothing, but fails if any member is alive.
         let stored = backend.positions(group, &shards).await?;
         let has_checkpoints = stored.iter().flatten().any(|position| position.is_mirror);
         if has_checkpoints && home.is_none() {
             return Err(wrong(format!(
-                "group {group:?} is exactly-once; name the output that has its checkpoints"
+                "group {group:?} follows checkpoints; name the output, or the server with the state, that has them"
             )));
         }
         let present = shards
@@ -86,8 +96,8 @@ pub(crate) async fn reset(
             }
             if has_checkpoints && !cleared.contains(group) {
                 tracing::warn!(
-                    "group {group:?} has no checkpoint on {}; if it has ever written, that is not \
-                     its output, and it must be reset again with the right one",
+                    "group {group:?} has no checkpoint on {}; unless that server has lost them, it \
+                     is not the output, and the group must be reset again with the right one",
                     server.server()
                 );
             }

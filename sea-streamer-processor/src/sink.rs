@@ -1,10 +1,10 @@
 //! Makes output durable, in the way that each guarantee needs.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Health, Message, Producer, ProducerOptions, Result, ShardId, Status, Streamer, Task,
+    Error, Health, Position, Producer, ProducerOptions, Result, ShardId, Status, Streamer, Task,
     TaskOptions,
     backend::{Backend, Cursor},
     internal::Beacon,
@@ -33,8 +33,8 @@ pub(crate) struct Transactions {
 struct Input {
     backend: Arc<dyn Backend>,
     group: String,
-    /// Shards whose group position was last stored by something other than such a processor.
-    moved_by_others: HashSet<ShardId>,
+    /// The group's positions when the processor started.
+    stored: HashMap<ShardId, Cursor>,
 }
 
 /// The right to write one input shard's output.
@@ -62,13 +62,8 @@ impl Sink {
             let (backend, group) = (streamer.backend(), subscription.group.clone());
             let shards = existing_shards(&*backend).await?;
             let positions = shards.iter().zip(backend.positions(&group, &shards).await?);
-            let moved = positions
-                .filter(|(_, position)| position.is_some_and(|position| !position.is_mirror));
-            inputs.push(Input {
-                moved_by_others: moved.map(|(shard, _)| shard.clone()).collect(),
-                backend,
-                group,
-            });
+            let stored = positions.filter_map(|(shard, at)| Some((shard.clone(), at?))).collect();
+            inputs.push(Input { stored, backend, group });
         }
         let (server, options, outputs) =
             (server.clone(), plan.task_options()?.health(health), plan.outputs.clone());
@@ -81,13 +76,13 @@ impl Sink {
         }))
     }
 
-    /// Puts the output of messages up to `last` behind all earlier output, and returns the producers
-    /// that have yet to confirm it. With transactions, `holding` is that of their shard.
+    /// Puts the output of the messages before `position` behind all earlier output, and returns the
+    /// producers that have yet to confirm it. With transactions, `holding` is that of their shard.
     pub(crate) async fn write(
         &self,
         holding: Option<&mut Holding>,
         records: Emitted,
-        last: &Message,
+        position: Cursor,
     ) -> Result<Vec<Producer>> {
         match (self, holding) {
             (Self::Transactions(sink), Some(Holding { task, identity })) => {
@@ -95,8 +90,7 @@ impl Sink {
                 for (output, record) in records {
                     transaction.send(&sink.outputs[output].stream, record)?;
                 }
-                transaction
-                    .put(checkpoint::KEY, checkpoint::encode(identity, Cursor::after(last)))?;
+                transaction.put(checkpoint::KEY, checkpoint::encode(identity, position))?;
                 transaction.commit().await.map(|_| Vec::new())
             }
             (Self::Transactions(sink), None) => Err(sink.server.backend().address().fenced()),
@@ -133,26 +127,46 @@ impl Transactions {
         input: usize,
         shard: &ShardId,
     ) -> Result<(Holding, Option<Cursor>)> {
-        let Input { backend, group, moved_by_others } = &self.inputs[input];
+        let Input { backend, group, stored } = &self.inputs[input];
         let beacon = Beacon::helper(&self.health);
         beacon.set(Status::Starting);
-        let identity = backend.stream_identity(shard.stream()).await?;
         let mut task = self
             .server
             .open_task(group, &checkpoint::task_name(shard), self.options.clone())
             .await?;
-        let cursor = match task.table().await?.get(checkpoint::KEY.as_bytes()) {
-            Some(row) => Some(checkpoint::verify(row, &**backend, &identity, shard).await?),
+        let row = task.table().await?.remove(checkpoint::KEY.as_bytes());
+        let identity = checkpoint::identity_of(&**backend, shard, row.is_some()).await?;
+        let cursor = match row {
+            // The consumer checks it too, and reports a loss that can be gone on from.
+            Some(row) => Some(checkpoint::verify(&row, &**backend, &identity, shard).await?.stored),
             None => None,
         };
-        if cursor.is_some() && moved_by_others.contains(shard) {
-            tracing::warn!(
+        match (cursor, stored.get(shard)) {
+            (Some(_), Some(stored)) if !stored.is_mirror => tracing::warn!(
                 "group {group:?} was moved in {shard} by another program, which has no effect: the \
                  checkpoint decides. To move it, {}",
                 checkpoint::RESET_ADVICE
-            );
+            ),
+            (None, Some(stored)) if stored.is_mirror && !stored.has_checkpoint => {
+                let first = backend.locate(std::slice::from_ref(shard), Position::Earliest).await?;
+                if first.iter().any(|first| first.next < stored.next) {
+                    tracing::warn!(
+                        "group {group:?} has no checkpoint in {shard}, and starts at its position, {}. \
+                         If it has processed that shard before, the output's server has lost data; {}",
+                        stored.next,
+                        checkpoint::RESET_ADVICE
+                    );
+                }
+            }
+            _ => {}
         }
         Ok((Holding { task, identity }, cursor))
+    }
+
+    /// The error for a shard that is known to have had a checkpoint, and has none.
+    pub(crate) fn missing_checkpoint(&self, input: usize, shard: &ShardId) -> Error {
+        let (server, group) = (self.server.backend(), &self.inputs[input].group);
+        checkpoint::missing(server.address(), group, shard, "name that as the output")
     }
 }
 

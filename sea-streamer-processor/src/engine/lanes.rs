@@ -24,6 +24,10 @@ use crate::{
 const MOST_UNCONFIRMED_WRITES: usize = 32;
 const PACE_PER_LANE: Duration = Duration::from_millis(2);
 const LONGEST_PACE: Duration = Duration::from_millis(200);
+/// How often checkpoints catch up with positions that have moved without a message.
+const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
+/// Stdin can name any number of shards, so above this, those with nothing under way are forgotten.
+const MOST_IDLE_LANES: usize = 256;
 
 struct Lane {
     input: usize,
@@ -36,6 +40,10 @@ struct Lane {
     is_revoking: bool,
     /// When its last write began.
     wrote: Option<Instant>,
+    /// Under exactly-once, the checkpoint that was last read or is being written.
+    checkpoint: Option<Cursor>,
+    /// Whether the input assigned it, and so will revoke it. Stdin and work queues do neither.
+    is_assigned: bool,
 }
 
 /// What a background task has done for a lane.
@@ -63,6 +71,7 @@ pub(super) struct Lanes {
     last_id: LaneId,
     writes: usize,
     tasks: JoinSet<Report>,
+    caught_up: Instant,
 }
 
 impl Lanes {
@@ -74,6 +83,7 @@ impl Lanes {
             last_id: 0,
             writes: 0,
             tasks: JoinSet::new(),
+            caught_up: Instant::now(),
         }
     }
 
@@ -110,7 +120,7 @@ impl Lanes {
         self.by_shard.get(&(input, shard.clone())).copied()
     }
 
-    fn add(&mut self, input: usize, shard: ShardId) -> LaneId {
+    fn add(&mut self, input: usize, shard: ShardId, is_assigned: bool) -> LaneId {
         self.last_id += 1;
         self.by_shard.insert((input, shard.clone()), self.last_id);
         self.lanes.insert(
@@ -123,6 +133,8 @@ impl Lanes {
                 unconfirmed: 0,
                 is_revoking: false,
                 wrote: None,
+                checkpoint: None,
+                is_assigned,
             },
         );
         self.last_id
@@ -150,17 +162,19 @@ impl Lanes {
 
 impl Engine {
     pub(super) fn receive(&mut self, input: usize, messages: Vec<Message>) {
+        if self.lanes.lanes.len() > MOST_IDLE_LANES {
+            self.forget_idle_lanes();
+        }
         let mut current: Option<(ShardId, LaneId)> = None;
         for message in messages {
             let shard = message.shard_id();
             let lane = match &current {
                 Some((known, lane)) if known == shard => *lane,
                 _ => {
-                    // Stdin and work queues announce no shards.
                     let lane = self
                         .lanes
                         .find(input, shard)
-                        .unwrap_or_else(|| self.lanes.add(input, shard.clone()));
+                        .unwrap_or_else(|| self.lanes.add(input, shard.clone(), false));
                     current.insert((shard.clone(), lane)).1
                 }
             };
@@ -168,9 +182,21 @@ impl Engine {
         }
     }
 
+    fn forget_idle_lanes(&mut self) {
+        let Self { lanes: Lanes { lanes, by_shard, .. }, window, .. } = self;
+        lanes.retain(|&id, lane| {
+            let is_idle = !lane.is_assigned && lane.unconfirmed == 0 && window.is_drained(id);
+            if is_idle {
+                by_shard.remove(&(lane.input, lane.shard.clone()));
+                window.remove(id);
+            }
+            !is_idle
+        });
+    }
+
     pub(super) fn assign(&mut self, input: usize, shard: ShardId) {
         self.revoke(input, &shard);
-        let id = self.lanes.add(input, shard.clone());
+        let id = self.lanes.add(input, shard.clone(), true);
         if self.lanes.are_transactional() {
             self.hold_back(input, &shard);
             self.lanes.open(id, input, shard);
@@ -214,6 +240,13 @@ impl Engine {
     /// Returns when one that is being held back is due.
     pub(super) fn write_what_is_done(&mut self) -> Option<Instant> {
         let (now, pace, mut earliest) = (Instant::now(), self.pace(), None);
+        let catches_up = self.inputs.have_ended() || now >= self.lanes.caught_up + CATCH_UP_EVERY;
+        if catches_up {
+            self.lanes.caught_up = now;
+        }
+        if self.lanes.are_transactional() {
+            earliest = Some(self.lanes.caught_up + CATCH_UP_EVERY);
+        }
         let is_free = |lane: &Lane| !lane.is_writing && lane.unconfirmed < MOST_UNCONFIRMED_WRITES;
         for (&id, lane) in self.lanes.lanes.iter_mut().filter(|(_, lane)| is_free(lane)) {
             if let Some(due) = lane.wrote.map(|at| at + pace).filter(|due| *due > now)
@@ -223,13 +256,26 @@ impl Engine {
                 continue;
             }
             let consumer = &self.inputs[lane.input].consumer;
-            let Some(Write { records, tickets, last, summary, load }) = self.window.take_done(id)
-            else {
-                if lane.is_revoking && lane.unconfirmed == 0 && self.window.is_drained(id) {
+            let is_idle = lane.unconfirmed == 0 && self.window.is_drained(id);
+            let Write { records, tickets, last, summary, load } =
+                self.window.take_done(id).unwrap_or_default();
+            let position = match last {
+                Some(last) => Some(Cursor::after(&last)),
+                // A checkpoint that stayed before a gap would take the gap's trimming for a loss.
+                None if is_idle && lane.holding.is_some() && (catches_up || lane.is_revoking) => {
+                    consumer
+                        .position(&lane.shard)
+                        .filter(|position| lane.checkpoint != Some(*position))
+                }
+                None => None,
+            };
+            let Some(position) = position else {
+                if lane.is_revoking && is_idle {
                     consumer.hand_over(&lane.shard);
                 }
                 continue;
             };
+            lane.checkpoint = Some(position);
             (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
             lane.wrote = Some(now);
             self.lanes.writes += 1;
@@ -237,11 +283,7 @@ impl Engine {
                 (self.lanes.sink.clone(), consumer.acker(), lane.holding.take());
             self.lanes.tasks.spawn(
                 async move {
-                    let sent = match &last {
-                        Some(last) => sink.write(holding.as_mut(), records, last).await,
-                        None => Ok(Vec::new()),
-                    };
-                    let producers = match sent {
+                    let producers = match sink.write(holding.as_mut(), records, position).await {
                         Ok(producers) => producers,
                         Err(error) => {
                             return Report::Written { lane: id, load, result: Err(error) };
@@ -294,8 +336,15 @@ impl Engine {
             }
             Report::Opened(id, Ok((holding, checkpoint))) => {
                 let Some(lane) = self.lanes.lanes.get_mut(&id) else { return };
-                lane.holding = Some(holding);
                 let (input, consumer) = (lane.input, &self.inputs[lane.input].consumer);
+                if let Sink::Transactions(sink) = &*self.lanes.sink
+                    && checkpoint.is_none()
+                    && consumer.position(&lane.shard).is_some_and(|at| at.has_checkpoint)
+                {
+                    let error = sink.missing_checkpoint(input, &lane.shard);
+                    return self.fail(error);
+                }
+                (lane.holding, lane.checkpoint) = (Some(holding), checkpoint);
                 consumer.resume_at(&lane.shard, checkpoint);
                 consumer.resume_shard(&lane.shard);
                 self.expect_more(input);
@@ -315,6 +364,21 @@ impl Engine {
                 self.deadline = Some(Instant::now());
             }
         }
+    }
+
+    /// Logs a loss, and keeps it for the end of the run. If the input starts again from its beginning,
+    /// the shard's checkpoint is checked first, so that no output is repeated.
+    pub(super) fn take_loss(&mut self, input: usize, error: Error) {
+        tracing::error!("{error}");
+        if let Some((shard, loss)) = error.loss()
+            && loss.rewinds()
+            && self.lanes.are_transactional()
+            && let Some(id) = self.lanes.find(input, shard)
+        {
+            let doubt = Error::new(ErrorKind::DataLoss, loss.to_string());
+            self.recover(id, doubt.with_retryable(true));
+        }
+        self.loss.get_or_insert(error.context("messages were lost on the way"));
     }
 
     /// Drops the lane's work. Under exactly-once the shard then starts again from its checkpoint.
@@ -339,7 +403,7 @@ impl Engine {
         RETRIES.count_error("committing", &error);
         self.beacon.trouble(Some(&error));
         self.hold_back(input, &shard);
-        let id = self.lanes.add(input, shard.clone());
+        let id = self.lanes.add(input, shard.clone(), true);
         if is_revoking {
             return self.begin_revoking(input, &shard);
         }

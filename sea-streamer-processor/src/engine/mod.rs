@@ -174,13 +174,14 @@ impl Engine {
             let (room, appetite) = (self.window.room(), self.appetite());
             let wake_at = [batch_due, write_due, self.deadline].into_iter().flatten().min();
             tokio::select! {
-                Some(worked) = running.next() => { self.finish_job(worked); }
-                Some(report) = self.lanes.next_report() => self.take_report(report),
-                (input, event) = self.inputs.next_event(room, appetite) => self.take_event(input, event),
+                biased;
                 () = stop.requested() => match std::mem::replace(&mut was_asked_to_stop, true) {
                     false => self.drain(),
                     true => self.deadline = Some(Instant::now()),
                 },
+                Some(report) = self.lanes.next_report() => self.take_report(report),
+                (input, event) = self.inputs.next_event(room, appetite) => self.take_event(input, event),
+                Some(worked) = running.next() => { self.finish_job(worked); }
                 () = sleep_until(wake_at.unwrap_or(slice_end)), if wake_at.is_some() => {}
                 () = tokio::task::yield_now(), if is_cut_short => {}
             }
@@ -229,10 +230,7 @@ impl Engine {
             Ok(Some(Event::Revoked(shard))) => self.revoke(input, &shard),
             Ok(Some(_)) => {}
             Ok(None) => self.inputs[input].has_ended = true,
-            Err(error) if error.kind() == ErrorKind::DataLoss => {
-                tracing::error!("{error}");
-                self.loss.get_or_insert(error.context("messages were lost on the way"));
-            }
+            Err(error) if error.kind() == ErrorKind::DataLoss => self.take_loss(input, error),
             Err(error) => {
                 self.inputs[input].has_ended = true;
                 self.failure.get_or_insert(error);

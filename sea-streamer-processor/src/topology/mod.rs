@@ -23,7 +23,7 @@ pub use operators::{
 use parking_lot::Mutex;
 pub use query::StateReader;
 pub use run::Application;
-pub(crate) use run::reset;
+pub(crate) use run::{has_state, reset};
 
 /// Sources, the operators on them, and outputs. Nothing is connected or read until it is run as an
 /// [`Application`] or a [`TestDriver`], and mistakes are reported then.

@@ -70,7 +70,8 @@ impl Application {
         Self { guarantee, ..self }
     }
 
-    /// `state=`: the server that keeps the state. Default: that of the first output that has transactions.
+    /// `state=`: the server that keeps the state. Default: that of the output which has it already,
+    /// or else of the first that has transactions.
     pub fn state(self, url: impl Into<String>) -> Self {
         Self { state: Some(url.into()), ..self }
     }
@@ -139,7 +140,8 @@ impl Application {
     /// - At start-up: a mistake in the topology, a bad URL, a server that refuses, a guarantee that cannot
     ///   be kept, or stored state that this topology would misread.
     /// - A message does not decode, a step fails, a function panics, or a server fails for good.
-    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if retention took unread messages.
+    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if unread messages were lost.
+    /// - The state is missing from its server, or a source has been replaced or rolled back.
     ///
     /// # Cancel safety
     /// Dropping the future is like a crash: the guarantee holds.

@@ -8,7 +8,7 @@ use sea_streamer_types::{
     TaskOptions, Until, backend::Subscription,
 };
 
-use super::Application;
+use super::{Application, manifest::has_state};
 use crate::{
     Guarantee, OnFailure,
     plan::{share_a_connection, task_options},
@@ -225,16 +225,53 @@ impl Connections {
                 return Ok(());
             }
         };
-        let mut streams = Vec::new();
-        for (_, output, is_at_home) in
-            self.outputs.iter_mut().filter(|(_, output, _)| share_a_connection(output, &streamer))
-        {
-            streams
-                .push((output.url_stream()?, output.backend().address().url().option("shards")?));
-            *is_at_home = true;
+        let mut home = self.home_on(&name, &streamer)?;
+        if application.state.is_none() && application.guarantee != Guarantee::ExactlyOnce {
+            home = self.earlier_home(&home).await?.unwrap_or(home);
         }
-        self.home = Some(Home { name, streamer, streams });
+        for (_, output, is_at_home) in &mut self.outputs {
+            *is_at_home = share_a_connection(output, &home.streamer);
+        }
+        self.home = Some(home);
         Ok(())
+    }
+
+    fn home_on(&self, name: &str, streamer: &SeaStreamer) -> Result<Home> {
+        let mut streams = Vec::new();
+        for (_, output, _) in &self.outputs {
+            if share_a_connection(output, streamer) {
+                let shards = output.backend().address().url().option("shards")?;
+                streams.push((output.url_stream()?, shards));
+            }
+        }
+        Ok(Home { name: name.to_owned(), streamer: streamer.clone(), streams })
+    }
+
+    /// The state stays where it is when a new version puts an output on another server first.
+    async fn earlier_home(&self, first: &Home) -> Result<Option<Home>> {
+        let mut servers = HashSet::from([first.streamer.server()]);
+        let mut others = Vec::new();
+        for (_, output, _) in &self.outputs {
+            if output.capabilities().has(Capability::Transactions)
+                && servers.insert(output.server())
+            {
+                others.push(self.home_on(&first.name, output)?);
+            }
+        }
+        if others.is_empty()
+            || has_state(&first.streamer, &first.name, &first.task_options()).await?
+        {
+            return Ok(None);
+        }
+        for other in others {
+            match has_state(&other.streamer, &other.name, &other.task_options()).await {
+                Ok(true) => return Ok(Some(other)),
+                Err(error) if error.is_retryable() => return Err(error),
+                // A server that will not open a task for these outputs cannot have kept their state.
+                _ => {}
+            }
+        }
+        Ok(None)
     }
 
     fn obstacle_to_exactly_once(&self) -> Option<String> {
@@ -251,7 +288,7 @@ impl Connections {
         };
         let (_, stray, _) = self.outputs.iter().find(|(.., is_at_home)| !is_at_home)?;
         Some(format!(
-            "needs all outputs on the state's server, {}, with the same options, and one on {} is not",
+            "needs all outputs on the state's server, {}, with the same credentials and options, and one on {} is not",
             home.streamer.server(),
             stray.server()
         ))

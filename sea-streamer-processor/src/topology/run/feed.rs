@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Error, Message, ShardId,
+    Error, Loss, Message, ShardId,
     backend::{Cursor, Fetched, Want},
     telemetry::Level,
 };
@@ -19,6 +19,7 @@ const READ_AHEAD: usize = 6 << 20;
 pub(super) enum Item {
     Messages(Vec<Message>),
     Jump(Cursor),
+    Loss(Loss, Error),
     Error(Error),
 }
 
@@ -99,17 +100,27 @@ impl Queue {
                 messages.truncate(messages.partition_point(|message| {
                     until.is_none_or(|until| message.sequence() < until.next)
                 }));
-                self.fetched =
-                    messages.iter().fold(self.fetched, |at, message| at.past(message.sequence()));
+                self.fetched = self.fetched.past_all(&messages);
                 let overshot = until.filter(|_| messages.len() < read);
                 self.push(Item::Messages(messages));
-                overshot.into_iter().for_each(|until| self.jump(until));
+                if let Some(until) = overshot {
+                    self.jump(self.fetched.skip_to(until));
+                }
             }
-            Fetched::Skipped(_, to) if to.next >= self.fetched.next && to != self.fetched => {
-                self.jump(until.filter(|until| until.next < to.next).unwrap_or(to));
+            Fetched::Skipped(_, to) if to.next >= self.fetched.next => {
+                let to =
+                    self.fetched.skip_to(until.filter(|until| until.next < to.next).unwrap_or(to));
+                if !to.is_identical(self.fetched) {
+                    self.jump(to);
+                }
             }
             Fetched::Lost(_, to, error) => {
-                self.push(Item::Error(error));
+                let loss = match error.loss() {
+                    Some((_, loss)) => loss,
+                    None if to.next < self.fetched.next => Loss::RolledBack,
+                    None => Loss::Trimmed(None),
+                };
+                self.push(Item::Loss(loss, error));
                 self.jump(to);
             }
             _ => {}
@@ -158,7 +169,17 @@ impl State {
             };
             let until = ids.get(index).and_then(|id| self.until(&self.queues.get(id)?.shard));
             if let Some(queue) = ids.get(index).and_then(|id| self.queues.get_mut(id)) {
+                let ends_are_gone = matches!(&progress, Fetched::Lost(_, _, error)
+                    if error.loss().is_some_and(|(_, loss)| !matches!(loss, Loss::Trimmed(_))));
                 queue.accept(progress, until);
+                // A finite run stops here, with the loss as its result, and the next one does the rest.
+                if ends_are_gone {
+                    queue.end = None;
+                    let untils = self.untils.as_deref_mut().unwrap_or_default();
+                    if let Some(until) = untils.get_mut(queue.shard.index() as usize) {
+                        *until = queue.fetched;
+                    }
+                }
             }
         }
     }

@@ -1,10 +1,9 @@
 //! One shard that a task reads: its next record, its event time, and whether it must be waited for.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
-use sea_streamer_types::{
-    Error, ErrorKind, Message, Result, Sequence, ShardId, Streamer, backend::Cursor,
-};
+use sea_streamer_types::{Error, Message, Result, ShardId, Streamer, backend::Cursor};
+use tokio::time::Instant;
 
 use super::{
     Run,
@@ -47,7 +46,7 @@ struct Head {
     /// Its shard's event time, or its sender's, which is the order that inputs are merged in.
     time: i64,
     /// Absent if it is in the stash.
-    sequence: Option<Sequence>,
+    message: Option<Message>,
     decoded: Decoded,
 }
 
@@ -55,9 +54,12 @@ pub(super) struct Input {
     tap: Tap,
     origin: Arc<Origin>,
     pub(super) shard: ShardId,
+    /// Empty unless its position is kept in a checkpoint.
     identity: String,
-    /// After the last message that has had its effect.
+    /// After the last message that has had its effect, once it is [settled](Self::settle).
     pub(super) cursor: Cursor,
+    /// That message, until then. Only the last one before a commit is worth a fingerprint.
+    last: Option<Message>,
     unread: std::vec::IntoIter<Message>,
     head: Option<Head>,
     flow: Flow,
@@ -67,6 +69,8 @@ pub(super) struct Input {
     stash: Option<Stash>,
     /// No record has followed some instance's mark of where a finite run ends.
     has_passed_an_end: bool,
+    /// The shard no longer holds what was read, so nothing more may be committed.
+    pub(super) is_rewound: bool,
     opened: Instant,
     heard: Instant,
 }
@@ -92,6 +96,7 @@ impl Input {
             shard,
             identity,
             cursor,
+            last: None,
             unread,
             head: None,
             flow: Flow::Behind,
@@ -99,15 +104,32 @@ impl Input {
             senders,
             stash: None,
             has_passed_an_end: false,
+            is_rewound: false,
             opened: now,
             heard: now,
         }
     }
 
-    /// Puts a repartitioning's records into their senders' order.
-    pub(super) fn restore_order(&mut self, cx: &Context) -> Result<()> {
-        self.stash = (self.senders.len() > 1).then(|| Stash::open(cx, &self.shard)).transpose()?;
+    /// Puts a repartitioning's records into their senders' order, if the stage minds that or an earlier
+    /// version of it has left some waiting.
+    pub(super) fn restore_order(&mut self, cx: &Context, minds_order: bool) -> Result<()> {
+        let stash = (self.senders.len() > 1).then(|| Stash::open(cx, &self.shard)).transpose()?;
+        self.stash = stash.filter(|stash| minds_order || stash.earliest().is_some());
         Ok(())
+    }
+
+    #[inline]
+    fn pass(&mut self, message: Message) {
+        if let Some(earlier) = self.last.replace(message) {
+            self.cursor = self.cursor.past(earlier.sequence());
+        }
+    }
+
+    /// Brings the cursor up to date.
+    pub(super) fn settle(&mut self) {
+        if let Some(last) = self.last.take() {
+            self.cursor = self.cursor.past_message(&last);
+        }
     }
 
     pub(super) fn place(&self) -> Place {
@@ -195,12 +217,12 @@ impl Input {
                 && let Some(message) = stash.peek(cx, &self.shard)?
             {
                 self.head =
-                    Some(Head { time, sequence: None, decoded: self.decode(run, &message)? });
+                    Some(Head { time, message: None, decoded: self.decode(run, &message)? });
             } else if let Some(message) = self.unread.next() {
                 if self.senders.is_empty() {
-                    self.take_message(run, cx, &message)?
+                    self.take_message(run, cx, message)?
                 } else {
-                    self.take_envelope(run, cx, &message)?
+                    self.take_envelope(run, cx, message)?
                 }
             } else {
                 match self.tap.next() {
@@ -219,10 +241,15 @@ impl Input {
             Item::Messages(messages) => {
                 (self.unread, self.heard) = (messages.into_iter(), Instant::now())
             }
-            Item::Jump(to) => self.cursor = to,
-            Item::Error(error) if error.kind() == ErrorKind::DataLoss => {
-                tracing::error!("{error:#}");
-                run.loss.lock().get_or_insert(error.context("messages were lost on the way"));
+            Item::Jump(to) => (self.cursor, self.last) = (to, None),
+            Item::Loss(loss, error) => {
+                run.report_loss(error);
+                // The server with the checkpoint may have gone back too, so that decides.
+                if loss.rewinds() && !self.identity.is_empty() {
+                    let backend = self.origin.streamer.backend();
+                    self.is_rewound = true;
+                    return Err(checkpoint::refusal(backend.address(), &self.shard, loss));
+                }
             }
             Item::Error(error)
                 if run.application.on_failure == OnFailure::Skip && is_about_one_line(&error) =>
@@ -241,16 +268,15 @@ impl Input {
         run.program.inlets[&nodes[place.unwrap_or(0)]](message)
     }
 
-    fn take_message(&mut self, run: &Run, cx: &mut Context, message: &Message) -> Result<()> {
-        match self.decode(run, message) {
+    fn take_message(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
+        match self.decode(run, &message) {
             Ok(decoded) => {
                 self.time = self.time.max(decoded.time.unwrap_or(NO_TIME));
-                self.head =
-                    Some(Head { time: self.time, sequence: Some(message.sequence()), decoded });
+                self.head = Some(Head { time: self.time, message: Some(message), decoded });
             }
             Err(error) => {
-                self.give_up(run, cx, message, error)?;
-                self.cursor = self.cursor.past(message.sequence());
+                self.give_up(run, cx, &message, error)?;
+                self.pass(message);
             }
         }
         Ok(())
@@ -275,27 +301,24 @@ impl Input {
         Ok(())
     }
 
-    fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: &Message) -> Result<()> {
-        match Envelope::open(message)?.0 {
+    fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
+        match Envelope::open(&message)?.0 {
             Envelope::End => self.has_passed_an_end = true,
             Envelope::Mark(sender, mark) => self.hear(sender, mark.time, |_| mark.pace),
             Envelope::Record(sender, time, ..) => {
                 self.has_passed_an_end = false;
                 self.hear(sender, time, |pace| pace.max(Pace::CaughtUp));
                 match &mut self.stash {
-                    Some(stash) => stash.push(cx, time, message)?,
+                    Some(stash) => stash.push(cx, time, &message)?,
                     None => {
-                        self.head = Some(Head {
-                            time,
-                            sequence: Some(message.sequence()),
-                            decoded: self.decode(run, message)?,
-                        });
+                        let decoded = self.decode(run, &message)?;
+                        self.head = Some(Head { time, message: Some(message), decoded });
                         return Ok(());
                     }
                 }
             }
         }
-        self.cursor = self.cursor.past(message.sequence());
+        self.pass(message);
         Ok(())
     }
 
@@ -308,11 +331,11 @@ impl Input {
     /// Runs the operators on the next record.
     #[inline]
     pub(super) fn deliver(&mut self, cx: &mut Context) -> Result<()> {
-        let Some(Head { time, sequence, decoded }) = self.head.take() else { return Ok(()) };
+        let Some(Head { time, message, decoded }) = self.head.take() else { return Ok(()) };
         (decoded.deliver)(cx, time)?;
         cx.summary.processed += u64::from(self.senders.is_empty());
-        match (sequence, &mut self.stash) {
-            (Some(sequence), _) => self.cursor = self.cursor.past(sequence),
+        match (message, &mut self.stash) {
+            (Some(message), _) => self.pass(message),
             (None, Some(stash)) => stash.pop(cx)?,
             (None, None) => {}
         }

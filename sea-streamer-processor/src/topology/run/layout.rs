@@ -1,6 +1,6 @@
 //! Divides a topology into stages and tasks.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
@@ -102,7 +102,7 @@ pub(super) struct Destination {
 pub(super) struct Layout {
     pub(super) home: Option<Home>,
     pub(super) stages: Vec<StagePlan>,
-    pub(super) destinations: HashMap<NodeId, Destination>,
+    pub(super) destinations: BTreeMap<NodeId, Destination>,
     /// Global tables are read outside any transaction.
     pub(super) global_dead_letters: Option<Producer>,
     pub(super) outputs: usize,
@@ -126,7 +126,7 @@ impl Layout {
         let mut layout = Self {
             home,
             stages: Vec::new(),
-            destinations: HashMap::new(),
+            destinations: BTreeMap::new(),
             global_dead_letters: None,
             outputs: outputs.len(),
             finishes,

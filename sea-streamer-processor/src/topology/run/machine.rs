@@ -1,17 +1,16 @@
 //! The part of a task that blocks: it merges the inputs, moves event time and runs the operators.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use sea_streamer_types::{Error, Record, Result, ShardId, Timestamp, backend::Cursor};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
     input::{Input, combine},
     layout::{GLOBAL_TASK, StagePlan},
+    lineage::Lineage,
     restore::{CHECKPOINT, Checkpoint},
 };
 use crate::{
@@ -42,6 +41,8 @@ pub(super) enum Pause {
     Stopped,
     /// What came before the cause is good.
     Failed(Error),
+    /// An input has been replaced or rolled back, and the work since the last commit is void.
+    Rewound(Error),
 }
 
 /// One commit.
@@ -59,7 +60,7 @@ pub(super) struct Machine {
     cx: Context,
     stop: CancellationToken,
     /// Absent if the state is thrown away.
-    pub(super) incarnation: Option<String>,
+    pub(super) lineage: Option<Lineage>,
     last_checkpoint: String,
     sealed: Instant,
     announced: Option<(Mark, Instant)>,
@@ -74,7 +75,7 @@ impl Machine {
         inputs: Vec<Input>,
         cx: Context,
         stop: CancellationToken,
-        incarnation: Option<String>,
+        lineage: Option<Lineage>,
         local: Local,
     ) -> Self {
         Self {
@@ -83,7 +84,7 @@ impl Machine {
             inputs,
             cx,
             stop,
-            incarnation,
+            lineage,
             last_checkpoint: String::new(),
             sealed: Instant::now(),
             announced: None,
@@ -101,11 +102,20 @@ impl Machine {
         self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
         self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
         let is_first = self.last_checkpoint.is_empty();
-        if is_first && self.plan().minds_order() {
-            self.inputs.iter_mut().try_for_each(|input| input.restore_order(&self.cx))?;
+        if is_first {
+            let minds_order = self.plan().minds_order();
+            self.inputs
+                .iter_mut()
+                .try_for_each(|input| input.restore_order(&self.cx, minds_order))?;
         }
         let (began, processed) = (Instant::now(), self.cx.summary.processed);
-        let pause = self.process()?;
+        let pause = match self.process()? {
+            Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
+                return Ok((Pause::Rewound(error), None));
+            }
+            pause => pause,
+        };
+        self.inputs.iter_mut().for_each(Input::settle);
         if self.cx.summary.processed > processed {
             self.run.meters.handler_time.record(began.elapsed());
         }
@@ -175,7 +185,7 @@ impl Machine {
             (std::mem::take(&mut self.cx.output), self.cx.rows.take_changes());
         let checkpoint = serde_json::json!(Checkpoint {
             version: 1,
-            incarnation: self.incarnation.clone().unwrap_or_default(),
+            lineage: self.lineage.clone().unwrap_or_default(),
             time: self.cx.time,
             serial: self.cx.serial,
             inputs: self
@@ -194,9 +204,7 @@ impl Machine {
             return Ok(None);
         }
         changes.extend(
-            self.incarnation
-                .as_ref()
-                .map(|_| (CHECKPOINT, Some(self.last_checkpoint.clone().into()))),
+            self.lineage.as_ref().map(|_| (CHECKPOINT, Some(self.last_checkpoint.clone().into()))),
         );
         Ok(Some(Sealed { records, changes, summary: std::mem::take(&mut self.cx.summary) }))
     }
@@ -234,7 +242,11 @@ impl Machine {
             .inputs
             .iter()
             .filter(move |input| !input.is_pipe() && (has_ended || !input.is_at_until()));
-        shown.map(|input| (input.shard.clone(), input.cursor.mirror(true)))
+        shown.map(|input| {
+            let mut position = input.cursor.mirror(true);
+            position.has_checkpoint = true;
+            (input.shard.clone(), position)
+        })
     }
 
     /// Whether it has read all that its sources had.

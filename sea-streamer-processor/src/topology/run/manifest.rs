@@ -99,6 +99,16 @@ pub(super) async fn check_and_record(layout: &Layout) -> Result<()> {
     }
 }
 
+/// Whether a topology has run under this name with its state on `server`.
+pub(crate) async fn has_state(
+    server: &SeaStreamer,
+    application: &str,
+    options: &TaskOptions,
+) -> Result<bool> {
+    let mut task = server.open_task(application, NAME, options.clone()).await?;
+    Ok(Manifest::read(&mut task).await?.is_some())
+}
+
 /// Deletes an application's state and repartitioning streams. Returns whether it had any.
 pub(crate) async fn reset(
     server: &SeaStreamer,

@@ -9,11 +9,13 @@ mod connections;
 mod feed;
 mod input;
 mod layout;
+mod lineage;
 mod machine;
 mod manifest;
 mod reading;
 mod restore;
 mod stage;
+mod start;
 mod stash;
 mod task;
 
@@ -21,7 +23,7 @@ use std::{collections::HashMap, sync::Arc};
 
 pub use application::Application;
 use layout::Layout;
-pub(crate) use manifest::reset;
+pub(crate) use manifest::{has_state, reset};
 use parking_lot::Mutex;
 #[cfg(any(test, fuzzing))]
 pub(super) use restore::{Checkpoint, from_json};
@@ -56,6 +58,12 @@ impl Run {
     fn fail(&self, error: Error) {
         self.failure.lock().get_or_insert(error);
         self.stop.cancel();
+    }
+
+    /// Logs a loss, and keeps it for the end of the run.
+    fn report_loss(&self, error: Error) {
+        tracing::error!("{error}");
+        self.loss.lock().get_or_insert(error.context("messages were lost on the way"));
     }
 
     fn count(&self, done: Summary) {
@@ -134,6 +142,7 @@ impl Run {
         let (mut overdue, mut was_asked) = (std::pin::pin!(overdue), false);
         let is_drained = loop {
             let ended = tokio::select! {
+                biased;
                 Some(ended) = helpers.join_next() => ended,
                 ended = stages.join_next() => match ended {
                     Some(ended) => ended,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use sea_streamer_types::{Bytes, Error, ErrorKind, Result, Task, backend::off_runtime};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::lineage::{Lineage, Stamp};
 use crate::{
     checkpoint::{self, RESET_ADVICE},
     topology::{
@@ -16,14 +17,14 @@ use crate::{
 
 /// It sorts after every other row, so it has the highest version of each commit.
 pub(super) const CHECKPOINT: Bytes = Bytes::from_static(b"\xffcheckpoint");
-/// Only on the local disk: the version that the copy has, and its incarnation.
-const STAMP: Bytes = Bytes::from_static(b"\xffstamp");
+/// Only on the local disk: which state of the table the copy has.
+const STAMP: Bytes = Bytes::from_static(b"\xfflineage");
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub(super) version: u32,
-    /// Tells this table from one that was reset, or is on another server.
-    pub(super) incarnation: String,
+    #[serde(flatten)]
+    pub(super) lineage: Lineage,
     pub(super) time: i64,
     pub(super) serial: u64,
     /// By `STREAM/SHARD`.
@@ -52,28 +53,26 @@ pub(crate) fn from_json<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
     value.and_then(|value| serde_json::from_value(value).ok()).ok_or_else(newer)
 }
 
-pub(super) fn stamp(changes: &mut Changes, version: u64, incarnation: &str) {
-    changes.insert(STAMP, Some([&version.to_be_bytes(), incarnation.as_bytes()].concat().into()));
+pub(super) fn stamp(changes: &mut Changes, version: u64, lineage: &Lineage) {
+    changes.insert(STAMP, lineage.stamp(version));
 }
 
-/// Returns the checkpoint, if the task has ever committed. `count` is told how many rows each page has.
+/// Returns the checkpoint and its version, if the task has ever committed. `count` is told how many rows
+/// each page has.
 pub(super) async fn restore(
     task: &mut Task,
     local: &Local,
     count: impl Fn(u64) + Copy,
-) -> Result<Option<Checkpoint>> {
-    let parse = |row: &[u8]| {
-        row.split_first_chunk().map(|(version, rest)| (u64::from_be_bytes(*version), rest.to_vec()))
-    };
+) -> Result<Option<(Checkpoint, u64)>> {
     let copy = local.clone();
-    let known = off_runtime(move || copy.snapshot()?.read(&STAMP, parse)).await?.flatten();
+    let known = off_runtime(move || copy.snapshot()?.read(&STAMP, Stamp::parse)).await?.flatten();
     let mut found = None;
-    if let Some((version, incarnation)) = known
-        && version >= task.horizon().await?
+    if let Some(stamp) = known
+        && stamp.version >= task.horizon().await?
     {
         // Starting at the copy's own checkpoint shows whether it is a copy of this table at all.
-        found = replay(task, local, version.saturating_sub(1), count).await?;
-        found.take_if(|(checkpoint, _)| checkpoint.incarnation.as_bytes() != incarnation);
+        found = replay(task, local, stamp.version.saturating_sub(1), count).await?;
+        found.take_if(|(checkpoint, version)| !checkpoint.lineage.descends_from(&stamp, *version));
     }
     if found.is_none() {
         let copy = local.clone();
@@ -82,8 +81,8 @@ pub(super) async fn restore(
     }
     let Some((checkpoint, version)) = found else { return Ok(None) };
     let (copy, mut changes) = (local.clone(), Changes::new());
-    stamp(&mut changes, version, &checkpoint.incarnation);
-    off_runtime(move || copy.apply(&changes)).await.map(|()| Some(checkpoint))
+    stamp(&mut changes, version, &checkpoint.lineage);
+    off_runtime(move || copy.apply(&changes)).await.map(|()| Some((checkpoint, version)))
 }
 
 /// Copies the rows after `version`, and returns the last checkpoint among them with its version.
@@ -114,7 +113,11 @@ async fn replay(
                 changes.insert(row.key, row.value);
             }
         }
-        off_runtime(move || copy.apply(&changes)).await?;
+        if !changes.is_empty() {
+            // Until the last page, the copy is no state that the table has ever had.
+            changes.insert(STAMP, None);
+            off_runtime(move || copy.apply(&changes)).await?;
+        }
     }
     match is_a_processors {
         true => Err(wrong(format!(

@@ -8,9 +8,9 @@ use std::{
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Error, ErrorKind, Position, Result, ShardId, Status, Streamer,
+    Error, ErrorKind, Position, Result, ShardId, Status, StreamName, Streamer,
     backend::{Change, Cursor, Membership},
-    internal::{Backoff, Beacon},
+    internal::{Backoff, Beacon, RENEW_POSITIONS_EVERY, renew_positions},
 };
 use tokio::{
     task::JoinSet,
@@ -35,12 +35,25 @@ pub(super) struct Stage {
     pub(super) plan: StagePlan,
     /// One for each origin.
     pub(super) feeds: Vec<Arc<Feed>>,
-    /// Committed, and not yet shown as the groups' positions.
-    pub(super) positions: Mutex<BTreeMap<ShardId, Cursor>>,
+    pub(super) positions: Mutex<Positions>,
     /// The tasks that have reached their end here. They can still be queried.
     pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
     /// All tasks have reached their end, here or elsewhere.
     pub(super) done: CancellationToken,
+}
+
+/// Where the checkpoints that this instance has committed stand.
+#[derive(Default)]
+pub(super) struct Positions {
+    /// Not yet shown as the groups' positions.
+    pub(super) committed: BTreeMap<ShardId, Cursor>,
+    published: BTreeMap<ShardId, Cursor>,
+}
+
+impl Positions {
+    pub(super) fn has(&self, shard: &ShardId) -> bool {
+        self.committed.contains_key(shard) || self.published.contains_key(shard)
+    }
 }
 
 impl Stage {
@@ -67,6 +80,7 @@ struct Keeper {
     /// Until then, positions at their end may be an earlier run's, and this one still has work there.
     trusts_positions_at: Instant,
     published: Instant,
+    renewed: Instant,
     /// How far the repartitionings have been read, and when they were last trimmed to that.
     trimmable: (BTreeMap<ShardId, Cursor>, Instant),
 }
@@ -90,6 +104,7 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
         tasks: JoinSet::new(),
         trusts_positions_at: now + lead.subscription.lease_or_default(),
         published: now,
+        renewed: now,
         trimmable: (BTreeMap::new(), now),
     };
     if plan.is_shared {
@@ -107,6 +122,11 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
         );
     }
     served
+}
+
+fn of_stream(positions: &BTreeMap<ShardId, Cursor>, stream: &StreamName) -> Vec<(ShardId, Cursor)> {
+    let ours = positions.iter().filter(|(shard, _)| shard.stream() == stream);
+    ours.map(|(shard, cursor)| (shard.clone(), *cursor)).collect()
 }
 
 async fn next_change(membership: &mut Option<Box<dyn Membership>>) -> Result<Change> {
@@ -151,6 +171,7 @@ impl Keeper {
                 beacon.set(Status::Ready);
             }
             tokio::select! {
+                biased;
                 change = next_change(&mut self.membership) => self.follow(change?),
                 Some(joined) = self.tasks.join_next() => {
                     let (index, ended) = joined.map_err(|_| Error::new(ErrorKind::Backend, "a backend panicked"))?;
@@ -229,6 +250,9 @@ impl Keeper {
             }
             published?;
         }
+        if self.renewed.elapsed() >= RENEW_POSITIONS_EVERY {
+            self.renew(stage).await?;
+        }
         let is_over = is_at_rest && (self.run.stop.is_cancelled() || self.is_done(stage).await?);
         if is_over || self.trimmable.1.elapsed() >= TRIM_EVERY {
             self.trim().await;
@@ -242,20 +266,35 @@ impl Keeper {
     async fn publish(&mut self, stage: &Stage) -> Result<()> {
         self.published = Instant::now();
         for (place, origin) in stage.plan.origins.iter().enumerate() {
-            let mut moved: Vec<_> = stage
-                .positions
-                .lock()
-                .clone()
-                .into_iter()
-                .filter(|(shard, _)| *shard.stream() == origin.stream)
-                .collect();
+            let mut moved = of_stream(&stage.positions.lock().committed, &origin.stream);
             self.store(stage, place, &moved).await?;
-            stage.positions.lock().retain(|shard, cursor| {
-                !moved.iter().any(|(done, at)| done == shard && at == cursor)
-            });
+            let mut positions = stage.positions.lock();
+            for (shard, cursor) in &moved {
+                if positions.committed.get(shard) == Some(cursor) {
+                    positions.committed.remove(shard);
+                }
+                positions.published.insert(shard.clone(), *cursor);
+            }
             self.trimmable
                 .0
                 .extend(moved.drain(..).filter(|_| matches!(origin.nature, Nature::Link { .. })));
+        }
+        Ok(())
+    }
+
+    /// Only the lead's group has members, and only if the stage is shared.
+    async fn renew(&mut self, stage: &Stage) -> Result<()> {
+        self.renewed = Instant::now();
+        for (place, origin) in stage.plan.origins.iter().enumerate() {
+            if place != stage.plan.lead || self.membership.is_none() {
+                let mut ours = of_stream(&stage.positions.lock().published, &origin.stream);
+                let is_single = stage.plan.tasks == 1;
+                ours.retain(|(shard, _)| {
+                    self.owned.contains(&if is_single { 0 } else { shard.index() })
+                });
+                renew_positions(&*origin.streamer.backend(), &origin.subscription.group, ours)
+                    .await?;
+            }
         }
         Ok(())
     }

@@ -1,10 +1,15 @@
 //! One task's life: take it over, restore it, then work and commit in turns.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
 
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, ShardId, Status, Streamer, Task,
-    backend::{Cursor, off_runtime},
+    Error, ErrorKind, Record, Result, Status, Streamer, Task,
+    backend::off_runtime,
     internal::Beacon,
     telemetry::{RESTORING, RETRIES},
 };
@@ -13,12 +18,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
-    connections::Home,
     input::Input,
-    layout::{Nature, Origin},
+    layout::Origin,
+    lineage::Lineage,
     machine::{Machine, Pause, Sealed},
-    reading::start_of_pipe,
-    restore::{Checkpoint, Place, restore, stamp},
+    restore::{Checkpoint, restore, stamp},
+    start::{check_is_new, start},
 };
 use crate::{
     Summary,
@@ -43,14 +48,18 @@ pub(super) async fn serve(
 ) -> Result<bool> {
     let plan = &run.stages[stage].plan;
     loop {
-        let error = match live(&run, stage, index, &stop, &beacon).await {
-            Err(error) => error,
-            ended => return ended,
-        };
-        let is_in_doubt = match error.kind() {
-            // Without a group to say who is right, the later instance is.
-            ErrorKind::Fenced => plan.is_shared,
-            kind => kind == ErrorKind::OutcomeUnknown || error.is_retryable(),
+        let (error, is_in_doubt) = match live(&run, stage, index, &stop, &beacon).await {
+            Ok(Life::Ended) => return Ok(true),
+            Ok(Life::Stopped) => return Ok(false),
+            Ok(Life::Rewound(refusal)) => (refusal, true),
+            Err(error) => {
+                let is_in_doubt = match error.kind() {
+                    // Without a group to say who is right, the later instance is.
+                    ErrorKind::Fenced => plan.is_shared,
+                    kind => kind == ErrorKind::OutcomeUnknown || error.is_retryable(),
+                };
+                (error, is_in_doubt)
+            }
         };
         if !is_in_doubt
             || run.layout.home.is_none()
@@ -71,32 +80,38 @@ pub(super) async fn serve(
     }
 }
 
+/// How one holding of a task came to an end, other than by an error.
+enum Life {
+    Ended,
+    Stopped,
+    /// With the refusal to give, unless the checkpoint still fits the input.
+    Rewound(Error),
+}
+
 async fn live(
     run: &Arc<Run>,
     number: usize,
     index: u32,
     stop: &CancellationToken,
     beacon: &Beacon,
-) -> Result<bool> {
+) -> Result<Life> {
     let (stage, wake) = (&run.stages[number], Arc::new(Notify::new()));
     let restoring = RESTORING.level(&[("group", run.application.label())]);
     restoring.set(1);
     beacon.set(Status::Restoring);
     let Some(opened) = stop.run_until_cancelled(open(run, number, index, stop, &wake)).await else {
-        return Ok(false);
+        return Ok(Life::Stopped);
     };
     let ((mut machine, mut task), mut shown) = (opened?, None);
     loop {
         let worked;
         let span = tracing::Span::current();
-        let working =
-            tokio::task::spawn_blocking(move || (span.in_scope(|| machine.work()), machine));
-        (worked, machine) = working.await.map_err(|interrupted| {
-            let words = interrupted
-                .try_into_panic()
-                .map_or("it was interrupted".to_owned(), |panic| panic_words(&*panic));
-            Error::new(ErrorKind::Handler, "a function of the topology failed").with_source(words)
-        })?;
+        let work = move || {
+            let worked = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| machine.work())));
+            let failed = Error::new(ErrorKind::Handler, "a function of the topology failed");
+            Ok((worked.map_err(|panic| failed.with_source(panic_words(&*panic)))?, machine))
+        };
+        (worked, machine) = off_runtime(work).await?;
         let (pause, sealed) = worked?;
         if let Some(Sealed { records, mut changes, summary }) = sealed {
             let records = match send_elsewhere(run, records).await {
@@ -104,10 +119,10 @@ async fn live(
                 // A producer's failure lasts, so starting again would not help.
                 Err(error) => {
                     run.fail(error);
-                    return Ok(false);
+                    return Ok(Life::Stopped);
                 }
             };
-            if let (Some(task), Some(incarnation)) = (&mut task, &machine.incarnation) {
+            if let (Some(task), Some(lineage)) = (&mut task, &machine.lineage) {
                 let mut transaction = task.begin();
                 records.into_iter().try_for_each(|(node, record)| {
                     transaction.send(&run.layout.destinations[&node].stream, record)
@@ -118,7 +133,7 @@ async fn live(
                         None => transaction.delete(key)?,
                     }
                 }
-                stamp(&mut changes, transaction.commit().await?.unwrap_or(0), incarnation);
+                stamp(&mut changes, transaction.commit().await?.unwrap_or(0), lineage);
             } else if let Some(producer) = &run.layout.global_dead_letters {
                 for (_, letter) in records {
                     producer.send(letter).await?;
@@ -134,7 +149,11 @@ async fn live(
                 let local = machine.local.clone();
                 off_runtime(move || local.apply(&changes)).await?;
             }
-            stage.positions.lock().extend(machine.positions(false).filter(|_| task.is_some()));
+            stage
+                .positions
+                .lock()
+                .committed
+                .extend(machine.positions(false).filter(|_| task.is_some()));
         }
         if !stage.plan.is_global
             || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded()
@@ -150,12 +169,17 @@ async fn live(
         match pause {
             Pause::Full => {}
             Pause::Waiting | Pause::Dry => _ = tokio::time::timeout(TICK, wake.notified()).await,
-            Pause::Stopped => return Ok(false),
+            Pause::Stopped => return Ok(Life::Stopped),
+            Pause::Rewound(refusal) => return Ok(Life::Rewound(refusal)),
             Pause::Failed(error) => return Err(error),
             Pause::Ended => {
-                stage.positions.lock().extend(machine.positions(true).filter(|_| task.is_some()));
+                stage
+                    .positions
+                    .lock()
+                    .committed
+                    .extend(machine.positions(true).filter(|_| task.is_some()));
                 stage.ended.lock().insert(index, shown);
-                return Ok(true);
+                return Ok(Life::Ended);
             }
         }
     }
@@ -169,7 +193,7 @@ async fn send_elsewhere(
     if run.layout.producers().next().is_none() {
         return Ok(records);
     }
-    let (mut rest, mut used) = (Vec::new(), HashSet::new());
+    let (mut rest, mut used) = (Vec::new(), BTreeSet::new());
     for (node, record) in records {
         match &run.layout.destinations[&node].producer {
             Some(producer) => producer.send(record).await.map(|_| _ = used.insert(node))?,
@@ -198,7 +222,7 @@ async fn open(
         (stage.plan.task_name(index), run.layout.home.as_ref().filter(|_| !stage.plan.is_global));
     let budget = (STAGE_BUDGET / stage.plan.tasks as usize).clamp(TASK_BUDGET.0, TASK_BUDGET.1);
     let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index, budget));
-    let (mut task, mut places, mut incarnation) = (None, Default::default(), None);
+    let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
     if let Some(home) = home {
         let task = task.insert(
             home.streamer
@@ -206,12 +230,17 @@ async fn open(
                 .await?,
         );
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
-        let checkpoint = restore(task, &local, count).await?;
+        lineage = Some(match restore(task, &local, count).await? {
+            Some((Checkpoint { lineage, time, serial, inputs, .. }, version)) => {
+                (cx.time, cx.serial, places) = (time, serial, inputs);
+                lineage.with_new_epoch(version)
+            }
+            None => {
+                check_is_new(stage, index, home, task).await?;
+                Lineage::default().with_new_epoch(0)
+            }
+        });
         tracing::debug!("state restored");
-        incarnation = Some(uuid::Uuid::new_v4().simple().to_string());
-        if let Some(Checkpoint { incarnation: known, time, serial, inputs, .. }) = checkpoint {
-            (incarnation, cx.time, cx.serial, places) = (Some(known), time, serial, inputs);
-        }
     } else {
         let local = local.clone();
         off_runtime(move || local.wipe()).await?;
@@ -219,14 +248,14 @@ async fn open(
 
     let mut inputs = Vec::new();
     for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
-        let identity = match home.filter(|_| !origin.is_pipe()) {
-            Some(_) => origin.streamer.backend().stream_identity(&origin.stream).await?,
-            None => String::new(),
-        };
+        let mut identity = String::new();
         for shard in stage.plan.shards_of(index, origin).map(|index| origin.shard(index)) {
-            let place =
-                std::collections::BTreeMap::remove(&mut places, &checkpoint::task_name(&shard));
-            let cursor = start(origin, &shard, &identity, place.as_ref(), home).await?;
+            let place = places.remove(&checkpoint::task_name(&shard));
+            if home.is_some() && !origin.is_pipe() && identity.is_empty() {
+                let backend = origin.streamer.backend();
+                identity = checkpoint::identity_of(&*backend, &shard, place.is_some()).await?;
+            }
+            let cursor = start(run, origin, &shard, &identity, place.as_ref(), home).await?;
             let tap = feed.tap(shard.clone(), cursor, wake.clone());
             inputs.push(Input::new(
                 tap,
@@ -238,34 +267,5 @@ async fn open(
             ));
         }
     }
-    Ok((Machine::new(run.clone(), number, inputs, cx, stop.clone(), incarnation, local), task))
-}
-
-/// The checkpoint, or else where the group was put by hand or by a reset, or else `from=`.
-async fn start(
-    origin: &Origin,
-    shard: &ShardId,
-    identity: &str,
-    place: Option<&Place>,
-    home: Option<&Home>,
-) -> Result<Cursor> {
-    let (backend, shards) = (origin.streamer.backend(), std::slice::from_ref(shard));
-    let stored = match (place, home) {
-        _ if origin.is_pipe() => return Ok(start_of_pipe()),
-        (Some(place), _) => {
-            return checkpoint::verify(place.position.as_bytes(), &*backend, identity, shard).await;
-        }
-        (None, Some(home)) if origin.nature == Nature::Log => {
-            backend.positions(&home.name, shards).await?.pop().flatten()
-        }
-        _ => None,
-    };
-    match stored.filter(|stored| !stored.is_mirror) {
-        Some(stored) => Ok(stored),
-        None => backend
-            .locate(shards, origin.subscription.from)
-            .await?
-            .pop()
-            .ok_or_else(|| backend.address().no_such_stream(shard.stream())),
-    }
+    Ok((Machine::new(run.clone(), number, inputs, cx, stop.clone(), lineage, local), task))
 }
