@@ -5,6 +5,7 @@ mod command;
 mod compatibility;
 mod conformance;
 mod crashes;
+mod damaged_state;
 mod exactly_once;
 mod examples;
 mod faults;

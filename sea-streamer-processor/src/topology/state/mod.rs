@@ -1,5 +1,8 @@
 //! A task's rows: their keys, the changes that await a commit, and the copy on the local disk.
 
+mod checked_file;
+#[cfg(test)]
+mod damage_tests;
 mod disk;
 mod rows;
 mod store;
