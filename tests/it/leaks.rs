@@ -69,13 +69,14 @@ fn close_reports_what_a_frozen_kafka_did_not_confirm() {
     gives_up_by_the_deadline(&cluster.url(), || cluster.brokers[0].freeze());
 }
 
-/// Were any drop to wait for the server, this thread would never come to thaw it.
 #[test]
 fn dropping_clients_does_not_wait_for_the_server() {
+    /// Far more than a drop takes on a busy machine, and less than a client waits for a server.
+    const BOUND: Duration = Duration::from_secs(5);
     let (mut redis, mut kafka) = (RedisServer::start(&[]), KafkaCluster::start(1));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let mut clients = Vec::new();
     runtime.block_on(async {
-        let mut clients = Vec::new();
         for url in [redis.url(), kafka.url()] {
             let producer = producer(&format!("{url}/s")).await.unwrap();
             producer.send("first").await.unwrap().await.unwrap();
@@ -84,16 +85,26 @@ fn dropping_clients_does_not_wait_for_the_server() {
             member.ack(&message);
             clients.push((producer, member));
         }
-        redis.freeze();
-        kafka.brokers[0].freeze();
-        clients.iter().for_each(|(producer, _)| _ = producer.try_send("second").unwrap());
-        soon(async {
+    });
+    redis.freeze();
+    kafka.brokers[0].freeze();
+
+    // A timeout on the runtime could not fire while a drop blocks its only thread, so this one watches.
+    let (done, watched) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        runtime.block_on(async {
+            clients.iter().for_each(|(producer, _)| _ = producer.try_send("second").unwrap());
             drop(clients);
+            // What the drops left to the runtime's tasks must not block it either.
             tokio::time::sleep(Duration::from_millis(200)).await;
-        })
-        .await;
-        redis.thaw();
-        kafka.brokers[0].thaw();
+        });
+        _ = done.send(runtime);
+    });
+    let runtime = watched.recv_timeout(BOUND).expect("a drop waits for a frozen server");
+
+    redis.thaw();
+    kafka.brokers[0].thaw();
+    runtime.block_on(async {
         for url in [redis.url(), kafka.url()] {
             let mut next = consumer(&format!("{url}/s?group=g")).await.unwrap();
             assert_eq!(soon(next.next()).await.unwrap().unwrap().text().unwrap(), "second");

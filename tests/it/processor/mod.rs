@@ -5,7 +5,7 @@ mod failures;
 use std::{
     cell::{Cell, RefCell},
     collections::HashSet,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use sea_streamer::{codec::Json, *};
@@ -180,13 +180,49 @@ fn a_stuck_message_holds_the_position_and_bounds_the_work_in_flight() {
 
 #[test]
 fn a_batch_that_does_not_fill_goes_after_its_linger() {
+    const LINGER: Duration = Duration::from_millis(500);
     under_both_guarantees(async |bench| {
         bench.memory.send_numbers("in", 0..2).await;
-        let run = bench.reading("in").run_batches(100, Duration::from_millis(20), async |_, _| {
-            bench.stop.cancel();
+        let batches = RefCell::new(Vec::new());
+        let run = bench.reading("in").run_batches(100, LINGER, async |batch, _| {
+            batches.borrow_mut().push((batch.len(), Instant::now()));
             Ok(())
         });
-        assert_eq!(soon(run).await.unwrap().processed, 2);
+        let send_one_more = async {
+            // Once the processor runs, the time that it takes to start cannot pass for the linger.
+            eventually(async || batches.borrow().len() == 1).await;
+            let sent = Instant::now();
+            bench.memory.send_numbers("in", 2..3).await;
+            eventually(async || batches.borrow().len() == 2).await;
+            bench.stop.cancel();
+            sent
+        };
+        let (summary, sent) = tokio::join!(run, send_one_more);
+        let (sizes, times): (Vec<_>, Vec<_>) = batches.take().into_iter().unzip();
+        assert_eq!((summary.unwrap().processed, sizes), (3, vec![2, 1]));
+        assert!(times[1] - sent >= LINGER, "it went after {:?}", times[1] - sent);
+    });
+}
+
+#[test]
+fn a_lingering_batch_takes_later_messages_and_goes_once_it_is_full() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..1).await;
+        let sizes = RefCell::new(Vec::new());
+        let run =
+            bench.reading("in").run_batches(3, Duration::from_secs(3600), async |batch, _| {
+                sizes.borrow_mut().push(batch.len());
+                bench.stop.cancel();
+                Ok(())
+            });
+        let slow_source = async {
+            for number in 1..3 {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                bench.memory.send_numbers("in", number..number + 1).await;
+            }
+        };
+        tokio::join!(soon(run), slow_source).0.unwrap();
+        assert_eq!(sizes.take(), [3]);
     });
 }
 
