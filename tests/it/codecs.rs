@@ -69,6 +69,24 @@ fn json() {
 }
 
 #[test]
+fn json_gives_back_every_float_exactly() {
+    let mut random = fastrand::Rng::with_seed(754);
+    let any = std::iter::repeat_with(|| f64::from_bits(random.u64(..)));
+    let mut floats: Vec<_> = any.filter(|float| float.is_finite()).take(1000).collect();
+    floats.extend((0..1000).map(|_| random.f64() * 1000.0));
+    with("memory://codecs", async |memory| {
+        let stream = unique_name("stream");
+        let mut consumer = memory.reader(&stream, ConsumerOptions::new()).await.typed(Json);
+        let producer = memory.writer(&stream).await.typed(Json);
+        producer.send_value(&floats).await.unwrap();
+        let message = soon(consumer.next()).await.unwrap().unwrap();
+        let read: &Vec<f64> = message.value().unwrap().unwrap();
+        let changed = floats.iter().zip(read).filter(|(sent, read)| sent != read).count();
+        assert_eq!((read.len(), changed), (floats.len(), 0));
+    });
+}
+
+#[test]
 fn message_pack() {
     check(MessagePack, tea(), b"\x82\xa4item\xa3tea\xa8quantity\x02");
 }
