@@ -20,6 +20,7 @@ mod processor;
 mod redis;
 mod redis_nodes;
 mod redis_security;
+mod signals;
 mod sqlite;
 mod support;
 mod terminal;
