@@ -11,13 +11,32 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{Format, format::Encoder};
 
+const REMEMBERED_SHARDS: usize = 16_384;
+
 type Job = (Vec<u8>, oneshot::Sender<Result<()>>);
 
 pub(crate) struct Output {
     jobs: mpsc::Sender<Job>,
     /// Here until the first producer starts the writing thread.
     unstarted: Mutex<Option<Printer>>,
-    sequences: Mutex<HashMap<ShardId, u64>>,
+    sequences: Mutex<Sequences>,
+}
+
+/// The next sequence of each shard. A program may write to whatever shards its input names, so once there are
+/// too many they are forgotten, and all go on from the highest: sequences then have gaps, but still rise.
+#[derive(Default)]
+struct Sequences {
+    next: HashMap<ShardId, u64>,
+    floor: u64,
+}
+
+impl Sequences {
+    fn next_of(&mut self, shard: &ShardId) -> &mut u64 {
+        if self.next.len() >= REMEMBERED_SHARDS && !self.next.contains_key(shard) {
+            self.floor = self.next.drain().map(|(_, next)| next).fold(self.floor, u64::max);
+        }
+        self.next.entry(shard.clone()).or_insert(self.floor)
+    }
 }
 
 struct Printer {
@@ -83,7 +102,7 @@ impl Writer for LineWriter {
         // Held until the job is queued, so that sequences rise in the order of the output.
         let mut sequences = self.output.sequences.lock();
         for run in batch.records().chunk_by(|a, b| a.0 == b.0) {
-            let next = sequences.entry(run[0].0.clone()).or_default();
+            let next = sequences.next_of(&run[0].0);
             for (shard, record) in run {
                 let time = record.timestamp().unwrap_or(now);
                 self.encoder.write(shard, (*next).into(), time, record, &mut lines);
@@ -94,5 +113,23 @@ impl Writer for LineWriter {
         let (done, printed) = oneshot::channel();
         slot.send((lines, done));
         Ok(Box::pin(async { printed.await.map_err(|_| printer_stopped())?.map(|()| written) }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequences_rise_in_any_number_of_shards_with_bounded_memory() {
+        let (mut sequences, mut last) = (Sequences::default(), HashMap::new());
+        for index in 0..3 * REMEMBERED_SHARDS as u32 {
+            for shard in [ShardId::new("ever new", index), ShardId::new("few", index % 3)] {
+                let next = sequences.next_of(&shard);
+                assert!(last.insert(shard, *next) < Some(*next));
+                *next += 1;
+            }
+            assert!(sequences.next.len() <= REMEMBERED_SHARDS);
+        }
     }
 }

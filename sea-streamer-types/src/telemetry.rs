@@ -1,12 +1,13 @@
 //! The metrics. Handles are made when something is opened, and do nothing if there is no recorder then.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::atomic::{AtomicU64, Ordering},
 };
 
 pub use metrics::{Counter, Histogram};
 use metrics::{Gauge, Label};
+use parking_lot::Mutex;
 
 use crate::{Error, ShardId, StreamName};
 
@@ -60,7 +61,21 @@ metrics! {
 }
 
 fn owned(labels: &Labels<'_>) -> Vec<Label> {
-    labels.iter().map(|&(name, value)| Label::new(name, value.to_owned())).collect()
+    let label = |&(name, value): &(&'static str, &str)| {
+        Label::new(name, if name == "stream" { stream_label(value) } else { value }.to_owned())
+    };
+    labels.iter().map(label).collect()
+}
+
+/// A recorder keeps every series for good, and stdin can name any number of streams. So those after the
+/// first few thousand share a label.
+fn stream_label(stream: &str) -> &str {
+    static LABELLED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let mut labelled = LABELLED.lock();
+    if labelled.len() < REMEMBERED_STREAMS {
+        labelled.insert(stream.to_owned());
+    }
+    if stream.is_empty() || labelled.contains(stream) { stream } else { "..." }
 }
 
 impl Metric {
@@ -188,4 +203,17 @@ impl Traffic {
 pub(crate) fn listed(streams: &[StreamName]) -> String {
     let names = streams.iter().take(STREAMS_IN_A_LABEL).map(StreamName::as_str);
     names.chain((streams.len() > STREAMS_IN_A_LABEL).then_some("...")).collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_so_many_streams_get_a_label_of_their_own() {
+        let label = |number| owned(&[("stream", &format!("s{number}"))])[0].value().to_owned();
+        let labels: BTreeSet<_> = (0..2 * REMEMBERED_STREAMS).map(label).collect();
+        assert!(labels.len() <= REMEMBERED_STREAMS + 1, "{}", labels.len());
+        assert_eq!([label(0), label(2 * REMEMBERED_STREAMS)], ["s0", "..."]);
+    }
 }

@@ -11,6 +11,9 @@ use sea_streamer_types::{
     backend::OptionValue,
 };
 
+/// No stream has a longer name. Consumers remember names, which could otherwise be as long as lines.
+const MAX_NAME_BYTES: usize = 1024;
+
 /// How a message is written as a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -152,5 +155,6 @@ impl<K, V> Last<K, V> {
 }
 
 fn stream_name(text: &str) -> Option<StreamName> {
-    (!text.is_empty() && !text.chars().any(char::is_control)).then(|| text.into())
+    let is_name = (1..=MAX_NAME_BYTES).contains(&text.len()) && !text.chars().any(char::is_control);
+    is_name.then(|| text.into())
 }
