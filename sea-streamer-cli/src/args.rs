@@ -66,7 +66,7 @@ pub(crate) enum Command {
 pub(crate) struct Produce {
     /// The stream, as in redis://localhost/orders
     pub(crate) url: String,
-    /// Take each message's key from this field of its JSON payload
+    /// Take each message's key from this top-level field of its JSON payload
     #[arg(long, value_name = "NAME")]
     pub(crate) key_field: Option<String>,
     /// Take each message's key from before the first occurrence of this text in its line
@@ -134,7 +134,7 @@ pub(crate) struct Relay {
     /// The streams to read
     #[arg(value_name = "FROM")]
     pub(crate) source: String,
-    /// The stream to write
+    /// One stream, which takes them all, or streams with the same names
     #[arg(value_name = "TO")]
     pub(crate) target: String,
     /// Write each message once, even across crashes; needs a group

@@ -30,6 +30,7 @@ Examples:
 pub(crate) const RELAY: &str = "\
 Examples:
   sea-streamer relay redis://localhost/orders sqlite://copy.db/orders --until end
+  sea-streamer relay sqlite://shop.db/orders,refunds sqlite://copy.db/orders,refunds --until end
   sea-streamer relay kafka://localhost:9092/orders redis://localhost/orders --group copy --exactly-once";
 
 pub(crate) const RESET: &str = "\

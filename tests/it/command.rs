@@ -15,6 +15,7 @@ on_each_server!(
     an_idle_consumer_ends_when_its_reader_goes,
     a_loss_is_reported_and_fails_the_command,
     produce_sets_keys_and_headers,
+    a_relay_pairs_several_streams_by_name,
     streams_and_groups_are_administered,
 );
 
@@ -90,13 +91,43 @@ fn produce_sets_keys_and_headers(server: &str) {
     let url = fresh_url(server);
     let input = "{\"id\":\"a\"}\n  \n{\"id\": 1.50}\n{\"other\":1}\n";
     let mut produce = sea(&["produce", &url, "--key-field", "id", "--header", "from=a=b"]);
-    produce.output_for(input).failed_with("message 3").failed_with("\"id\" is missing");
+    produce.output_for(input).failed_with("line 4").failed_with("no top-level field \"id\"");
     let output =
         sea(&["consume", &url, "--until", "end", "--format", "json"]).output_for("").text();
     let messages: Vec<serde_json::Value> =
         output.lines().map(|line| line.parse().unwrap()).collect();
     assert_eq!(messages.iter().map(|message| &message["key"]).collect::<Vec<_>>(), ["a", "1.50"]);
     assert_eq!(messages[1]["headers"], json!([["from", "a=b"]]));
+}
+
+fn a_relay_pairs_several_streams_by_name(server: &str) {
+    let (source, [a, b]) = (sqlite_url(), ["a", "b"].map(unique_name));
+    for stream in [&a, &b] {
+        sea(&["produce", &format!("{source}/{stream}")]).output_for(stream).text();
+    }
+    let (from, to) = (format!("{source}/{a},{b}"), format!("{server}/{b},{a}"));
+    sea(&["relay", &from, &to, "-e"]).output_for("").text();
+    sea(&["relay", &from, &to, "-e", "--exactly-once", "--group", &a]).output_for("").text();
+    for stream in [&a, &b] {
+        let copy = sea(&["consume", &format!("{server}/{stream}"), "-e"]).output_for("").text();
+        assert_eq!(copy, format!("{stream}\n{stream}\n"));
+    }
+}
+
+#[test]
+fn a_relay_merges_into_one_stream_and_refuses_names_that_do_not_pair() {
+    let relay = |from: &str, to: &str| sea(&["relay", from, to]).output_for("[a] 1\n[b] 2\n");
+    let target = sqlite_url();
+    for (from, to) in
+        [("a,b", "x,y"), ("a,b", "a,x"), ("a,b", "a,b,c"), ("a,b,c", "a,b"), ("a", "a,b")]
+    {
+        let refused = relay(&format!("stdio:///{from}"), &format!("{target}/{to}"));
+        assert_eq!(refused.failed_with("name the same streams").code, Some(2), "{from} to {to}");
+    }
+    assert_eq!(sea(&["stream", "list", &target, "--json"]).output_for("").json(), json!([]));
+    assert_eq!(relay("stdio:///a,b", "stdio:///all?format=raw").text(), "1\n2\n");
+    let paired = relay("stdio:///a,b", "stdio:///a,b").text();
+    assert!(paired.contains("| a | 0 | 0] 1") && paired.contains("| b | 0 | 0] 2"), "{paired}");
 }
 
 fn streams_and_groups_are_administered(server: &str) {
