@@ -4,6 +4,7 @@ mod args;
 mod consume;
 mod groups;
 mod help;
+mod keys;
 mod log;
 mod produce;
 mod progress;

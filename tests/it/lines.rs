@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 
 use rustix::process::Signal;
 
-use crate::support::{Finished, Run, numbered_lines, sea};
+use crate::support::{Finished, Run, example, numbered_lines, sea};
 
 fn consume(url: &str, input: impl AsRef<[u8]>) -> Finished {
     sea(&["consume", url]).output_for(input)
@@ -61,12 +61,63 @@ fn a_line_for_another_stream_is_skipped_with_a_warning() {
 }
 
 #[test]
+fn a_name_longer_than_any_streams_is_not_taken_for_one() {
+    let long = "s".repeat(1025);
+    let line = format!("[{long}] text\n");
+    assert_eq!(consume("stdio:///s?any_stream=true", &line).text(), line);
+    consume("stdio:///s?format=json", format!("{{\"stream\":\"{long}\",\"payload\":1}}\n"))
+        .failed_with("\"stream\" must be a name");
+}
+
+#[test]
 fn a_bad_line_is_an_error_with_its_number_after_the_lines_before() {
     let json =
         consume("stdio:///s?format=json", "{\"payload\":\"a\"}\n\n{oops\n{\"payload\":\"b\"}\n");
     assert_eq!(json.failed_with("line 3").stdout, b"a\n");
     let long = consume("stdio:///s?max_line=4", "1234\r\n12345\n");
     assert_eq!(long.failed_with("line 2").failed_with("max_line").stdout, b"1234\n");
+}
+
+#[test]
+fn a_line_without_its_key_is_named_with_what_it_lacks() {
+    let produce = |flags: &[&str], input: &str| {
+        sea(&["produce", "stdio:///s?format=raw"]).args(flags).output_for(input)
+    };
+    for blank in ["skip", "keep"] {
+        let refused = produce(&["-K", ":", "--blank", blank], "a:1\n\n \r\nb\n");
+        assert_eq!(refused.failed_with("input line 4: it lacks the key separator").stdout, b"1\n");
+    }
+    let json = "\n{\"sequence\":70,\"payload\":{\"id\":1}}\n \n{\"payload\":{\"id\":null}}\n";
+    let refused = produce(&["--format", "json", "--key-field", "id"], json);
+    assert_eq!(refused.failed_with("line 4: the key field \"id\" is null").stdout, b"{\"id\":1}\n");
+    for field in ["id", "user.id"] {
+        produce(&["--key-field", field], "{\"user\":{\"id\":7}}\n")
+            .failed_with(&format!("no top-level field {field:?}"))
+            .failed_with("nested objects");
+    }
+}
+
+#[test]
+fn pretty_printed_json_and_csv_are_told_that_one_record_a_line_is_wanted() {
+    let typed = |input: &str| {
+        let urls = ["--input", "stdio:///a", "--output", "stdio:///b"];
+        let mut orders = example("dead_letters", &urls);
+        orders.args(["--dead-letters", "stdio:///c?format=json"]).output_for(input).text()
+    };
+    for input in [
+        "{\n  \"item\": \"tea\"\n}\n",
+        "[\n  {\"item\": \"tea\"}\n]\n",
+        "item,quantity\ntea,2\n",
+        "2,tea\n",
+    ] {
+        for flags in [["--format", "json"], ["--key-field", "item"]] {
+            let refused = sea(&["produce", "stdio:///s"]).args(flags).output_for(input);
+            refused.failed_with("line 1").failed_with("one record a line").failed_with("jq -c");
+        }
+        assert!(typed(input).lines().next().unwrap().contains("one record a line"), "{input}");
+    }
+    let of_another_type = typed("{\"item\":7}\n");
+    assert!(of_another_type.contains("does not decode") && !of_another_type.contains("a line"));
 }
 
 #[test]

@@ -78,7 +78,11 @@ impl Decoder {
             serde_json::from_slice(line).map_err(|cause| {
                 // The parser counts lines by itself, and has seen only this one.
                 let cause = cause.to_string().replace(" at line 1 column", " at column");
-                format!("not a JSON object: {cause}")
+                format!(
+                    "not a JSON object: {cause}; the json format wants one record a line, so pass \
+                     pretty-printed JSON through `jq -c .` (an array through `jq -c '.[]'`), and \
+                     read CSV or other text with the raw format"
+                )
             })?;
         let payload = object.get("payload").ok_or(
             "the object has no \"payload\" field; to send each line as it is, use the raw format",

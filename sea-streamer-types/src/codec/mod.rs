@@ -58,9 +58,12 @@ pub async fn encode<T: ?Sized>(
 pub async fn decode<T>(codec: &impl Decoder<T>, message: &Message) -> Result<Option<T>> {
     let Some(payload) = &message.content.payload else { return Ok(None) };
     codec.decode(payload, message).await.map(Some).map_err(|cause| {
-        let hint = match is_registry_framed(payload) {
-            true => ", and looks framed for a Schema Registry, which this codec does not support",
-            false => "",
+        let hint = if is_registry_framed(payload) {
+            ", and looks framed for a Schema Registry, which this codec does not support"
+        } else if cause.is::<serde_json::Error>() && is_a_line_but_no_json(payload) {
+            " (JSON is wanted as one record a line, neither pretty-printed nor CSV)"
+        } else {
+            ""
         };
         failure(format!("{} does not decode{hint}", message.describe()), cause)
             .with_stream(message.stream())
@@ -70,6 +73,11 @@ pub async fn decode<T>(codec: &impl Decoder<T>, message: &Message) -> Result<Opt
 fn failure(message: String, cause: BoxError) -> Error {
     let may_pass = cause.downcast_ref().is_some_and(Error::is_retryable);
     Error::new(ErrorKind::InvalidData, message).with_retryable(may_pass).with_source(cause)
+}
+
+fn is_a_line_but_no_json(payload: &[u8]) -> bool {
+    let payload = payload.strip_prefix(b"\xef\xbb\xbf").unwrap_or(payload);
+    !payload.contains(&b'\n') && serde_json::from_slice::<serde::de::IgnoredAny>(payload).is_err()
 }
 
 /// A zero byte, then a schema's ID in four bytes, of which the first is zero in practice.
