@@ -108,6 +108,7 @@ impl Scanner {
 }
 
 /// The messages in a list of `[id, [name, value, …]]`. They share the reply's buffer.
+/// They end before the first entry that a [`Sieve`](wire::Sieve) has made hollow.
 pub(crate) struct Entries<'a> {
     shard: &'a ShardId,
     field: &'a str,
@@ -122,7 +123,36 @@ impl<'a> Entries<'a> {
         Ok(Self { shard, field, bytes, scanned: 0, left })
     }
 
-    /// `None` if that is no entry, and then neither is anything after it.
+    /// For a single entry. Nil or an error is none.
+    pub(crate) fn one(shard: &'a ShardId, field: &'a str, entry: Reply) -> Self {
+        let bytes = if entry.is_nil() { Bytes::new() } else { entry.encoded().unwrap_or_default() };
+        Self { shard, field, left: usize::from(!bytes.is_empty()), bytes, scanned: 0 }
+    }
+
+    /// How many entries are left, with the hollow ones.
+    pub(crate) fn left(&self) -> usize {
+        self.left
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether the next entry is hollow.
+    pub(crate) fn is_hollow(&self) -> bool {
+        self.hollow_ids().next().is_some()
+    }
+
+    /// The IDs of the hollow entries that come next.
+    pub(crate) fn hollow_ids(&self) -> impl Iterator<Item = Sequence> {
+        let mut scanner = wire::Scanner { rest: &self.bytes[self.scanned..] };
+        (0..self.left).map_while(move |_| match [(); 3].map(|()| scanner.token().ok()) {
+            [Some(Token::List(2)), Some(Token::Text(id)), Some(Token::List(0))] => parse_id(id),
+            _ => None,
+        })
+    }
+
+    /// `None` if that is no whole entry, and then neither is anything after it.
     #[inline]
     fn decode(&mut self) -> Option<Result<Message>> {
         let mut scanner = wire::Scanner { rest: &self.bytes[self.scanned..] };
@@ -131,7 +161,7 @@ impl<'a> Entries<'a> {
             return None;
         };
         let (id, mut pairs) = match scanner.token().ok()? {
-            Token::List(values) | Token::Map(values) if values % 2 == 0 => {
+            Token::List(values) | Token::Map(values) if values > 0 && values % 2 == 0 => {
                 (parse_id(id)?, values / 2)
             }
             _ => return None,
@@ -164,19 +194,18 @@ impl Iterator for Entries<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        self.left = self.left.checked_sub(1)?;
-        Some(self.decode().unwrap_or_else(|| {
+        let left = self.left.checked_sub(1)?;
+        let Some(entry) = self.decode() else {
+            if self.is_hollow() {
+                return None;
+            }
             self.left = 0;
-            Err(unexpected("an entry"))
-        }))
-    }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.left, Some(self.left))
+            return Some(Err(unexpected("an entry")));
+        };
+        self.left = left;
+        Some(entry)
     }
 }
-
-impl ExactSizeIterator for Entries<'_> {}
 
 fn arrival(id: Sequence) -> Timestamp {
     Timestamp::from_millis(id.parts().0.try_into().unwrap_or(i64::MAX))

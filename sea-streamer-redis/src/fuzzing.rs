@@ -6,11 +6,12 @@ use sea_streamer_types::ShardId;
 use crate::{
     entry::Entries,
     extent::Extent,
-    wire::{Framer, Reply},
+    wire::{Framer, Reply, Sieve},
 };
 
 /// A reply with entries, or with a stream's extent.
 pub fn stored(bytes: &[u8]) {
+    _ = Sieve::new(1, Some(bytes.len() / 2)).take(&mut bytes.into());
     let mut framer = Framer::of(1);
     let in_parts = match framer.end_in(&bytes[..bytes.len() / 2]) {
         Ok(None) => framer.end_in(bytes),
@@ -20,7 +21,7 @@ pub fn stored(bytes: &[u8]) {
     assert_eq!(Framer::of(1).end_in(bytes), Ok(Some(end)));
     let (reply, shard) =
         (|| Reply::new(Bytes::copy_from_slice(&bytes[..end])), ShardId::new("s", 0));
-    _ = Extent::read(reply()).map(|extent| (extent.beginning(), extent.end(), extent.removed()));
+    _ = Extent::read(&shard, "msg", reply()).map(|extent| (extent.beginning(), extent.removed()));
     for entries in reply().entries_by_key().unwrap_or_default().into_values().chain([reply()]) {
         Entries::new(&shard, "msg", entries).into_iter().flatten().for_each(drop);
     }

@@ -9,7 +9,7 @@ use sea_streamer_types::{
 
 use crate::{
     Redis,
-    extent::id_before,
+    extent::{Extent, FIRST_ID, id_before},
     keys,
     wire::{Confirm, Fields, Pipeline, Reply},
 };
@@ -45,8 +45,9 @@ const RELEASE: &str =
     "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
 
 /// KEYS: the stream, the lease. ARGV: the group, the owner or '' for none, the last ID, the count,
-/// how to treat which mark, and whether a missing key may be made. Returns 0 if it is refused, 1 if
-/// the key is missing, and otherwise 2 plus the number of pending entries.
+/// how to treat which mark, whether a missing key may be made, the prefix of a cursor's mark, and the
+/// rest of that. Returns 0 if it is refused, 1 if the key is missing, and otherwise 2 plus the number
+/// of pending entries.
 ///
 /// A position accounts for entries that `XREADGROUP` left pending, so those are cleared.
 const COMMIT: &str = "
@@ -60,10 +61,47 @@ else
   redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], ARGV[3], 'MKSTREAM', 'ENTRIESREAD', ARGV[4])
 end
 redis.call('XGROUP', ARGV[5], KEYS[1], ARGV[1], ARGV[6])
+for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', KEYS[1], ARGV[1])) do
+  if string.sub(consumer[2], 1, #ARGV[8]) == ARGV[8] then
+    redis.call('XGROUP', 'DELCONSUMER', KEYS[1], ARGV[1], consumer[2])
+  end
+end
+redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], ARGV[8] .. ARGV[9])
 return 2 + (pending[1] or 0)";
 
 /// A consumer of this name marks a position as a mirror. Unlike a key, it goes when the group goes.
 const MIRROR_MARK: &str = "sea-streamer:exactly-once";
+/// A consumer whose name starts so has the whole cursor in the rest of it. It counts only while the
+/// group is where it says, because other clients move the group and leave it be.
+const CURSOR_MARK: &str = "sea-streamer:at:";
+const CHECKPOINT_SUFFIX: &str = ":checkpoint";
+
+fn cursor_in(consumer: &str) -> Option<Cursor> {
+    let text = consumer.strip_prefix(CURSOR_MARK)?;
+    let bare = text.strip_suffix(CHECKPOINT_SUFFIX);
+    let mut cursor: Cursor = bare.unwrap_or(text).parse().ok()?;
+    cursor.has_checkpoint = bare.is_some();
+    Some(cursor)
+}
+
+/// Fits a position that another client has stored to the stream, so that it raises no false alarm. Its
+/// ID may be any below the first entry's, and a restart may have set its count back.
+fn fit_foreign(mut position: Cursor, extent: Extent) -> Cursor {
+    let beginning = extent.beginning();
+    if position.next > beginning.next {
+        position.ordinal = position.ordinal.filter(|&read| read > extent.removed());
+    }
+    if position.next == extent.end.next {
+        position.ordinal = Some(extent.added);
+    } else if position.next <= beginning.next && extent.removed() == 0 && position.ordinal < Some(1)
+    {
+        position.ordinal = Some(0);
+        if position.next > FIRST_ID {
+            position.next = beginning.next;
+        }
+    }
+    position
+}
 
 /// The value for `ENTRIESREAD`, without which `XINFO GROUPS` shows no lag.
 pub(crate) fn entries_read(cursor: Cursor) -> String {
@@ -93,22 +131,37 @@ impl Redis {
             pipeline.cmd(("XINFO", "CONSUMERS")).key(&key).arg(group);
         }
         let mut replies = self.control.run(&pipeline).await?.into_iter();
-        let mut position = || {
+        let (mut positions, mut foreign) = (Vec::with_capacity(shards.len()), Vec::new());
+        for index in 0..shards.len() {
             let [info, pending, consumers] =
                 std::array::from_fn(|_| replies.next().unwrap_or_default());
             let found = by_name(info)?.into_iter().find(|(name, _)| name == group);
             let Some((_, mut info)) = found.filter(|_| !pending.says("NOGROUP")) else {
-                return Ok(None);
+                positions.push(None);
+                continue;
             };
             let next = info.take("last-delivered-id").id()?.successor();
             let [_, oldest] = pending.tuple()?;
             let oldest = if oldest.is_nil() { next } else { oldest.id()? };
             let ordinal = info.optional_number("entries-read")?.filter(|_| oldest >= next);
-            let is_mirror = !consumers.says("NOGROUP")
-                && by_name(consumers)?.iter().any(|(name, _)| name == MIRROR_MARK);
-            Ok(Some(Cursor::new(oldest.min(next), ordinal).mirror(is_mirror)))
-        };
-        shards.iter().map(|_| position()).collect()
+            let plain = Cursor::new(oldest.min(next), ordinal);
+
+            let consumers =
+                if consumers.says("NOGROUP") { Vec::new() } else { by_name(consumers)? };
+            let mut cursors = consumers.iter().filter_map(|(name, _)| cursor_in(name));
+            let ours = cursors.find(|cursor| id_before(*cursor) == id_before(plain));
+            foreign.extend(ours.is_none().then_some(index));
+            let is_mirror = consumers.iter().any(|(name, _)| name == MIRROR_MARK);
+            positions.push(Some(ours.unwrap_or(plain).mirror(is_mirror)));
+        }
+
+        let unfitted: Vec<_> = foreign.iter().map(|&index| &shards[index]).collect();
+        for (index, extent) in
+            foreign.into_iter().zip(self.extents(&self.control, &unfitted).await?)
+        {
+            positions[index] = positions[index].map(|position| fit_foreign(position, extent));
+        }
+        Ok(positions)
     }
 
     async fn flags(&self, pipeline: &Pipeline) -> Result<Vec<bool>> {
@@ -135,7 +188,9 @@ impl Redis {
                 id_before(*cursor),
                 entries_read(*cursor),
             ));
-            pipeline.arg((mark, MIRROR_MARK, u32::from(may_create)));
+            let suffix = if cursor.has_checkpoint { CHECKPOINT_SUFFIX } else { "" };
+            let text = format!("{cursor}{suffix}");
+            pipeline.arg((mark, MIRROR_MARK, u32::from(may_create), CURSOR_MARK, text));
         }
         self.durable.run(&pipeline).await?.into_iter().map(Reply::number).collect()
     }

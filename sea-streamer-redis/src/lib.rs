@@ -2,6 +2,7 @@
 //! cluster. It needs Redis 7.0 or later, or Valkey.
 
 mod admin;
+mod check;
 mod entry;
 mod extent;
 #[cfg(any(test, fuzzing))]
@@ -12,6 +13,7 @@ mod layout;
 mod loss;
 mod net;
 mod options;
+mod page;
 mod queue;
 mod reader;
 mod slot;
@@ -19,13 +21,18 @@ mod task;
 mod wire;
 mod writer;
 
-use std::{collections::HashMap, fmt, ops::Deref, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    ops::Deref,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 pub use options::RedisOptions;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use sea_streamer_types::{
-    Capabilities, Capability, Error, ErrorKind, Position, Record, Result, ShardId, StreamName,
-    StreamUrl, Streamer,
+    Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
+    StreamName, StreamUrl, Streamer,
     backend::{
         Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, Subscription, TaskStore,
         Writer, WriterSettings, async_trait,
@@ -65,7 +72,14 @@ impl RedisStreamer {
         let control = Link::new(server.clone());
         let waits = server.options.wait_replicas > 0 || server.options.wait_fsync;
         let durable = if waits { Link::new(server.clone()) } else { control.clone() };
-        Ok(Self(Redis(Arc::new(Client { server, control, durable, sharded: RwLock::default() }))))
+        Ok(Self(Redis(Arc::new(Client {
+            server,
+            control,
+            durable,
+            sharded: RwLock::default(),
+            with_large_entry: Mutex::default(),
+            lacks_scripts: false.into(),
+        }))))
     }
 }
 
@@ -87,6 +101,10 @@ struct Client {
     /// The streams whose shards have keys of their own, as last looked up, and whether that is
     /// only assumed from `shards=`.
     sharded: RwLock<HashMap<StreamName, bool>>,
+    /// The keys whose first or last entry was large, as last looked up.
+    with_large_entry: Mutex<HashSet<String>>,
+    /// The server has refused a script that a reader can do without.
+    lacks_scripts: AtomicBool,
 }
 
 impl Deref for Redis {
@@ -153,6 +171,13 @@ impl Backend for Redis {
 
     async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
         self.find(shards, position).await
+    }
+
+    async fn check_cursors(
+        &self,
+        cursors: &[(ShardId, Cursor)],
+    ) -> Result<Vec<(Cursor, Option<Loss>)>> {
+        self.check(cursors).await
     }
 
     async fn reader(&self, _: &Subscription) -> Result<Box<dyn Reader>> {

@@ -1,6 +1,6 @@
 //! Transactions. Each is one script, which readers see all or nothing of.
 
-use std::sync::LazyLock;
+use std::{collections::HashSet, sync::LazyLock};
 
 use bytes::Bytes;
 use sea_streamer_types::{
@@ -34,11 +34,13 @@ for i = 1, #found, 2 do
 end
 return rows";
 
-/// KEYS: the task's three, then the streams'. ARGV: the holder, the commits that it knows of and the
-/// number of changes; for each change its key, 1 or 0 for set or delete, and value; then the entries.
+/// KEYS: the task's three, then the streams'. ARGV: the holder, the commits that it knows of, the
+/// number of changes, and a digit for each stream that is 1 if it is new to this holder; for each change
+/// its key, 1 or 0 for set or delete, and value; then the entries.
 ///
 /// A script does not roll back, so all that could fail is checked first: the holder, each key's
 /// type, room for more IDs, and permissions. A lack of memory stops only a script's first write.
+/// `XINFO STREAM` copies the first entry, however large, so only a new or empty stream is asked for it.
 static COMMIT: LazyLock<String> = LazyLock::new(|| {
     format!("local REMEMBERED = {REMEMBERED_VERSIONS}{}{CHECK_AND_COMMIT}", Targets::APPEND)
 });
@@ -63,7 +65,9 @@ need('ZREM', KEYS[3], 'f')
 for i = 4, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 then return {'gone', 0} end
   need('XADD', KEYS[i], '*', 'f', 'v')
-  local info = redis.call('XINFO', 'STREAM', KEYS[i])
+  if #redis.call('XRANGE', KEYS[i], '18446744073709551615', '+', 'COUNT', 1) > 0 then return {'exhausted', 0} end
+  local is_unseen = string.sub(ARGV[4], i - 3, i - 3) == '1' or redis.call('XLEN', KEYS[i]) == 0
+  local info = is_unseen and redis.call('XINFO', 'STREAM', KEYS[i]) or {}
   for j = 1, #info, 2 do
     if info[j] == 'last-generated-id' and string.find(info[j + 1], '^18446744073709551615%-') then
       return {'exhausted', 0}
@@ -84,7 +88,7 @@ if version - REMEMBERED > swept then
   end
   redis.call('HSET', KEYS[1], 'swept', old)
 end
-for i = 4, 3 + 3 * changes, 3 do
+for i = 5, 4 + 3 * changes, 3 do
   version = version + 1
   if ARGV[i + 1] == '1' then
     redis.call('HSET', KEYS[2], ARGV[i], ARGV[i + 2])
@@ -93,7 +97,7 @@ for i = 4, 3 + 3 * changes, 3 do
   end
   redis.call('ZADD', KEYS[3], string.format('%.0f', version), ARGV[i])
 end
-append(4 + 3 * changes, redis.call)
+append(5 + 3 * changes, redis.call)
 return {'committed', version}";
 
 pub(crate) struct RedisTask {
@@ -102,6 +106,8 @@ pub(crate) struct RedisTask {
     holder: String,
     /// A server that knows of fewer has lost some, and what follows them must not be written.
     commits: u64,
+    /// The keys that it has written to.
+    written: HashSet<String>,
 }
 
 impl Redis {
@@ -151,9 +157,13 @@ impl RedisTask {
         let [version, commits] =
             redis.durable.one(open.eval(OPEN, &keys[..1]).arg(&holder)).await?.tuple()?;
         match (version.number()?, commits.number()) {
-            (1, commits) => {
-                Ok(Self { commits: commits?, writer: RedisWriter::unguarded(redis), keys, holder })
-            }
+            (1, commits) => Ok(Self {
+                commits: commits?,
+                writer: RedisWriter::unguarded(redis),
+                keys,
+                holder,
+                written: HashSet::new(),
+            }),
             (version, _) => {
                 let message =
                     format!("task {task:?} has format version {version}; upgrade this program");
@@ -209,15 +219,20 @@ impl TaskStore for RedisTask {
         let keys: Vec<_> = self.keys.iter().map(String::as_str).chain(targets.keys()).collect();
         let mut pipeline = Pipeline::confirming(Confirm::Writes);
         pipeline.bytes.reserve(targets.encoded_size());
-        pipeline.eval(&COMMIT, &keys).arg((&self.holder, self.commits, changes.len())).args(
-            |each| {
+        let is_new = |key: &&str| !self.written.contains(*key);
+        let digits: String =
+            targets.keys().map(|key| if is_new(&key) { '1' } else { '0' }).collect();
+        let new_keys: Vec<_> = targets.keys().filter(is_new).map(str::to_owned).collect();
+        pipeline
+            .eval(&COMMIT, &keys)
+            .arg((&self.holder, self.commits, changes.len(), digits))
+            .args(|each| {
                 for (key, value) in &changes {
                     each(key);
                     each(if value.is_some() { b"1" } else { b"0" });
                     each(value.as_deref().unwrap_or_default());
                 }
-            },
-        );
+            });
         targets.script_arguments(
             &mut pipeline,
             &mut self.writer.encoder,
@@ -236,6 +251,7 @@ impl TaskStore for RedisTask {
         match verdict.text()?.as_str() {
             "committed" => {
                 self.commits += 1;
+                self.written.extend(new_keys);
                 Ok(Some(version.number()?).filter(|_| !changes.is_empty()))
             }
             "fenced" => Err(address.fenced()),

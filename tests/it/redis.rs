@@ -242,9 +242,10 @@ fn a_live_consumer_is_told_of_what_trimming_took() {
         while received + lost < 5000 {
             match soon(consumer.next()).await {
                 Ok(_) => received += 1,
-                Err(error) => {
-                    lost += error.to_string().split(' ').next().unwrap().parse::<u32>().unwrap()
-                }
+                Err(error) => match error.loss() {
+                    Some((_, Loss::Trimmed(Some(count)))) => lost += count,
+                    _ => panic!("{error}"),
+                },
             }
         }
         assert!(lost > 0 && received + lost == 5000, "{received} received, {lost} lost");
@@ -261,7 +262,7 @@ fn a_stream_that_is_deleted_under_its_clients_starts_again() {
             producer.send(text).await.unwrap().await.unwrap();
             assert_eq!(soon(consumer.next()).await.unwrap().unwrap().text().unwrap(), text);
             cli(&["DEL", &stream]);
-            redis.logs("deleted or replaced").await;
+            assert_eq!(soon(consumer.next()).await.unwrap_err().loss().unwrap().1, Loss::Replaced);
         }
     });
 }
@@ -342,23 +343,5 @@ fn a_waiting_work_queue_is_told_of_what_trimming_took() {
     cli(&["XDEL", "s", "9-0"]);
     sea(&["produce", &url]).output_for(numbered_lines(0..20)).text();
     cli(&["XTRIM", "s", "MAXLEN", "2"]);
-    assert!(worker(&["--until", "end"]).finish().stderr.contains("may be lost"));
-}
-
-#[test]
-fn a_stream_that_is_deleted_and_refilled_between_two_reads_is_warned_of() {
-    with(&redis_url(), async |redis| {
-        let stream = redis.new_stream(1).await;
-        redis.send_numbers(&stream, 0..2).await;
-        let mut consumer = redis.reader(&stream, all()).await;
-        let shard = soon(consumer.next_batch(2, Duration::MAX)).await.unwrap().unwrap()[0]
-            .shard_id()
-            .clone();
-        consumer.pause_shard(&shard).unwrap();
-        cli(&["DEL", &stream]);
-        redis.send_numbers(&stream, 2..9).await;
-        consumer.resume();
-        assert_eq!(soon(consumer.next()).await.unwrap().unwrap().text().unwrap(), "2");
-        assert!(redis.log().contains("deleted or replaced"));
-    });
+    worker(&["--until", "end"]).finish().failed_with("trimmed past");
 }

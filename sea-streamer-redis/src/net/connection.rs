@@ -10,7 +10,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::wire::Framer;
+use crate::wire::Sieve;
 
 const QUEUED_REQUESTS: usize = 64;
 const SMALLEST_BUFFER: usize = 32 << 10;
@@ -23,7 +23,7 @@ type Answer = oneshot::Sender<io::Result<Bytes>>;
 /// It closes when the last clone, and the last future that awaits a reply, is dropped.
 #[derive(Clone)]
 pub(super) struct Connection {
-    requests: mpsc::Sender<(Bytes, usize, Answer)>,
+    requests: mpsc::Sender<(Bytes, Sieve, Answer)>,
     task: Arc<AbortOnDropHandle<()>>,
 }
 
@@ -58,7 +58,7 @@ impl Connection {
     pub(super) async fn send(
         &self,
         commands: Bytes,
-        replies: usize,
+        replies: Sieve,
     ) -> impl Future<Output = io::Result<Bytes>> + Send + use<> {
         let (answer, answered) = oneshot::channel();
         _ = self.requests.send((commands, replies, answer)).await;
@@ -73,8 +73,8 @@ impl Connection {
 async fn serve(
     socket: impl AsyncRead + AsyncWrite,
     patience: Duration,
-    inbox: &mut mpsc::Receiver<(Bytes, usize, Answer)>,
-    awaited: &mut VecDeque<(Framer, Answer)>,
+    inbox: &mut mpsc::Receiver<(Bytes, Sieve, Answer)>,
+    awaited: &mut VecDeque<(Sieve, Answer)>,
 ) -> io::Result<()> {
     let (mut reader, mut writer) = tokio::io::split(socket);
     let (mut unsent, mut is_flushed) = (Bytes::new(), true);
@@ -93,7 +93,7 @@ async fn serve(
                 if awaited.is_empty() {
                     heard = Instant::now();
                 }
-                awaited.push_back((Framer::of(replies), answer));
+                awaited.push_back((replies, answer));
                 (unsent, is_flushed) = (commands, false);
                 if received.is_empty() && last_reply > SMALLEST_BUFFER {
                     received.reserve(last_reply + last_reply / 8);
@@ -113,10 +113,9 @@ async fn serve(
                 }
                 heard = Instant::now();
                 while !received.is_empty() {
-                    let (framer, _) = awaited.front_mut().ok_or_else(not_redis)?;
-                    let Some(end) = framer.end_in(&received).map_err(|_| not_redis())? else { break };
-                    last_reply = end.min(LARGEST_GUESS);
-                    let replies = received.split_to(end).freeze();
+                    let (sieve, _) = awaited.front_mut().ok_or_else(not_redis)?;
+                    let Some(replies) = sieve.take(&mut received).map_err(|_| not_redis())? else { break };
+                    last_reply = replies.len().min(LARGEST_GUESS);
                     if let Some((_, answer)) = awaited.pop_front() {
                         _ = answer.send(Ok(replies));
                     }

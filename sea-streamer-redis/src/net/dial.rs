@@ -15,7 +15,7 @@ use super::{
 use crate::{
     RedisOptions,
     options::Credentials,
-    wire::{Pipeline, Reply},
+    wire::{Pipeline, Reply, Sieve},
 };
 
 pub(super) struct Dialer {
@@ -106,7 +106,8 @@ pub(super) fn unavailable(message: String) -> Error {
 
 async fn ask(connection: &Connection, pipeline: &Pipeline) -> io::Result<Vec<Reply>> {
     let count = pipeline.replies();
-    let replies = connection.send(pipeline.bytes.clone().into(), count).await.await?;
+    let replies =
+        connection.send(pipeline.bytes.clone().into(), Sieve::new(count, None)).await.await?;
     Ok(Reply::each_of(replies, count).collect())
 }
 

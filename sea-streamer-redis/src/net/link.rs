@@ -14,7 +14,7 @@ use super::{
     dial::{Pool, lost},
     durability::Durability,
 };
-use crate::wire::{Confirm, Pipeline, Reply, Unit};
+use crate::wire::{Confirm, Pipeline, Reply, Sieve, Unit};
 
 const MOST_REDIRECTIONS: usize = 5;
 const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
@@ -32,6 +32,7 @@ pub(crate) struct Sent {
     bytes: Bytes,
     units: Vec<Unit>,
     confirm: Option<(Confirm, Durability)>,
+    budget: Option<usize>,
     legs: Vec<Leg>,
 }
 
@@ -72,6 +73,7 @@ impl Link {
             confirm: pipeline.confirm.zip(Durability::of(&self.server.options)),
             bytes: pipeline.bytes.into(),
             units: pipeline.units,
+            budget: pipeline.budget,
             legs: Vec::new(),
         };
         sent.dispatch(plan).await?;
@@ -134,7 +136,8 @@ impl Sent {
         }
         for ((node, stops), connection) in plan.into_iter().zip(connections) {
             let (commands, replies) = self.commands(&stops);
-            let answer = Box::pin(connection.send(commands, replies).await);
+            let answer =
+                Box::pin(connection.send(commands, Sieve::new(replies, self.budget)).await);
             self.legs.push(Leg { node, stops, replies, answer });
         }
         Ok(())

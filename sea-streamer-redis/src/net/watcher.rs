@@ -41,7 +41,7 @@ impl Watcher {
             let fresh = || Watch { link: Link::new(self.server.clone()), read: None };
             let mut watch = earlier.remove(&keys).unwrap_or_else(fresh);
             watch.read.get_or_insert_with(|| {
-                let (link, mut read) = (watch.link.clone(), Pipeline::new());
+                let (link, mut read) = (watch.link.clone(), Pipeline::new().sieved());
                 read.cmd(("XREAD", ("COUNT", 1), ("BLOCK", BLOCK_MILLIS), "STREAMS"))
                     .keys(&keys)
                     .arg(ids);

@@ -1,6 +1,7 @@
 //! `balance=messages`: `XREADGROUP`, with recovery of the entries that a dead member held.
 
 mod scripts;
+mod status;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    ErrorKind, Message, Result, Sequence, ShardId,
+    Message, Result, Sequence, ShardId,
     backend::{Cursor, Queue, Subscription, async_trait},
 };
 use tokio::time::Instant;
@@ -17,12 +18,14 @@ use tokio::time::Instant;
 use crate::{
     Redis,
     entry::Entries,
-    extent::id_before,
+    extent::{ORIGIN, id_before},
     group::entries_read,
     net::{Link, Watcher},
+    page::{LONGEST_PAGE, PageSize, READ_BYTES, mean_weight},
     wire::{Confirm, Pipeline, Reply},
 };
-use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, STATUS, TOUCH};
+use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, RECOVER, SAVE_COUNT, STATUS};
+use status::Seen;
 
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 const WAIT_FOR_OTHERS: Duration = Duration::from_millis(100);
@@ -45,10 +48,9 @@ struct Progress {
     /// Where the search for abandoned entries goes on, in the shards where it is unfinished.
     scans: HashMap<ShardId, Sequence>,
     next_scan: Instant,
-    /// Each shard's last ID delivered to the group, as last seen; `None` if its key is gone.
-    delivered: HashMap<ShardId, Option<Sequence>>,
-    /// The shards in which a possible loss has been warned of.
-    doubted: HashSet<ShardId>,
+    seen: HashMap<ShardId, Seen>,
+    /// The most entries to claim at once.
+    page: PageSize,
     /// A reply that was lost may have claimed entries, which come back only after a lease.
     in_doubt_until: Instant,
 }
@@ -59,8 +61,8 @@ impl WorkQueue {
         let progress = Progress {
             scans: HashMap::new(),
             next_scan: now,
-            delivered: HashMap::new(),
-            doubted: HashSet::new(),
+            seen: HashMap::new(),
+            page: PageSize::new(LONGEST_PAGE),
             in_doubt_until: now,
         };
         Self {
@@ -78,62 +80,10 @@ impl WorkQueue {
         pipeline.eval(script, &[self.redis.key(shard)]).arg((&self.group, &self.member));
     }
 
-    fn loss(&self, shard: &ShardId, what: String) -> Result<Message> {
-        let message = format!("{what} in shard {}", shard.index());
-        Err(self
-            .redis
-            .server
-            .address
-            .error(ErrorKind::DataLoss, message)
-            .with_stream(shard.stream()))
-    }
-
-    /// Reports what a reply to `STATUS` says was lost, and remembers where the group stands.
-    fn note_status(
-        &self,
-        shard: &ShardId,
-        status: Reply,
-        found: &mut Vec<Result<Message>>,
-    ) -> Result<()> {
-        let mut progress = self.progress.lock();
-        if status.is_nil() {
-            if progress.delivered.insert(shard.clone(), None) != Some(None) {
-                found.push(
-                    self.loss(shard, "the stream was deleted, with any unread messages".into()),
-                );
-            }
-            return Ok(());
-        }
-        let [last, lost, first_kept] = status.tuple()?;
-        let last = last.id()?;
-        let was_gone = progress.delivered.insert(shard.clone(), Some(last)) == Some(None);
-        match (!lost.is_nil()).then(|| lost.number()).transpose()? {
-            Some(0) => {}
-            Some(lost) => {
-                found.push(self.loss(shard, format!("{lost} unread message(s) were trimmed away")))
-            }
-            None if was_gone => {}
-            None => found.push(
-                self.loss(shard, format!("group {:?} was deleted, and starts afresh", self.group)),
-            ),
-        }
-        if first_kept.id().is_ok_and(|first| last.successor() < first)
-            && progress.doubted.insert(shard.clone())
-        {
-            tracing::warn!(
-                "{shard} was trimmed past group {:?}, so unread messages may be lost",
-                self.group
-            );
-        }
-        Ok(())
-    }
-
     /// The shards that exist and may have new entries before their end, with their last ID delivered.
     fn open_shards<'a>(&self, sources: &'a [Source]) -> Vec<(&'a Source, Sequence)> {
-        let progress = self.progress.lock();
         let open = |source: &'a Source| {
-            let last =
-                progress.delivered.get(&source.0).copied().unwrap_or(Some(Sequence::pair(0, 0)))?;
+            let last = self.seen(&source.0).delivered?;
             source.1.is_none_or(|end| last.successor() < end.next).then_some((source, last))
         };
         sources.iter().filter_map(open).collect()
@@ -145,45 +95,46 @@ impl WorkQueue {
         limit: usize,
         found: &mut Vec<Result<Message>>,
     ) -> Result<()> {
-        let mut scans = {
+        let (scanned, starts): (Vec<_>, Vec<_>) = {
             let mut progress = self.progress.lock();
             if progress.scans.is_empty() && progress.next_scan <= Instant::now() {
-                progress
-                    .scans
-                    .extend(sources.iter().map(|(shard, _)| (shard.clone(), Sequence::pair(0, 0))));
+                progress.scans.extend(sources.iter().map(|(shard, _)| (shard.clone(), ORIGIN)));
                 progress.next_scan = Instant::now() + LONGEST_WAIT.min(self.lease / 4);
             }
-            std::mem::take(&mut progress.scans)
+            let at_once = progress.page.shards();
+            let due = sources.iter().filter_map(|s| Some((s, progress.scans.remove(&s.0)?)));
+            due.take(at_once).unzip()
         };
-        let scanned: Vec<_> =
-            sources.iter().filter(|(shard, _)| scans.contains_key(shard)).collect();
-        let mut pipeline = Pipeline::confirming(Confirm::Reads);
-        for (shard, _) in &scanned {
-            pipeline.cmd("XAUTOCLAIM").key(&self.redis.key(shard)).arg((&self.group, &self.member));
-            pipeline.arg((self.lease.as_millis() as u64, scans[shard].to_string()));
-            pipeline.arg(("COUNT", limit.div_ceil(scanned.len())));
+        let mut pipeline = Pipeline::confirming(Confirm::Reads).sieved();
+        for ((shard, _), start) in scanned.iter().zip(starts) {
+            self.script(&mut pipeline, RECOVER, shard);
+            pipeline.arg((self.lease.as_millis() as u64, start.to_string()));
+            pipeline.arg((limit.div_ceil(scanned.len()), READ_BYTES / scanned.len()));
         }
+        // What one shard has given is claimed, whatever another says.
+        let mut outcome = Ok(());
         for (source @ (shard, end), reply) in
             scanned.into_iter().zip(self.link.once(pipeline).await?)
         {
-            scans.remove(shard);
-            if reply.says("NOGROUP") {
-                continue;
-            }
-            let [resume, entries, deleted] = reply.tuple()?;
-            let resume = resume.id()?;
-            if resume != Sequence::pair(0, 0) && end.is_none_or(|end| resume < end.next) {
-                scans.insert(shard.clone(), resume);
-            }
-            if let deleted @ 1.. = deleted.list()?.len() {
-                found.push(
-                    self.loss(shard, format!("{deleted} unacknowledged message(s) were removed")),
-                );
-            }
-            self.take(source, entries, found).await?;
+            let taken = async {
+                let [resume, entries, gone] = reply.tuple()?;
+                if let Ok(resume) = resume.id()
+                    && end.is_none_or(|end| resume < end.next)
+                {
+                    self.scan_from(shard, resume);
+                }
+                found.extend(self.unacknowledged(shard, gone.number()?));
+                self.take(source, entries, found).await
+            };
+            outcome = outcome.and(taken.await);
         }
-        self.progress.lock().scans = scans;
-        Ok(())
+        outcome
+    }
+
+    fn scan_from(&self, shard: &ShardId, id: Sequence) {
+        let mut progress = self.progress.lock();
+        let start = progress.scans.entry(shard.clone()).or_insert(id);
+        *start = id.min(*start);
     }
 
     /// Checks for loss and reads in one step, because reading past a gap erases its trace. Returns
@@ -196,14 +147,19 @@ impl WorkQueue {
     ) -> Result<bool> {
         let open = self.open_shards(sources);
         let is_open: HashSet<_> = open.iter().map(|((shard, _), _)| shard).collect();
-        let mut pipeline = Pipeline::confirming(Confirm::Reads);
+        let mut pipeline = Pipeline::confirming(Confirm::Reads).sieved();
         for (shard, _) in sources {
+            let Seen { delivered, taken, .. } = self.seen(shard);
+            let text = |id: Option<Sequence>| id.map(|id| id.to_string()).unwrap_or_default();
             pipeline.transaction(|pipeline| {
-                self.script(pipeline, STATUS, shard);
+                self.script(pipeline, &STATUS, shard);
+                pipeline.arg(text(taken.and_then(Cursor::previous)));
                 if is_open.contains(shard) {
                     pipeline.cmd(("XREADGROUP", ("GROUP", &self.group, &self.member)));
                     pipeline.arg(("COUNT", limit.div_ceil(open.len()), "STREAMS"));
                     pipeline.key(&self.redis.key(shard)).arg(">");
+                    self.script(pipeline, &SAVE_COUNT, shard);
+                    pipeline.arg(text(delivered));
                 }
             });
         }
@@ -212,7 +168,8 @@ impl WorkQueue {
         for (source, reply) in sources.iter().zip(self.link.once(pipeline).await?) {
             let taken = async {
                 let mut replies = reply.list()?;
-                self.note_status(&source.0, replies.next().unwrap_or_default(), found)?;
+                let loss = self.note_status(&source.0, replies.next().unwrap_or_default()).await?;
+                found.extend(loss.map(Err));
                 let read = replies.next().filter(|read| !read.says("NOGROUP"));
                 for entries in
                     read.map(Reply::entries_by_key).transpose()?.unwrap_or_default().into_values()
@@ -240,32 +197,51 @@ impl WorkQueue {
         tokio::time::timeout(LONGEST_WAIT, watcher.wait(lasts)).await.unwrap_or(Ok(()))
     }
 
-    /// Keeps the entries before the shard's end, and gives the others back.
+    /// Keeps the entries before the shard's end. It gives the others back, and those that did not fit
+    /// into the reply, which the next scan then starts with.
     async fn take(
         &self,
         (shard, end): &Source,
         entries: Reply,
         found: &mut Vec<Result<Message>>,
     ) -> Result<()> {
-        let mut beyond = Vec::new();
-        for entry in Entries::new(shard, &self.redis.server.options.field, entries)? {
+        let is_beyond = |id: Sequence| end.is_some_and(|end| id >= end.next);
+        let (mut unwanted, earlier) = (Vec::new(), found.len());
+        let mut entries = Entries::new(shard, &self.redis.server.options.field, entries)?;
+        for entry in entries.by_ref() {
             match entry {
-                Ok(message) if end.is_some_and(|end| message.sequence() >= end.next) => {
-                    beyond.push((shard.clone(), message.sequence()));
+                Ok(message) if is_beyond(message.sequence()) => {
+                    unwanted.push((shard.clone(), message.sequence()));
                 }
                 item => found.push(item),
             }
         }
-        self.touch(&beyond, GIVE_BACK).await
+        if let Some(last) = found[earlier..].iter().flatten().next_back()
+            && let Some(seen) = self.progress.lock().seen.get_mut(shard)
+            && seen.taken.is_none_or(|taken| taken.next <= last.sequence())
+        {
+            seen.taken = Some(Cursor::new(last.sequence(), None).past_message(last));
+        }
+        if let Some(first) = entries.hollow_ids().next() {
+            self.progress.lock().page.overflowed();
+            if !is_beyond(first) {
+                self.scan_from(shard, first);
+            }
+            unwanted.extend(entries.hollow_ids().map(|id| (shard.clone(), id)));
+        }
+        let gone = self.touch(&unwanted, GIVE_BACK).await?;
+        found.extend(self.unacknowledged(shard, gone));
+        Ok(())
     }
 
-    async fn touch(&self, messages: &[(ShardId, Sequence)], how: (&str, u32)) -> Result<()> {
+    /// Runs a script on these messages, and adds up its results.
+    async fn touch(&self, messages: &[(ShardId, Sequence)], script: &str) -> Result<u64> {
         let mut pipeline = Pipeline::new();
         for (shard, ids) in by_shard(messages) {
-            self.script(&mut pipeline, TOUCH, shard);
-            pipeline.arg(how).arg(ids);
+            self.script(&mut pipeline, script, shard);
+            pipeline.arg(ids);
         }
-        self.redis.control.all_ok(&pipeline).await
+        self.redis.control.run(&pipeline).await?.into_iter().map(Reply::number).sum()
     }
 
     async fn is_finished(&self, sources: &[Source]) -> Result<bool> {
@@ -289,11 +265,17 @@ impl WorkQueue {
         limit: usize,
         found: &mut Vec<Result<Message>>,
     ) -> Result<bool> {
+        let limit = limit.min(self.progress.lock().page.get());
+        self.check_new_shards(sources, found).await?;
         self.recover(sources, limit, found).await?;
         let has_read_all = found.is_empty() && self.claim_new(sources, limit, found).await?;
-        let is_dry = has_read_all && found.is_empty();
+        let is_dry = {
+            let mut progress = self.progress.lock();
+            progress.page.fit(mean_weight(found.iter().flatten()));
+            has_read_all && found.is_empty() && progress.scans.is_empty()
+        };
         let has_ended = is_dry && self.is_finished(sources).await?;
-        if is_dry && !has_ended && self.progress.lock().scans.is_empty() {
+        if is_dry && !has_ended {
             self.wait(sources).await?;
         }
         Ok(has_ended)
@@ -349,7 +331,7 @@ impl Queue for WorkQueue {
     }
 
     async fn keep(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
-        self.touch(messages, KEEP).await
+        self.touch(messages, KEEP).await.map(drop)
     }
 
     async fn leave(&self, shards: &[ShardId]) -> Result<()> {

@@ -1,33 +1,104 @@
 //! The work queue's scripts. Each takes one stream key, then the group and the member.
 
-/// Returns nil if the stream is gone. Otherwise: the last ID delivered; how many entries were trimmed
-/// before anybody read them, or nil if the group was gone; and, if some may have been but counts are
-/// inexact, the first ID kept. It corrects the group, so that one member reports a loss once.
-pub(super) const STATUS: &str = "
+use std::sync::LazyLock;
+
+/// Lua: a reply of names and values as a table, and the group's part of `XINFO GROUPS`.
+const PRELUDE: &str = "
 local function named(list)
   local map = {}
   for i = 1, #list, 2 do map[list[i]] = list[i + 1] end
   return map
 end
-if redis.call('EXISTS', KEYS[1]) == 0 then return false end
-local stream = named(redis.call('XINFO', 'STREAM', KEYS[1]))
-local removed = stream['entries-added'] - stream['length']
-local count = string.format('%.0f', removed)
+if redis.call('EXISTS', KEYS[1]) == 0 then return {'gone', '0-0', 0} end
+local group
 for _, list in ipairs(redis.call('XINFO', 'GROUPS', KEYS[1])) do
-  local group = named(list)
-  if group['name'] == ARGV[1] then
-    local last, lost = group['last-delivered-id'], removed - (group['entries-read'] or 0)
-    if lost <= 0 then return {last, 0, false} end
-    if not group['entries-read'] or stream['max-deleted-entry-id'] ~= '0-0' then
-      return {last, 0, stream['length'] > 0 and stream['recorded-first-entry-id'] or stream['last-generated-id']}
-    end
-    if stream['length'] == 0 then last = stream['last-generated-id'] end
-    redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], last, 'ENTRIESREAD', count)
-    return {last, lost, false}
+  if list[2] == ARGV[1] then group = named(list) end
+end
+local function move(id, count)
+  redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], id, 'ENTRIESREAD', string.format('%.0f', count))
+end";
+
+/// Returns a verdict, the group's last ID delivered, and a count of lost entries or 0. It corrects the
+/// group, so that one member reports a loss once. ARGV[3] is the last ID that this member took, or ''.
+///
+/// `XINFO STREAM` copies the first entry, however large, so it is avoided while those two IDs are there.
+pub(super) static STATUS: LazyLock<String> = LazyLock::new(|| format!("{PRELUDE}{JUDGE}"));
+const JUDGE: &str = "
+local function holds(id) return #redis.call('XRANGE', KEYS[1], id, id) > 0 end
+local function padded(id)
+  local millis, counter = string.match(id, '(%d+)-(%d+)')
+  return string.rep('0', 20 - #millis) .. millis .. string.rep('0', 20 - #counter) .. counter
+end
+local last, taken = group and group['last-delivered-id'], ARGV[3]
+local has_taken = taken == '' or taken == last or holds(taken)
+if group and has_taken and holds(last) then return {'sound', last, 0} end
+
+local stream = named(redis.call('XINFO', 'STREAM', KEYS[1]))
+local removed, newest = stream['entries-added'] - stream['length'], stream['last-generated-id']
+if not group then
+  redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], '0-0', 'ENTRIESREAD', string.format('%.0f', removed))
+  return {'ungrouped', '0-0', 0}
+end
+if padded(last) > padded(newest) then
+  move('0-0', removed)
+  return {'ahead', '0-0', 0}
+end
+local is_empty, deleted = stream['length'] == 0, stream['max-deleted-entry-id']
+local first, read = padded(stream['recorded-first-entry-id']), group['entries-read']
+if last ~= newest and (is_empty or padded(last) < first) and removed > (read or 0) then
+  if not (is_empty and (read or last ~= '0-0') or read and padded(deleted) < first) then
+    return {'doubtful', last, 0}
+  end
+  if is_empty then last = newest end
+  move(last, removed)
+  return {'trimmed', last, read and deleted == '0-0' and removed - read or 0}
+end
+if taken ~= '' and not is_empty and padded(taken) >= first and padded(taken) > padded(deleted) and not holds(taken) then
+  return {'truncated', last, 0}
+end
+return {'sound', last, 0}";
+
+/// Follows a read. ARGV[3] is the group's last ID as this member knew it.
+///
+/// Before Redis 7.4, the count that `XREADGROUP` keeps reaches neither the append-only file nor the
+/// replicas, so after a restart all that was read would seem lost once it was trimmed. Setting it does
+/// reach them. A count that is wrong already is put right when the group has caught up.
+pub(super) static SAVE_COUNT: LazyLock<String> = LazyLock::new(|| format!("{PRELUDE}{SAVE}"));
+const SAVE: &str = "
+if not group then return end
+local last, read = group['last-delivered-id'], group['entries-read']
+if group['lag'] ~= 0 and #redis.pcall('XRANGE', KEYS[1], '(' .. last, '+', 'COUNT', 1) == 0 then
+  local stream = named(redis.call('XINFO', 'STREAM', KEYS[1]))
+  if stream['last-generated-id'] == last then return move(last, stream['entries-added']) end
+end
+if read and last ~= ARGV[3] then move(last, read) end";
+
+/// Moves the group to the ID in ARGV[4] and the count in ARGV[5], and returns 1, if it is at ARGV[3].
+pub(super) static CORRECT: LazyLock<String> = LazyLock::new(|| format!("{PRELUDE}{MOVE_IF_AT}"));
+const MOVE_IF_AT: &str = "
+if not group or group['last-delivered-id'] ~= ARGV[3] then return 0 end
+move(ARGV[4], tonumber(ARGV[5]))
+return 1";
+
+/// Claims entries that have been idle for ARGV[3] milliseconds, from the ID in ARGV[4] on, up to
+/// ARGV[5] of them or ARGV[6] bytes. Returns where to go on or nil, the entries, and how many are gone.
+///
+/// `XAUTOCLAIM` has no bound in bytes, and also drops removed entries that a live member is working on.
+pub(super) const RECOVER: &str = "
+local idle = redis.pcall('XPENDING', KEYS[1], ARGV[1], 'IDLE', ARGV[3], ARGV[4], '+', ARGV[5] + 1)
+if idle.err and not string.find(idle.err, 'NOGROUP') then return idle end
+local entries, gone, bytes = {}, 0, 0
+for i, pending in ipairs(idle) do
+  if i > tonumber(ARGV[5]) or bytes > tonumber(ARGV[6]) then return {pending[1], entries, gone} end
+  local entry = redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, pending[1])[1]
+  if entry then
+    entries[#entries + 1] = entry
+    for _, part in ipairs(entry[2]) do bytes = bytes + #part end
+  else
+    gone = gone + 1
   end
 end
-redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], '0-0', 'ENTRIESREAD', count)
-return {'0-0', false, false}";
+return {false, entries, gone}";
 
 /// Whether another consumer holds an entry up to the ID in ARGV[3].
 pub(super) const OTHERS_HOLD: &str = "
@@ -38,17 +109,30 @@ for _, holder in ipairs(redis.pcall('XPENDING', KEYS[1], ARGV[1])[4] or {}) do
 end
 return 0";
 
-/// Sets the idle time of those IDs that are still ours. ARGV[3] and ARGV[4] are XCLAIM's option.
-pub(super) const TOUCH: &str = "
-for i = 5, #ARGV do
-  if #redis.pcall('XPENDING', KEYS[1], ARGV[1], ARGV[i], ARGV[i], 1, ARGV[2]) > 0 then
-    redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[i], ARGV[3], ARGV[4], 'JUSTID')
+/// Renews those of the IDs from ARGV[3] on that are still ours.
+///
+/// `XCLAIM` forgets an entry that has been removed. Left alone, it is either acknowledged or reported.
+pub(super) const KEEP: &str = "
+for i = 3, #ARGV do
+  if #redis.pcall('XPENDING', KEYS[1], ARGV[1], ARGV[i], ARGV[i], 1, ARGV[2]) > 0
+    and #redis.call('XRANGE', KEYS[1], ARGV[i], ARGV[i]) > 0 then
+    redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[i], 'IDLE', 0, 'JUSTID')
   end
-end";
-pub(super) const KEEP: (&str, u32) = ("IDLE", 0);
-pub(super) const GIVE_BACK: (&str, u32) = ("TIME", 1);
+end
+return 0";
 
-/// Deleting a consumer would discard its pending entries, so one that has any stays.
+/// Makes those of the IDs from ARGV[3] on that are still ours look abandoned. Returns how many are gone.
+pub(super) const GIVE_BACK: &str = "
+local gone = 0
+for i = 3, #ARGV do
+  if #redis.pcall('XPENDING', KEYS[1], ARGV[1], ARGV[i], ARGV[i], 1, ARGV[2]) > 0 then
+    gone = gone + 1 - #redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[i], 'TIME', 1, 'JUSTID')
+  end
+end
+return gone";
+
+/// Deleting a consumer would discard its pending entries, so one that has any stays. Entries that have
+/// been removed are left for another member to report.
 pub(super) const LEAVE: &str = "
 local from = '-'
 while true do
@@ -56,7 +140,9 @@ while true do
   if held.err then return end
   if #held == 0 then break end
   for _, entry in ipairs(held) do
-    redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, entry[1], 'TIME', 1, 'JUSTID')
+    if #redis.call('XRANGE', KEYS[1], entry[1], entry[1]) > 0 then
+      redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, entry[1], 'TIME', 1, 'JUSTID')
+    end
   end
   from = '(' .. held[#held][1]
 end

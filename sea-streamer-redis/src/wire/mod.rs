@@ -7,7 +7,9 @@
 mod pipeline;
 mod reply;
 mod scan;
+mod sieve;
 
 pub(crate) use pipeline::{Confirm, Pipeline, Unit};
 pub(crate) use reply::{Fields, Reply, lossy, unexpected};
 pub(crate) use scan::{Framer, Scanner, Token, parse_id};
+pub(crate) use sieve::Sieve;

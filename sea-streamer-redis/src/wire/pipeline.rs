@@ -2,13 +2,21 @@
 
 use std::ops::Range;
 
-use crate::slot::{self, Slot};
+use crate::{
+    page::READ_BYTES,
+    slot::{self, Slot},
+};
+
+/// Twice what a read aims at, so that ordinary variation stays within it.
+const SIEVE_BUDGET: usize = 2 * READ_BYTES;
 
 #[derive(Clone, Default)]
 pub(crate) struct Pipeline {
     pub(crate) bytes: Vec<u8>,
     pub(crate) units: Vec<Unit>,
     pub(crate) confirm: Option<Confirm>,
+    /// The bytes of each node's replies after which entries are made hollow.
+    pub(crate) budget: Option<usize>,
     /// Where the last command starts, and how many arguments it has so far.
     last: (usize, usize),
     is_in_transaction: bool,
@@ -36,6 +44,11 @@ impl Pipeline {
 
     pub(crate) fn confirming(confirm: Confirm) -> Self {
         Self { confirm: Some(confirm), ..Self::default() }
+    }
+
+    /// Has the entries in its replies bounded in bytes, by a [`Sieve`](super::Sieve).
+    pub(crate) fn sieved(self) -> Self {
+        Self { budget: Some(SIEVE_BUDGET), ..self }
     }
 
     pub(crate) fn replies(&self) -> usize {

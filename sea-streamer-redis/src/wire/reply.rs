@@ -8,6 +8,7 @@ use sea_streamer_types::{Error, ErrorKind, Result, Sequence};
 use super::{Scanner, Token, parse_id};
 
 /// The bytes of one value, which is not an error.
+#[derive(Clone)]
 pub(crate) struct Reply(Result<Bytes>);
 
 impl Default for Reply {
@@ -64,6 +65,11 @@ impl Reply {
 
     pub(crate) fn is_nil(&self) -> bool {
         self.0.as_ref().is_ok_and(|value| (Scanner { rest: value }).token() == Ok(Token::Nil))
+    }
+
+    /// The value as it was sent.
+    pub(crate) fn encoded(self) -> Result<Bytes> {
+        self.0
     }
 
     pub(crate) fn bytes(self) -> Result<Bytes> {

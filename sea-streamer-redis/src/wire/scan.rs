@@ -99,7 +99,7 @@ fn line_end(bytes: &[u8]) -> Result<&[u8], Stop> {
 
 /// `None` for RESP2's nil.
 #[inline]
-fn length(bytes: &[u8]) -> Result<(Option<usize>, &[u8]), Stop> {
+pub(super) fn length(bytes: &[u8]) -> Result<(Option<usize>, &[u8]), Stop> {
     let mut length = 0_u64;
     for (place, &byte) in bytes.iter().enumerate() {
         match (byte, place) {
@@ -131,8 +131,8 @@ pub(crate) fn parse_id(text: &[u8]) -> Option<Sequence> {
 
 /// Finds where a number of replies end as their bytes trickle in, looking at each byte once.
 pub(crate) struct Framer {
-    scanned: usize,
-    missing: usize,
+    pub(super) scanned: usize,
+    pub(super) missing: usize,
 }
 
 impl Framer {
