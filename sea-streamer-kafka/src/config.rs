@@ -130,7 +130,7 @@ impl Config {
             false => RDKafkaLogLevel::Warning,
         };
         config.set_log_level(level).set("client.id", "sea-streamer");
-        // Topics are created on purpose, so that asking about one does not make it.
+        // Identities are created on purpose, so that asking about one does not make it.
         config.set("allow.auto.create.topics", "false").set("reconnect.backoff.max.ms", "1000");
         config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
         let user = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));

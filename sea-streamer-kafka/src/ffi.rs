@@ -2,18 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::HashMap,
     ffi::{CStr, CString, c_char},
     ptr,
     time::Duration,
 };
 
 use rdkafka::{
-    ClientContext, bindings as sys, client::Client, error::RDKafkaErrorCode as Code,
-    types::RDKafkaRespErr,
+    ClientContext, Offset, TopicPartitionList, bindings as sys, client::Client,
+    error::RDKafkaErrorCode as Code, types::RDKafkaRespErr,
 };
-use sea_streamer_types::{Error, ErrorKind, MemberInfo, ShardId};
+use sea_streamer_types::{Error, ErrorKind, MemberInfo, ShardId, StreamName};
 
-use crate::OAuthToken;
+use crate::{OAuthToken, offsets::list};
 
 pub(crate) const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 
@@ -58,6 +59,10 @@ pub(crate) fn set_token<C: ClientContext>(
     }
 }
 
+fn millis(timeout: Duration) -> i32 {
+    timeout.as_millis().try_into().unwrap_or(i32::MAX)
+}
+
 /// Runs an admin request, and lends the event that answers it to `read`.
 fn request<C: ClientContext, T>(
     client: &Client<C>,
@@ -70,8 +75,7 @@ fn request<C: ClientContext, T>(
     unsafe {
         let queue = sys::rd_kafka_queue_new(client.native_ptr());
         send(client.native_ptr(), queue);
-        let event =
-            sys::rd_kafka_queue_poll(queue, timeout.as_millis().try_into().unwrap_or(i32::MAX));
+        let event = sys::rd_kafka_queue_poll(queue, millis(timeout));
         let result = match (!event.is_null()).then(|| sys::rd_kafka_event_error(event)) {
             None => Err(Code::OperationTimedOut),
             Some(NO_ERROR) => read(event),
@@ -153,49 +157,105 @@ pub(crate) fn group_names<C: ClientContext>(
     request(client, timeout, send, read)
 }
 
-/// The ID that tells a topic from an earlier one of the same name. rdkafka has no call for it.
-pub(crate) fn topic_id<C: ClientContext>(
+#[derive(Clone)]
+pub(crate) struct Description {
+    /// Tells a topic from an earlier one of the same name.
+    pub(crate) id: String,
+    pub(crate) partitions: u32,
+}
+
+/// Describes topics, each named once. rdkafka has no call that gives their IDs.
+pub(crate) fn describe_topics<C: ClientContext>(
     client: &Client<C>,
-    topic: &str,
+    topics: &[&StreamName],
+    broker: Option<i32>,
     timeout: Duration,
-) -> Result<String, Code> {
-    let topic = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
-    // SAFETY: the list has one name, and the request copies the collection before it is destroyed.
+) -> Result<HashMap<String, Result<Description, Code>>, Code> {
+    let names = topics.iter().map(|topic| CString::new(topic.as_str()));
+    let names = names.collect::<Result<Vec<_>, _>>().map_err(|_| Code::InvalidTopic)?;
+    let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+    let mut why: [c_char; 256] = [0; 256];
+    // SAFETY: the list has as many names as it is said to have, and `why` has the stated room. The
+    // request copies the collection and the options before they are destroyed.
     let send = |client, queue| unsafe {
-        let topics = sys::rd_kafka_TopicCollection_of_topic_names([topic.as_ptr()].as_mut_ptr(), 1);
-        sys::rd_kafka_DescribeTopics(client, topics, ptr::null(), queue);
+        let topics =
+            sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let any = sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY;
+        let (options, room) = (sys::rd_kafka_AdminOptions_new(client, any), why.len());
+        let why = why.as_mut_ptr();
+        sys::rd_kafka_AdminOptions_set_request_timeout(options, millis(timeout), why, room);
+        if let Some(broker) = broker {
+            sys::rd_kafka_AdminOptions_set_broker(options, broker, why, room);
+        }
+        sys::rd_kafka_DescribeTopics(client, topics, options, queue);
+        sys::rd_kafka_AdminOptions_destroy(options);
         sys::rd_kafka_TopicCollection_destroy(topics);
     };
     // SAFETY: as for `members`.
     let read = |event| unsafe {
         let (result, mut count) = (sys::rd_kafka_event_DescribeTopics_result(event), 0);
         let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-        let topic = if count == 0 { return Err(Code::UnknownTopic) } else { *topics };
-        match sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic)) {
-            NO_ERROR => Ok(lossy(sys::rd_kafka_Uuid_base64str(
-                sys::rd_kafka_TopicDescription_topic_id(topic),
-            ))),
-            code => Err(code.into()),
-        }
+        let entry = |index| {
+            let (topic, mut partitions) = (*topics.add(index), 0);
+            let error = sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic));
+            let description = if error == NO_ERROR {
+                sys::rd_kafka_TopicDescription_partitions(topic, &mut partitions);
+                let id = sys::rd_kafka_TopicDescription_topic_id(topic);
+                let id = lossy(sys::rd_kafka_Uuid_base64str(id));
+                Ok(Description { id, partitions: partitions as u32 })
+            } else {
+                Err(error.into())
+            };
+            (lossy(sys::rd_kafka_TopicDescription_name(topic)), description)
+        };
+        Ok((0..count).map(entry).collect())
     };
     request(client, timeout, send, read)
 }
 
-/// The entries of `list` that have this commit metadata. rdkafka's own accessor panics on metadata
-/// that is not UTF-8, and makes a slice from a null pointer when there is none.
-pub(crate) fn with_metadata(list: &rdkafka::TopicPartitionList, wanted: &str) -> Vec<ShardId> {
+/// Waits only if the client has never had metadata. rdkafka's own call leaks the text.
+pub(crate) fn cluster_id<C: ClientContext>(
+    client: &Client<C>,
+    timeout: Duration,
+) -> Option<String> {
+    // SAFETY: the client is alive. The result is null or a C string of ours, which is copied and freed.
+    unsafe {
+        let id = sys::rd_kafka_clusterid(client.native_ptr(), millis(timeout));
+        let copy = Some(lossy(id)).filter(|id| !id.is_empty() && !id.contains(' '));
+        sys::rd_kafka_mem_free(client.native_ptr(), id.cast());
+        copy
+    }
+}
+
+/// The offset after the last message or marker that has been taken from the client in each shard.
+/// rdkafka's own call first waits for another thread to list the assignment.
+pub(crate) fn positions<C: ClientContext>(
+    client: &Client<C>,
+    shards: &[&ShardId],
+) -> Vec<Option<i64>> {
+    if shards.is_empty() {
+        return Vec::new();
+    }
+    let list = list(shards.iter().map(|&shard| (shard, Offset::Invalid)));
+    // SAFETY: both are alive, and the call only sets the entries' offsets and errors.
+    unsafe { sys::rd_kafka_position(client.native_ptr(), list.ptr()) };
+    let offsets = list.elements().into_iter().map(|entry| entry.offset().to_raw());
+    offsets.map(|offset| offset.filter(|&offset| offset >= 0)).collect()
+}
+
+/// The commit metadata of the entries that have any. rdkafka's own accessor panics on metadata that is
+/// not UTF-8, and makes a slice from a null pointer when there is none.
+pub(crate) fn commit_metadata(list: &TopicPartitionList) -> HashMap<ShardId, String> {
     // SAFETY: the list is alive and has `cnt` entries, whose metadata is null or of the stated size.
     unsafe {
         let list = &*list.ptr();
         let entries = (0..list.cnt as usize).map(|index| &*list.elems.add(index));
-        let matching = entries.filter(|entry| {
-            !entry.metadata.is_null()
-                && std::slice::from_raw_parts(entry.metadata.cast::<u8>(), entry.metadata_size)
-                    == wanted.as_bytes()
+        let pairs = entries.filter(|entry| !entry.metadata.is_null()).map(|entry| {
+            let metadata = std::slice::from_raw_parts(entry.metadata.cast(), entry.metadata_size);
+            let shard = ShardId::new(lossy(entry.topic), entry.partition.unsigned_abs());
+            (shard, String::from_utf8_lossy(metadata).into_owned())
         });
-        matching
-            .map(|entry| ShardId::new(lossy(entry.topic), entry.partition.unsigned_abs()))
-            .collect()
+        pairs.collect()
     }
 }
 

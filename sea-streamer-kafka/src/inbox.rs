@@ -11,16 +11,18 @@ use std::{
     sync::Arc,
 };
 
-use bytes::Bytes;
-use rdkafka::{bindings as sys, consumer::Consumer, error::KafkaError, message::BorrowedMessage};
-use sea_streamer_types::{Header, Result, ShardId};
-use tokio::sync::Notify;
+use bytes::{Bytes, BytesMut};
+use rdkafka::{bindings as sys, error::KafkaError, message::BorrowedMessage};
+use sea_streamer_types::{Header, Message, Record, Result, ShardId, Timestamp};
 
 use crate::{
     client::Fetcher,
     ffi::{NO_ERROR, lossy},
+    offsets::cursor,
+    queue::Queue,
 };
 
+const ARENA_BYTES: usize = 64 << 10;
 const BATCH: usize = 128;
 
 /// A message, or a partition's error, that librdkafka owns.
@@ -39,7 +41,7 @@ impl<'a> Raw<'a> {
     }
 
     pub(crate) fn topic(self) -> Cow<'a, str> {
-        // SAFETY: a message that is no error holds its topic, whose name is a C string.
+        // SAFETY: a message, or an error that has a topic, holds that topic, whose name is a C string.
         unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.0.rkt)) }.to_string_lossy()
     }
 
@@ -57,13 +59,35 @@ impl<'a> Raw<'a> {
         [(self.0.key, self.0.key_len), (self.0.payload, self.0.len)].map(part)
     }
 
-    pub(crate) fn millis(self) -> Option<i64> {
+    fn millis(self) -> Option<i64> {
         // SAFETY: the message is alive, and the kind of timestamp need not be asked for.
         Some(unsafe { sys::rd_kafka_message_timestamp(self.0, ptr::null_mut()) })
             .filter(|&millis| millis != -1)
     }
 
-    pub(crate) fn headers(self) -> Vec<Header> {
+    /// Copies into a shared block, which spares an allocation for each message.
+    #[inline]
+    pub(crate) fn to_message(self, shard: &ShardId, arena: &mut BytesMut) -> Message {
+        let mut copy = |bytes: &[u8]| {
+            if arena.capacity() < bytes.len() {
+                *arena = BytesMut::with_capacity(ARENA_BYTES.max(bytes.len()));
+            }
+            arena.extend_from_slice(bytes);
+            arena.split().freeze()
+        };
+        let [key, payload] = self.parts();
+        let mut record = payload.map(&mut copy).map_or_else(Record::tombstone, Record::new);
+        if let Some(key) = key {
+            record = record.with_key(copy(key));
+        }
+        let (record, sequence) = (record.with_headers(self.headers()), cursor(self.offset()).next);
+        match self.millis().map(Timestamp::from_millis) {
+            Some(time) => Message::new(shard.clone(), sequence, time, record),
+            None => Message::unstamped(shard.clone(), sequence, Timestamp::now(), record),
+        }
+    }
+
+    fn headers(self) -> Vec<Header> {
         let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
         // SAFETY: the message is alive and owns the list. Each name is a C string and each value is null
         // or `size` bytes long, and both are copied before the borrow ends.
@@ -89,34 +113,33 @@ impl<'a> Raw<'a> {
     }
 }
 
-/// A queue for fetched messages alone. The client's own also has its log, which a batch would print.
-pub(crate) struct Inbox {
-    queue: *mut sys::rd_kafka_queue_t,
-    fetcher: Arc<Fetcher>,
+pub(crate) struct Failure {
+    pub(crate) error: KafkaError,
+    /// The partition concerned, if that is known.
+    pub(crate) shard: Option<ShardId>,
 }
 
-// SAFETY: librdkafka's queues have their own locks.
-unsafe impl Send for Inbox {}
-// SAFETY: as above.
-unsafe impl Sync for Inbox {}
-
-unsafe extern "C" fn stir(_: *mut sys::rd_kafka_t, stirred: *mut c_void) {
-    // SAFETY: it is the fetcher's, which the inbox keeps until it has turned this call off.
-    unsafe { &*stirred.cast::<Notify>() }.notify_one();
+impl Failure {
+    fn of(raw: Raw<'_>) -> Self {
+        let has_source = !raw.0.rkt.is_null() && raw.0.partition >= 0;
+        Self {
+            error: KafkaError::MessageConsumption(raw.0.err.into()),
+            shard: has_source.then(|| ShardId::new(&*raw.topic(), raw.source().1)),
+        }
+    }
 }
+
+/// A queue for fetched messages alone. The client's own also has its events, which a batch would lose.
+pub(crate) struct Inbox(Queue);
 
 impl Inbox {
     pub(crate) fn new(fetcher: Arc<Fetcher>) -> Self {
-        // SAFETY: the client outlives the queue, which is destroyed when this is dropped.
-        unsafe {
-            let queue = sys::rd_kafka_queue_new(fetcher.client.client().native_ptr());
-            sys::rd_kafka_queue_cb_event_enable(
-                queue,
-                Some(stir),
-                Arc::as_ptr(&fetcher.stirred).cast_mut().cast(),
-            );
-            Self { queue, fetcher }
-        }
+        let stirred = fetcher.stirred.clone();
+        Self(Queue::new(fetcher, stirred))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Call it around each assignment. If librdkafka makes the partition anew, its messages go to the
@@ -125,11 +148,11 @@ impl Inbox {
         let Ok(topic) = CString::new(shard.stream().as_str()) else { return };
         // SAFETY: the client and our queue are alive, and the partition's handle is destroyed after use.
         unsafe {
-            let client = self.fetcher.client.client().native_ptr();
+            let client = self.0.native_client();
             let partition =
                 sys::rd_kafka_queue_get_partition(client, topic.as_ptr(), shard.index() as i32);
             if !partition.is_null() {
-                sys::rd_kafka_queue_forward(partition, self.queue);
+                sys::rd_kafka_queue_forward(partition, self.0.native());
                 sys::rd_kafka_queue_destroy(partition);
             }
         }
@@ -138,12 +161,12 @@ impl Inbox {
     /// Lends `each` what is there, without waiting, and returns how many that was.
     pub(crate) fn take(
         &self,
-        mut each: impl FnMut(Result<Raw<'_>, KafkaError>) -> Result<()>,
+        mut each: impl FnMut(Result<Raw<'_>, Failure>) -> Result<()>,
     ) -> Result<usize> {
         let (mut messages, mut outcome) = ([ptr::null_mut(); BATCH], Ok(()));
         // SAFETY: the array has the stated room.
         let count = unsafe {
-            sys::rd_kafka_consume_batch_queue(self.queue, 0, messages.as_mut_ptr(), BATCH)
+            sys::rd_kafka_consume_batch_queue(self.0.native(), 0, messages.as_mut_ptr(), BATCH)
         };
         let messages = &messages[..count.max(0) as usize];
         for &message in messages {
@@ -151,21 +174,11 @@ impl Inbox {
             unsafe {
                 outcome = outcome.and_then(|()| match (*message).err {
                     NO_ERROR => each(Ok(Raw(&*message))),
-                    code => each(Err(KafkaError::MessageConsumption(code.into()))),
+                    _ => each(Err(Failure::of(Raw(&*message)))),
                 });
                 sys::rd_kafka_message_destroy(message);
             }
         }
         outcome.map(|()| messages.len())
-    }
-}
-
-impl Drop for Inbox {
-    fn drop(&mut self) {
-        // SAFETY: the queue is ours, and its client is still alive.
-        unsafe {
-            sys::rd_kafka_queue_cb_event_enable(self.queue, None, ptr::null_mut());
-            sys::rd_kafka_queue_destroy(self.queue);
-        }
     }
 }

@@ -1,18 +1,27 @@
 //! The `kafka://` backend, on librdkafka.
 
 mod admin;
+mod assignment;
+mod check;
 mod client;
+mod commits;
 mod config;
 mod error;
 mod ffi;
+mod identity;
 mod inbox;
+mod lookout;
 mod membership;
 mod oauth;
 mod offsets;
 mod options;
+mod probe;
+mod queue;
 mod reader;
+mod seam;
 mod security;
 mod task;
+
 mod writer;
 
 use std::{
@@ -24,10 +33,10 @@ use std::{
 pub use oauth::OAuthToken;
 pub use options::KafkaOptions;
 use parking_lot::Mutex;
-use rdkafka::consumer::Consumer;
+use rdkafka::error::RDKafkaErrorCode as Code;
 use sea_streamer_types::{
-    Capabilities, Capability, Error, ErrorKind, Position, Record, Result, ShardId, StreamName,
-    StreamUrl, Streamer,
+    Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
+    StreamName, StreamUrl, Streamer,
     backend::{
         Address, Admin, Backend, Cursor, Membership, Reader, Subscription, TaskStore, Writer,
         WriterSettings, async_trait,
@@ -66,7 +75,12 @@ impl KafkaStreamer {
         let config = Arc::new(Config::new(url, options).await?);
         let settings = config.clone();
         let control = blocking(move || Fetcher::connect(&settings)).await?;
-        Ok(Self(Arc::new(Kafka { config, control, group_clients: Mutex::default() })))
+        Ok(Self(Arc::new(Kafka {
+            config,
+            control,
+            group_clients: Arc::default(),
+            without_previous: Arc::default(),
+        })))
     }
 }
 
@@ -76,30 +90,43 @@ impl Streamer for KafkaStreamer {
     }
 }
 
+#[derive(Clone)]
 struct Kafka {
     config: Arc<Config>,
     /// For metadata and offsets. It never fetches, so nothing waits behind a long poll.
     control: Arc<Fetcher>,
     /// The clients of live readers, which serve their group's positions too.
-    group_clients: Mutex<HashMap<String, Weak<Fetcher>>>,
+    group_clients: Arc<Mutex<HashMap<String, Weak<Fetcher>>>>,
+    /// The text of each shard's latest cursor whose previous message was trimmed or compacted away.
+    without_previous: Arc<Mutex<HashMap<ShardId, String>>>,
 }
 
 impl Kafka {
     async fn group_client(&self, group: &str) -> Result<Arc<Fetcher>> {
         let live = self.group_clients.lock().get(group).and_then(Weak::upgrade);
-        match live {
-            Some(client) => Ok(client),
-            None => self.new_group_client(group).await,
+        if let Some(client) = live {
+            return Ok(client);
         }
+        let (config, settings) = (self.config.clone(), self.config.for_reading(group));
+        let client = blocking(move || Fetcher::new(&config, &settings)).await?;
+        self.share_client(group, &client);
+        Ok(client)
     }
 
-    async fn new_group_client(&self, group: &str) -> Result<Arc<Fetcher>> {
-        let (config, name) = (self.config.clone(), group.to_owned());
-        let client = blocking(move || Fetcher::new(&config, &config.for_reading(&name))).await?;
+    async fn reading_client(&self, group: &str) -> Result<Arc<Fetcher>> {
+        let (config, mut settings) = (self.config.clone(), self.config.for_reading(group));
+        lookout::Lookout::prepare(&mut settings);
+        // Asking for a previous message that has been trimmed holds its partition up for so long.
+        if settings.get("fetch.error.backoff.ms").is_none() {
+            settings.set("fetch.error.backoff.ms", "100");
+        }
+        blocking(move || Fetcher::new(&config, &settings)).await
+    }
+
+    fn share_client(&self, group: &str, client: &Arc<Fetcher>) {
         let mut clients = self.group_clients.lock();
         clients.retain(|_, client| client.strong_count() > 0);
-        clients.insert(group.to_owned(), Arc::downgrade(&client));
-        Ok(client)
+        clients.insert(group.to_owned(), Arc::downgrade(client));
     }
 }
 
@@ -170,23 +197,36 @@ impl Backend for Kafka {
 
     async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
         let (control, shards) = (self.control.clone(), shards.to_vec());
-        blocking(move || control.locate(&shards, position)).await
+        blocking(move || control.locate_tied(&shards, position)).await
+    }
+
+    async fn check_cursors(
+        &self,
+        cursors: &[(ShardId, Cursor)],
+    ) -> Result<Vec<(Cursor, Option<Loss>)>> {
+        let all = self.check(cursors, offsets::NEWS_SPREADS_IN).await?;
+        let verdicts = cursors.iter().zip(all).map(|((_, at), checked)| match checked.loss {
+            // This gives the cursor the topic's ID, if it had none.
+            None => (checked.first.skip_to(*at), None),
+            loss => (checked.first, loss),
+        });
+        Ok(verdicts.collect())
     }
 
     async fn reader(&self, subscription: &Subscription) -> Result<Box<dyn Reader>> {
-        let client = self.new_group_client(&subscription.group).await?;
-        Ok(Box::new(reader::KafkaReader::new(client, self.control.clone())))
+        Ok(Box::new(reader::KafkaReader::open(self.clone(), &subscription.group).await?))
     }
 
     async fn positions(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {
-        let (client, shards) = (self.group_client(group).await?, shards.to_vec());
-        blocking(move || client.committed(&shards)).await
+        let (client, control) = (self.group_client(group).await?, self.control.clone());
+        let shards = shards.to_vec();
+        blocking(move || client.committed(&control, &shards)).await
     }
 
     async fn store_positions(&self, group: &str, positions: &[(ShardId, Cursor)]) -> Result<()> {
-        let (client, group, positions) =
-            (self.group_client(group).await?, group.to_owned(), positions.to_vec());
-        blocking(move || client.commit_from_outside(&group, &positions)).await
+        let (client, control) = (self.group_client(group).await?, self.control.clone());
+        let (group, positions) = (group.to_owned(), positions.to_vec());
+        blocking(move || client.commit_from_outside(&control, &group, positions)).await
     }
 
     async fn join(&self, subscription: &Subscription) -> Result<Box<dyn Membership>> {
@@ -196,11 +236,9 @@ impl Backend for Kafka {
     async fn stream_identity(&self, stream: &StreamName) -> Result<String> {
         let (control, stream) = (self.control.clone(), stream.clone());
         blocking(move || {
-            let config = &control.config;
-            let id = || ffi::topic_id(control.client.client(), &stream, config.timeout);
-            client::patiently(config.timeout, || {
-                id().map_err(|code| config.refusal("describe the topic", code))
-            })
+            let found = control.describe(&[&stream])?.pop().flatten();
+            let code = Code::UnknownTopicOrPartition;
+            Ok(found.ok_or_else(|| control.config.refusal("describe the topic", code))?.id)
         })
         .await
     }

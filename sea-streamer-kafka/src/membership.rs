@@ -18,15 +18,17 @@ use rdkafka::{
 };
 use sea_streamer_types::{
     Error, ErrorKind, Result, ShardId, StreamName,
-    backend::{Change, Cursor, Membership, Subscription, async_trait},
+    backend::{Change, Cursor, Membership, OnLoss, Subscription, async_trait},
 };
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     client::{Journal, OffThread, blocking, keeps_a_journal, spawn},
+    commits::commit_list,
     config::Config,
     error::{is_unknown_topic, kind},
-    offsets::{list, list_at, list_of, partitions, shards_in},
+    ffi,
+    offsets::{list, list_of, partitions, shards_in},
 };
 
 type Client = BaseConsumer<Rebalancer>;
@@ -44,6 +46,7 @@ struct Rebalancer {
     journal: Journal,
     changes: mpsc::Sender<Result<Change>>,
     shards: Mutex<Shards>,
+    on_loss: Mutex<Option<OnLoss>>,
 }
 
 #[derive(Default)]
@@ -64,6 +67,7 @@ impl ConsumerContext for Rebalancer {
             self.tell(Change::Assigned, shards);
         } else if client.assignment_lost() || self.changes.is_closed() || shards.is_empty() {
             self.shards.lock().owned.retain(|shard| !shards.contains(shard));
+            self.on_loss.lock().iter().for_each(|stop| stop(&shards));
             self.tell(Change::Lost, shards.clone());
             // Unassigning joins again, which would let a commit from before the loss through.
             while !shards.is_empty() && self.has_unheard_changes() {
@@ -165,6 +169,7 @@ impl Member {
                 journal: Journal::default(),
                 changes: sender,
                 shards: Mutex::default(),
+                on_loss: Mutex::default(),
             };
             let client = Arc::new(config.client::<_, Client>(&settings, context, |_| {})?);
             let (has_left, left) = oneshot::channel();
@@ -207,6 +212,10 @@ impl Membership for Member {
         self.changes.recv().await.ok_or_else(stopped)?
     }
 
+    fn on_loss(&mut self, stop: OnLoss) {
+        *self.client.context().on_loss.lock() = Some(stop);
+    }
+
     async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool> {
         let (client, config, mut positions) =
             (self.client.clone(), self.config.clone(), positions.to_vec());
@@ -219,7 +228,9 @@ impl Membership for Member {
             if positions.is_empty() {
                 return Ok(false);
             }
-            let Err(error) = client.commit(&list_at(&positions), CommitMode::Sync) else {
+            let cluster = ffi::cluster_id(client.client(), config.timeout);
+            let list = commit_list(&positions, cluster.as_deref());
+            let Err(error) = client.commit(&list, CommitMode::Sync) else {
                 return Ok(positions.len() == asked);
             };
             match error.rdkafka_error_code() {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rdkafka::{
     ClientContext, Offset, TopicPartitionList,
     client::Client,
-    consumer::{CommitMode, Consumer},
+    consumer::Consumer,
     error::{KafkaError, RDKafkaErrorCode as Code},
 };
 use sea_streamer_types::{
@@ -18,11 +18,8 @@ use crate::{
     error::is_unknown_topic,
 };
 
-/// The commit metadata of a position that only follows a checkpoint.
-const MIRROR_MARK: &str = "sea-streamer:exactly-once";
-
 /// Until then, one broker may deny a topic that another has.
-const NEWS_SPREADS_IN: Duration = Duration::from_secs(2);
+pub(crate) const NEWS_SPREADS_IN: Duration = Duration::from_secs(2);
 
 pub(crate) fn cursor(offset: i64) -> Cursor {
     Cursor::new(offset.max(0).unsigned_abs().into(), None)
@@ -44,13 +41,7 @@ pub(crate) fn list<'a>(
 }
 
 pub(crate) fn list_at(positions: &[(ShardId, Cursor)]) -> TopicPartitionList {
-    let list = list(positions.iter().map(|(shard, cursor)| (shard, offset(*cursor))));
-    for (mut entry, _) in
-        list.elements().into_iter().zip(positions).filter(|(_, (_, at))| at.is_mirror)
-    {
-        entry.set_metadata(MIRROR_MARK);
-    }
-    list
+    list(positions.iter().map(|(shard, cursor)| (shard, offset(*cursor))))
 }
 
 pub(crate) fn list_of(shards: &[ShardId]) -> TopicPartitionList {
@@ -152,49 +143,15 @@ impl Fetcher {
         })
     }
 
-    pub(crate) fn committed(&self, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {
-        if shards.is_empty() {
-            return Ok(Vec::new());
-        }
-        let failed = |error| self.config.failure("read the group's positions", error);
-        patiently(self.config.timeout, || {
-            let found = self
-                .client
-                .committed_offsets(list_of(shards), self.config.timeout)
-                .map_err(failed)?;
-            let position = |offset: Result<Option<i64>, KafkaError>| match offset {
-                Err(error) if error.rdkafka_error_code().is_some_and(is_unknown_topic) => Ok(None),
-                offset => Ok(offset.map_err(failed)?.map(cursor)),
-            };
-            let mirrors = crate::ffi::with_metadata(&found, MIRROR_MARK);
-            let marked = |(shard, at): (&ShardId, Result<Option<Cursor>>)| {
-                let is_mirror = mirrors.contains(shard);
-                Ok(at?.map(|at| at.mirror(is_mirror)))
-            };
-            shards.iter().zip(offsets_in(&found, shards).map(position)).map(marked).collect()
-        })
-    }
-
-    pub(crate) fn commit_from_outside(
-        &self,
-        group: &str,
-        positions: &[(ShardId, Cursor)],
-    ) -> Result<()> {
-        patiently(self.config.timeout, || {
-            self.client.commit(&list_at(positions), CommitMode::Sync).map_err(|error| {
-                match error.rdkafka_error_code() {
-                    Some(
-                        Code::UnknownMemberId | Code::IllegalGeneration | Code::RebalanceInProgress,
-                    ) => self.config.address.group_in_use(group),
-                    _ => self.config.failure("commit", error),
-                }
-            })
-        })
+    /// A leader's thread can sleep through an assignment for a second, but not through a request.
+    pub(crate) fn wake_leaders(&self, shards: &[ShardId]) {
+        let asked = list(shards.iter().map(|shard| (shard, Offset::Beginning)));
+        _ = self.client.offsets_for_times(asked, self.config.timeout);
     }
 }
 
 /// librdkafka may reorder a list, so each shard is looked up.
-fn offsets_in<'a>(
+pub(crate) fn offsets_in<'a>(
     list: &'a TopicPartitionList,
     shards: &'a [ShardId],
 ) -> impl Iterator<Item = Result<Option<i64>, KafkaError>> + 'a {

@@ -290,8 +290,9 @@ fn a_mirror_keeps_its_checkpoint_mark_until_another_client_moves_it() {
     on_own_server(async |server, redis| {
         refill(server, "1=a 2=b");
         let (backend, shard) = (redis.backend(), ShardId::new("s", 0));
-        let stored =
-            async || backend.positions("g", std::slice::from_ref(&shard)).await.unwrap()[0].unwrap();
+        let stored = async || {
+            backend.positions("g", std::slice::from_ref(&shard)).await.unwrap()[0].unwrap()
+        };
         let mut mirror = Cursor::after(&redis.read_to_end("s", all()).await[0]).mirror(true);
         for has_checkpoint in [true, false, true] {
             mirror.has_checkpoint = has_checkpoint;
@@ -307,9 +308,8 @@ fn a_mirror_keeps_its_checkpoint_mark_until_another_client_moves_it() {
 
 #[test]
 fn a_user_who_may_only_read_consumes_and_is_told_of_losses() {
-    let server = RedisServer::start(&[
-        "--user", "eye", "on", ">pw", "%R~*", "+@read", "+ping", "+xinfo",
-    ]);
+    let server =
+        RedisServer::start(&["--user", "eye", "on", ">pw", "%R~*", "+@read", "+ping", "+xinfo"]);
     let large = "x".repeat(50_000);
     refill(&server, &format!("1={large} 2=b"));
     with(&format!("redis://eye:pw@127.0.0.1:{}", server.port()), async |redis| {

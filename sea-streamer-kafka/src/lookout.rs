@@ -1,0 +1,145 @@
+//! Tells when a fetching client may have gone over to another log, so that checks are needed only then.
+//!
+//! librdkafka follows a recreated topic or a restored broker from the same offset, without an event.
+//! But it cannot learn a topic's new ID without metadata, nor reach a restarted broker without a
+//! handshake, and its debug log notes both before any message that follows them. A steady client notes
+//! neither. Only the log's facilities are used here, not its text.
+//!
+//! Asking the cluster after each fetch would add a round trip to every message's latency, and
+//! rdkafka gives no way to install librdkafka's interceptors.
+#![allow(unsafe_code)]
+
+use std::{
+    ptr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rdkafka::{
+    ClientConfig, ClientContext, bindings as sys, config::RDKafkaLogLevel as Level,
+    consumer::Consumer,
+};
+use tokio::task::JoinHandle;
+
+use crate::{client::Fetcher, ffi::lossy, queue::Queue};
+
+/// A client that lacks a partition's leader asks for metadata about once a second.
+const CALM_AFTER: Duration = Duration::from_secs(3);
+
+/// What the client has done since it was last asked.
+#[derive(Default)]
+pub(crate) struct Signs {
+    pub(crate) has_metadata: bool,
+    pub(crate) has_connected: bool,
+}
+
+pub(crate) struct Lookout {
+    log: Arc<Log>,
+    /// Keeps the log short while nobody reads.
+    draining: JoinHandle<()>,
+}
+
+struct Log {
+    queue: Queue,
+    /// Whether the user has asked for debug lines too.
+    is_verbose: bool,
+    notes: Mutex<Notes>,
+}
+
+#[derive(Default)]
+struct Notes {
+    signs: Signs,
+    /// The first and the last of the latest run of requests for metadata.
+    asking: Option<(Instant, Instant)>,
+}
+
+impl Lookout {
+    /// Turns on the parts of the log that are watched.
+    pub(crate) fn prepare(settings: &mut ClientConfig) {
+        let theirs = settings.get("debug").into_iter().filter(|theirs| !theirs.is_empty());
+        let contexts: Vec<_> = theirs.chain(["metadata", "feature"]).collect();
+        let contexts = contexts.join(",");
+        settings.set("debug", contexts).set_log_level(Level::Debug);
+    }
+
+    /// Takes over the log of a client that was [prepared](Self::prepare) and has no partitions yet.
+    pub(crate) fn new(fetcher: Arc<Fetcher>) -> Self {
+        let is_verbose = fetcher.config.properties.contains_key("debug");
+        let queue = Queue::new(fetcher, Arc::default());
+        // SAFETY: both are alive, and the log is moved back before the queue is destroyed.
+        unsafe { sys::rd_kafka_set_log_queue(queue.native_client(), queue.native()) };
+        let log = Arc::new(Log { queue, is_verbose, notes: Mutex::default() });
+        let drained = log.clone();
+        let draining = tokio::spawn(async move {
+            loop {
+                drained.drain(&mut drained.notes.lock());
+                drained.queue.fetcher.stirred.notify_one();
+                drained.queue.filled.notified().await;
+            }
+        });
+        Self { log, draining }
+    }
+
+    /// Covers all that the client did before it fetched any message that has been taken from it.
+    pub(crate) fn take_signs(&self) -> Signs {
+        let mut notes = self.log.notes.lock();
+        self.log.drain(&mut notes);
+        std::mem::take(&mut notes.signs)
+    }
+
+    /// For how long the client has been asking for metadata over and over.
+    pub(crate) fn restless_for(&self) -> Duration {
+        let asking = self.log.notes.lock().asking;
+        asking.map_or(Duration::ZERO, |(first, last)| last - first)
+    }
+}
+
+impl Log {
+    fn drain(&self, notes: &mut Notes) {
+        while let Some((level, facility, text)) = self.next_line() {
+            match facility.as_str() {
+                "METADATA" => {
+                    let run = notes.asking.filter(|(_, last)| last.elapsed() < CALM_AFTER);
+                    let now = Instant::now();
+                    notes.asking = Some((run.map_or(now, |(first, _)| first), now));
+                    notes.signs.has_metadata = true;
+                }
+                "APIVERSION" => notes.signs.has_connected = true,
+                _ => {}
+            }
+            if self.is_verbose || !matches!(level, Level::Debug) {
+                self.queue.fetcher.client.context().log(level, &facility, text.trim());
+            }
+        }
+    }
+
+    fn next_line(&self) -> Option<(Level, String, String)> {
+        let (mut facility, mut text, mut level) = (ptr::null(), ptr::null(), 7);
+        // SAFETY: the queue is alive. The event owns both strings, which are copied before it is destroyed.
+        unsafe {
+            let event = sys::rd_kafka_queue_poll(self.queue.native(), 0);
+            if event.is_null() {
+                return None;
+            }
+            sys::rd_kafka_event_log(event, &mut facility, &mut text, &mut level);
+            let level = if level <= Level::Warning as i32 { Level::Warning } else { Level::Debug };
+            let line = (level, lossy(facility), lossy(text));
+            sys::rd_kafka_event_destroy(event);
+            Some(line)
+        }
+    }
+}
+
+impl Drop for Lookout {
+    fn drop(&mut self) {
+        self.draining.abort();
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        // SAFETY: the client is alive, and null means its main queue.
+        unsafe { sys::rd_kafka_set_log_queue(self.queue.native_client(), ptr::null_mut()) };
+    }
+}
