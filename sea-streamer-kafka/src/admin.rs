@@ -1,12 +1,12 @@
 use std::{sync::Arc, time::Duration};
 
 use rdkafka::{
-    admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication},
+    admin::{AdminClient, AdminOptions},
     consumer::Consumer,
     error::{KafkaResult, RDKafkaErrorCode as Code},
 };
 use sea_streamer_types::{
-    ErrorKind, MemberInfo, Position, Result, ShardId, StreamName, StreamOptions,
+    MemberInfo, Result, ShardId, StreamName, StreamOptions,
     backend::{Admin, Cursor, async_trait},
 };
 
@@ -15,12 +15,9 @@ use crate::{
     client::{Journal, OffThread, blocking, patiently},
     config::Config,
     ffi,
-    offsets::{await_leaders, list_at},
+    offsets::list_at,
+    topics::{Described, NewTopic, Role},
 };
-
-const SMALLEST_SEGMENT: u64 = 1 << 20;
-const DEFAULT_SEGMENT: u64 = 1 << 30;
-const DEFAULT_SEGMENT_AGE: Duration = Duration::from_secs(7 * 86_400);
 
 /// A client for one request, because administration is rare and a client costs threads.
 async fn admin_client(
@@ -46,66 +43,26 @@ fn outcome(
         .try_for_each(|result| result.map(drop).map_err(|(_, code)| config.refusal(doing, code)))
 }
 
-pub(crate) async fn create_topic(
-    config: &Arc<Config>,
-    stream: &StreamName,
-    options: &StreamOptions,
-) -> Result<()> {
-    // Kafka deletes whole segments only, so a limit needs segments well below it.
-    let mut settings = Vec::new();
-    if let Some(age) = options.max_age {
-        settings.push(("retention.ms", age.as_millis().to_string()));
-        settings.push((
-            "segment.ms",
-            (age / 2).clamp(Duration::from_secs(1), DEFAULT_SEGMENT_AGE).as_millis().to_string(),
-        ));
-    }
-    if let Some(bytes) = options.max_bytes {
-        settings.push(("retention.bytes", bytes.to_string()));
-        settings.push((
-            "segment.bytes",
-            (bytes / 4).clamp(SMALLEST_SEGMENT, DEFAULT_SEGMENT).to_string(),
-        ));
-    }
-    if options.compact {
-        settings.push((
-            "cleanup.policy",
-            if settings.is_empty() { "compact" } else { "compact,delete" }.into(),
-        ));
-    }
-    if stream.starts_with(crate::task::TABLE_PREFIX) {
-        // The open segment is never compacted, and whoever opens a task has to read it.
-        settings.push(("segment.bytes", (8 * SMALLEST_SEGMENT).to_string()));
-    }
-    let or_default = |number: Option<u32>| number.map_or(-1, |n| n.try_into().unwrap_or(i32::MAX));
-    let topic = NewTopic::new(
-        stream,
-        or_default(options.shards),
-        TopicReplication::Fixed(or_default(options.replication)),
-    );
-    let topic = settings.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
-    let (client, timeouts) = admin_client(config).await?;
-    let results = client.create_topics([&topic], &timeouts).await;
-    outcome(config, "create the topic", results).map_err(|error| error.with_stream(stream))
-}
-
 #[async_trait]
 impl Admin for Kafka {
     async fn create_stream(&self, stream: &StreamName, options: &StreamOptions) -> Result<()> {
-        create_topic(&self.config, stream, options).await?;
-        let (control, stream) = (self.control.clone(), stream.clone());
-        blocking(move || {
-            let count = await_leaders(control.client.client(), &control.config, &stream)?;
-            // A leader is named a moment before it serves.
-            let shards: Vec<_> = ShardId::all(&stream, count).collect();
-            patiently(control.config.timeout, || {
-                control.locate(&shards, Position::Latest).map(drop).map_err(|error| {
-                    let is_news = error.kind() == ErrorKind::NotFound;
-                    error.with_retryable(is_news)
-                })
-            })
-        })
-        .await
+        if !self.topics.create(stream, NewTopic::from_options(options)).await? {
+            tracing::warn!(
+                "the cluster refused small segments for topic {stream:?}, and deletes whole segments \
+                 only, so the topic can run well past its limits"
+            );
+        }
+        self.topics.await_service(stream).await;
+        Ok(())
+    }
+
+    async fn ensure_repartition_stream(&self, stream: &StreamName, shards: u32) -> Result<()> {
+        if !self.topics.exists(stream).await? {
+            let new = Role::Repartition.new_topic(shards, &self.config);
+            self.topics.create_missing(stream, new).await?;
+            self.topics.await_service(stream).await;
+        }
+        self.topics.check(stream, Role::Repartition, Duration::ZERO).await
     }
 
     async fn list_streams(&self) -> Result<Vec<StreamName>> {
@@ -122,22 +79,18 @@ impl Admin for Kafka {
 
     async fn stream_options(&self, stream: &StreamName) -> Result<StreamOptions> {
         let doing = "describe the topic";
-        let (client, timeouts) = admin_client(&self.config).await?;
-        let described =
-            client.describe_configs([&ResourceSpecifier::Topic(stream)], &timeouts).await;
-        let described = described.map_err(|error| self.config.failure(doing, error))?.pop();
-        let settings = described
-            .unwrap_or(Err(Code::UnknownTopic))
-            .map_err(|code| self.config.refusal(doing, code))?;
-        let text =
-            |name| settings.get(name).and_then(|entry| entry.value.as_deref()).unwrap_or_default();
-        let limit =
-            |name| text(name).parse().ok().filter(|_| text("cleanup.policy").contains("delete"));
-
         let mut options = StreamOptions::new();
-        options.max_age = limit("retention.ms").map(Duration::from_millis);
-        options.max_bytes = limit("retention.bytes");
-        options.compact = text("cleanup.policy").contains("compact");
+        match self.topics.settings_of_existing(stream, Duration::ZERO).await? {
+            Described::Known(settings) => {
+                options.max_age = settings.max_age();
+                options.max_bytes = settings.max_bytes();
+                options.compact = settings.compacts();
+            }
+            // Its shards can still be described, and that is all that many callers want.
+            Described::Withheld(why) => {
+                tracing::warn!("retention and compaction are unknown, and left out: {why}");
+            }
+        }
         let (control, stream) = (self.control.clone(), stream.clone());
         options.replication = blocking(move || {
             let metadata = control.client.fetch_metadata(Some(&stream), control.config.timeout);
@@ -164,6 +117,7 @@ impl Admin for Kafka {
             "delete the topic",
             client.delete_topics(&[stream], &timeouts).await,
         )?;
+        self.topics.forget(stream);
         let (control, stream) = (self.control.clone(), stream.clone());
         blocking(move || {
             patiently(control.config.timeout, || match control.shard_count(&stream)? {

@@ -7,22 +7,18 @@ use std::{
 };
 
 use bytes::BytesMut;
-use rdkafka::{
-    admin::{AdminClient, AdminOptions, ResourceSpecifier},
-    consumer::Consumer,
-    error::{KafkaError, RDKafkaErrorCode as Code},
-};
+use rdkafka::consumer::Consumer;
 use sea_streamer_types::{Loss, Position, Result, ShardId, StreamName, backend::Cursor};
 
 use crate::{
     Kafka,
-    client::{Fetcher, Journal, blocking},
-    config::Config,
+    client::{Fetcher, blocking},
     identity::Identities,
     inbox::Raw,
     offsets::list_of,
     probe,
     seam::{Finding, Seam},
+    topics::Described,
 };
 
 pub(crate) struct Checked {
@@ -54,7 +50,7 @@ impl Kafka {
         for ((shard, at), checked) in cursors.iter().zip(&mut all) {
             let topic = shard.stream();
             if checked.previous == Previous::Missing && !keeps_all.contains_key(topic) {
-                keeps_all.insert(topic, is_never_compacted(&self.config, topic).await?);
+                keeps_all.insert(topic, self.is_never_compacted(topic).await?);
             }
             if checked.previous == Previous::Missing && keeps_all[topic] {
                 checked.loss = Some(Loss::RolledBack);
@@ -63,6 +59,14 @@ impl Kafka {
             }
         }
         Ok(all)
+    }
+
+    /// False also if we may not know.
+    async fn is_never_compacted(&self, topic: &StreamName) -> Result<bool> {
+        Ok(match self.topics.settings_of_existing(topic, Duration::ZERO).await? {
+            Described::Known(settings) => !settings.compacts(),
+            Described::Withheld(_) => false,
+        })
     }
 
     /// What a reader should compare before it goes on from this cursor.
@@ -164,30 +168,4 @@ fn read_seams(
         }
     }
     Ok(findings)
-}
-
-/// False also if we may not know.
-async fn is_never_compacted(config: &Arc<Config>, topic: &StreamName) -> Result<bool> {
-    let settings = config.clone();
-    let client = blocking(move || {
-        settings.client::<_, AdminClient<Journal>>(
-            &settings.for_control(),
-            Journal::default(),
-            |_| {},
-        )
-    })
-    .await?;
-    let options = AdminOptions::new().request_timeout(Some(config.timeout));
-    let described = client.describe_configs([&ResourceSpecifier::Topic(topic)], &options).await;
-    let described = described.and_then(|mut all| {
-        all.pop().unwrap_or(Err(Code::UnknownTopic)).map_err(KafkaError::AdminOp)
-    });
-    match described.map_err(|error| config.failure("describe the topic", error)) {
-        Ok(settings) => {
-            let policy = settings.get("cleanup.policy").and_then(|entry| entry.value.as_deref());
-            Ok(policy == Some("delete"))
-        }
-        Err(error) if error.is_retryable() => Err(error),
-        Err(_) => Ok(false),
-    }
 }

@@ -130,7 +130,7 @@ impl Config {
             false => RDKafkaLogLevel::Warning,
         };
         config.set_log_level(level).set("client.id", "sea-streamer");
-        // Identities are created on purpose, so that asking about one does not make it.
+        // Topics are created on purpose, so that asking about one does not make it.
         config.set("allow.auto.create.topics", "false").set("reconnect.backoff.max.ms", "1000");
         config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
         let user = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
@@ -177,6 +177,11 @@ impl Config {
             }
         }
         config
+    }
+
+    /// The URL's `batch.size`, if it has one.
+    pub(crate) fn batch_size(&self) -> Option<usize> {
+        self.properties.get("batch.size")?.parse().ok()
     }
 
     /// A client that is told its partitions. librdkafka wants a group name even for that.

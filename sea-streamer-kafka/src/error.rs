@@ -38,6 +38,8 @@ pub(crate) fn kind(code: Code) -> ErrorKind {
         | Code::InvalidReplicationFactor
         | Code::InvalidGroupId
         | Code::InvalidSessionTimeout
+        | Code::InvalidTransactionTimeout
+        | Code::PolicyViolation
         | Code::InconsistentGroupProtocol => ErrorKind::Config,
         Code::Fenced
         | Code::ProducerFenced
@@ -72,14 +74,48 @@ pub(crate) fn kind(code: Code) -> ErrorKind {
         | Code::CoordinatorNotAvailable
         | Code::NotCoordinator
         | Code::UnstableOffsetCommit
-        | Code::RebalanceInProgress => ErrorKind::Unavailable,
+        | Code::RebalanceInProgress
+        | Code::NotEnoughReplicasAfterAppend
+        | Code::ISRInsufficient
+        | Code::ThrottlingQuotaExceeded
+        | Code::ConcurrentTransactions
+        | Code::TransactionCoordinatorFenced
+        | Code::ReassignmentInProgress
+        | Code::PreferredLeaderNotAvailable
+        | Code::EligibleLeadersNotAvailable
+        | Code::StaleControllerEpoch
+        | Code::StaleBrokerEpoch
+        | Code::ListenerNotFound
+        | Code::UnknownBroker
+        | Code::NodeUpdate
+        | Code::RebootstrapRequired
+        | Code::InconsistentTopicId
+        | Code::FetchSessionIdNotFound
+        | Code::InvalidFetchSessionEpoch
+        | Code::Outdated
+        | Code::Retry => ErrorKind::Unavailable,
         _ => ErrorKind::Backend,
+    }
+}
+
+/// What to do about a refusal, where librdkafka's words leave that open.
+fn advice(code: Code) -> &'static str {
+    match code {
+        Code::TopicAuthorizationFailed => ", for lack of an ACL on the topic",
+        Code::GroupAuthorizationFailed => ", for lack of an ACL on the group",
+        Code::TransactionalIdAuthorizationFailed => ", for lack of an ACL on the transactional ID",
+        Code::ClusterAuthorizationFailed => ", for lack of an ACL on the cluster",
+        Code::MessageSizeTooLarge => {
+            " more than the topic's max.message.bytes, or the URL's message.max.bytes, at once"
+        }
+        _ => "",
     }
 }
 
 impl Config {
     pub(crate) fn refusal(&self, doing: &str, code: Code) -> Error {
-        self.address.error(kind(code), format!("cannot {doing}")).with_source(code.to_string())
+        let message = format!("cannot {doing}{}", advice(code));
+        self.address.error(kind(code), message).with_source(code.to_string())
     }
 
     pub(crate) fn failure(&self, doing: &str, error: KafkaError) -> Error {
@@ -89,12 +125,35 @@ impl Config {
                 self.address.error(ErrorKind::Config, message).with_source(why)
             }
             (_, KafkaError::Transaction(why)) => {
-                self.address.error(kind(why.code()), message).with_source(why.string())
+                self.refusal(doing, why.code()).with_source(why.string())
             }
             (Some(code), _) | (_, KafkaError::AdminOp(code)) => self.refusal(doing, code),
             (None, error) => {
                 self.address.error(ErrorKind::Backend, message).with_source(error.to_string())
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_an_operator_or_time_can_lift_is_retried() {
+        for code in [
+            Code::NotEnoughReplicas,
+            Code::NotEnoughReplicasAfterAppend,
+            Code::KafkaStorageError,
+            Code::ThrottlingQuotaExceeded,
+            Code::NotCoordinator,
+            Code::CoordinatorLoadInProgress,
+            Code::TransactionCoordinatorFenced,
+            Code::ConcurrentTransactions,
+            Code::ListenerNotFound,
+            Code::FetchSessionIdNotFound,
+        ] {
+            assert!(Error::new(kind(code), "").is_retryable(), "{code}");
         }
     }
 }

@@ -64,7 +64,7 @@ fn millis(timeout: Duration) -> i32 {
 }
 
 /// Runs an admin request, and lends the event that answers it to `read`.
-fn request<C: ClientContext, T>(
+pub(crate) fn request<C: ClientContext, T>(
     client: &Client<C>,
     timeout: Duration,
     send: impl FnOnce(*mut sys::rd_kafka_t, *mut sys::rd_kafka_queue_t),

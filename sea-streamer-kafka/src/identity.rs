@@ -50,7 +50,7 @@ impl Identities {
         self.0.contains_key(topic)
     }
 
-    fn origin(&self, shard: &ShardId) -> Option<Cursor> {
+    pub(crate) fn origin(&self, shard: &ShardId) -> Option<Cursor> {
         let topic = self.0.get(shard.stream())?;
         (shard.index() < topic.partitions).then_some(topic.origin)
     }

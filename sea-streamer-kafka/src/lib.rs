@@ -10,6 +10,7 @@ mod error;
 mod ffi;
 mod identity;
 mod inbox;
+mod limits;
 mod lookout;
 mod membership;
 mod oauth;
@@ -18,10 +19,13 @@ mod options;
 mod probe;
 mod queue;
 mod reader;
+mod scan;
 mod seam;
 mod security;
+mod table;
 mod task;
-
+mod topics;
+mod transaction;
 mod writer;
 
 use std::{
@@ -77,7 +81,9 @@ impl KafkaStreamer {
         let control = blocking(move || Fetcher::connect(&settings)).await?;
         Ok(Self(Arc::new(Kafka {
             config,
+            topics: topics::Topics::new(control.clone()),
             control,
+            tables: Arc::default(),
             group_clients: Arc::default(),
             without_previous: Arc::default(),
         })))
@@ -95,6 +101,8 @@ struct Kafka {
     config: Arc<Config>,
     /// For metadata and offsets. It never fetches, so nothing waits behind a long poll.
     control: Arc<Fetcher>,
+    topics: Arc<topics::Topics>,
+    tables: Arc<table::TableTopics>,
     /// The clients of live readers, which serve their group's positions too.
     group_clients: Arc<Mutex<HashMap<String, Weak<Fetcher>>>>,
     /// The text of each shard's latest cursor whose previous message was trimmed or compacted away.
@@ -192,7 +200,7 @@ impl Backend for Kafka {
     }
 
     async fn writer(&self, settings: &WriterSettings) -> Result<Box<dyn Writer>> {
-        Ok(Box::new(writer::KafkaWriter::open(self.config.clone(), settings).await?))
+        Ok(Box::new(writer::KafkaWriter::open(self.topics.clone(), settings).await?))
     }
 
     async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
@@ -220,13 +228,14 @@ impl Backend for Kafka {
     async fn positions(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {
         let (client, control) = (self.group_client(group).await?, self.control.clone());
         let shards = shards.to_vec();
-        blocking(move || client.committed(&control, &shards)).await
+        self.unless_denied(group, blocking(move || client.committed(&control, &shards))).await
     }
 
     async fn store_positions(&self, group: &str, positions: &[(ShardId, Cursor)]) -> Result<()> {
         let (client, control) = (self.group_client(group).await?, self.control.clone());
-        let (group, positions) = (group.to_owned(), positions.to_vec());
-        blocking(move || client.commit_from_outside(&control, &group, positions)).await
+        let (name, positions) = (group.to_owned(), positions.to_vec());
+        let stored = blocking(move || client.commit_from_outside(&control, &name, positions));
+        self.unless_denied(group, stored).await
     }
 
     async fn join(&self, subscription: &Subscription) -> Result<Box<dyn Membership>> {
@@ -249,7 +258,7 @@ impl Backend for Kafka {
         task: &str,
         settings: &WriterSettings,
     ) -> Result<Box<dyn TaskStore>> {
-        Ok(Box::new(task::KafkaTask::open(self.config.clone(), application, task, settings).await?))
+        Ok(Box::new(task::KafkaTask::open(self, application, task, settings).await?))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

@@ -86,7 +86,7 @@ impl KafkaReader {
         if wants.iter().any(|want| !self.topics.has(&want.shard) && found.has(&want.shard)) {
             self.met_topic = Instant::now();
         }
-        // Identities that are not wanted now have to be looked up when they are.
+        // Topics that are not wanted now have to be looked up when they are.
         if std::mem::take(&mut self.doubts_topics) {
             self.topics = Identities::default();
         }

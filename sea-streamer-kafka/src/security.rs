@@ -1,8 +1,13 @@
-//! Credentials, and the likely cause of a connection that fails.
+//! Credentials, and the likely cause of a connection or a request that fails.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
+use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode as Code};
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, StreamUrl};
+
+use crate::{Kafka, client::blocking, ffi};
+
+const SUSPECT_DENIAL_AFTER: Duration = Duration::from_millis(500);
 
 pub(crate) const NAMES: &[&str] =
     &["oauth_token", "oauth_token_env", "oauth_token_file", "password_env", "password_file"];
@@ -102,5 +107,30 @@ pub(crate) fn diagnose(words: &str, properties: &Properties) -> (ErrorKind, &'st
         let advice = "cannot connect; the port may not be Kafka's, or may expect TLS or SASL, which \
                       security.protocol= selects";
         (ErrorKind::Unavailable, advice)
+    }
+}
+
+impl Kafka {
+    /// Awaits a call about `group`. If an ACL denies the group, librdkafka looks for its coordinator
+    /// until the call times out. So while a call is slow, a request that does fail asks why.
+    pub(crate) async fn unless_denied<T>(
+        &self,
+        group: &str,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let denial = async {
+            tokio::time::sleep(SUSPECT_DENIAL_AFTER.min(self.config.timeout / 4)).await;
+            let (control, name) = (self.control.clone(), group.to_owned());
+            let refusal = blocking(move || {
+                Ok(ffi::members(control.client.client(), &name, control.config.timeout).err())
+            });
+            let code =
+                refusal.await.ok()?.filter(|&code| code == Code::GroupAuthorizationFailed)?;
+            Some(self.config.refusal(&format!("use group {group:?}"), code))
+        };
+        tokio::select! {
+            result = call => result,
+            Some(error) = denial => Err(error),
+        }
     }
 }

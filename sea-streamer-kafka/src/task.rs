@@ -3,215 +3,170 @@
 //! A row's key there is the format version, the task and the row's own key, with line feeds between.
 //! Its version is its offset plus one.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use rdkafka::{
-    Message as _,
-    consumer::Consumer,
-    error::{KafkaError, RDKafkaErrorCode as Code},
-    producer::Producer,
-};
+use rdkafka::producer::Producer;
 use sea_streamer_types::{
-    Error, ErrorKind, Position, Record, Result, Row, ShardId, StreamName, StreamOptions, Timestamp,
-    backend::{Cursor, TaskStore, Writer, WriterSettings, async_trait},
-    shard_for_key,
+    Error, ErrorKind, Position, Record, Result, Row, ShardId, Timestamp,
+    backend::{TaskStore, Writer, WriterSettings, async_trait},
 };
 
 use crate::{
-    admin::create_topic,
-    client::{Fetcher, blocking, patiently},
-    config::Config,
-    error::kind,
-    offsets::{await_leaders, list_at, partitions},
-    writer::{Client, KafkaWriter},
+    Kafka,
+    client::blocking,
+    limits::Limits,
+    offsets::await_leaders,
+    scan::Scan,
+    table::{ID_TRUSTED_FOR, TableTopic},
+    topics::{Described, ON_OPENING, Role, Topics, WHILE_IN_USE},
+    transaction::{Failed, PATIENCE, Transaction, is_definite},
+    writer::KafkaWriter,
 };
-
-pub(crate) const TABLE_PREFIX: &str = "__sea-streamer.";
-/// Fixed, so that a task finds its rows even if somebody adds partitions.
-const TABLE_PARTITIONS: u32 = 8;
-const PAGE_BYTES: usize = 1 << 20;
-/// Half of the default `delete.retention.ms`.
-const DELETIONS_KEPT: Duration = Duration::from_secs(12 * 3600);
-/// Longer than another task's abandoned transaction stays open, by default.
-const PATIENCE: Duration = Duration::from_secs(90);
 
 pub(crate) struct KafkaTask {
     writer: KafkaWriter,
-    table: ShardId,
+    topics: Arc<Topics>,
+    table: Arc<TableTopic>,
+    partition: ShardId,
     prefix: Vec<u8>,
+    transaction_timeout: Duration,
     scan: Option<Scan>,
+    /// The partition's generation when this task first read or wrote it.
+    generation: Option<u64>,
+    must_reopen: bool,
 }
 
-/// A reading of the table that is under way.
-struct Scan {
-    fetcher: Arc<Fetcher>,
-    /// The version of the last row given out.
-    version: u64,
-    end: u64,
-    is_finished: bool,
-}
-
-fn table_topic(application: &str) -> StreamName {
-    let legal = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
-    let readable: String = application.chars().map(legal).take(100).collect();
-    format!("{TABLE_PREFIX}{readable}.{:08x}", shard_for_key(application.as_bytes(), u32::MAX))
-        .into()
+/// Opening the task again makes a new table, and whoever resumes from it finds that it is empty.
+fn retryable_if_missing(error: Error) -> Error {
+    let may_pass = error.is_retryable() || error.kind() == ErrorKind::NotFound;
+    error.with_retryable(may_pass)
 }
 
 impl KafkaTask {
     pub(crate) async fn open(
-        config: Arc<Config>,
+        kafka: &Kafka,
         application: &str,
         task: &str,
         settings: &WriterSettings,
     ) -> Result<Self> {
-        let id = format!("sea-streamer:{application}:{task}:{}", task.len());
-        let writer =
-            KafkaWriter::with_settings(config.for_transactions(&id, settings), config.clone())
-                .await?;
-        let table = ShardId::new(
-            table_topic(application),
-            shard_for_key(task.as_bytes(), TABLE_PARTITIONS),
-        );
+        let (config, topics) = (kafka.config.clone(), kafka.topics.clone());
+        let table = kafka.tables.of(application, &topics);
+        table.prepare().await?;
+        let partition = table.partition_of(task);
 
-        let (client, asking, topic) =
-            (writer.client.clone(), config.clone(), table.stream().clone());
-        if blocking(move || partitions(client.client(), &asking, &topic)).await?.is_none() {
-            let options = StreamOptions::new().shards(TABLE_PARTITIONS).compact(true);
-            match create_topic(&config, table.stream(), &options).await {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-                _ => {}
+        let mut limits = Limits::new(&topics);
+        for stream in settings.streams.iter().map(|(stream, _)| stream).chain([partition.stream()])
+        {
+            // A stream that does not exist yet is learnt of when it is first written.
+            match topics.settings(stream, WHILE_IN_USE).await {
+                Ok(described) => limits.learn(stream, &described),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
             }
         }
-        let (client, topic) = (writer.client.clone(), table.stream().clone());
+        let id = format!("sea-streamer:{application}:{task}:{}", task.len());
+        let client_settings = config.for_transactions(&id, settings);
+        let millis = client_settings.get("transaction.timeout.ms").and_then(|ms| ms.parse().ok());
+        let writer = KafkaWriter::with_settings(topics.clone(), client_settings, limits).await?;
+
+        let (client, topic) = (writer.client.clone(), partition.stream().clone());
         blocking(move || {
             await_leaders(client.client(), &config, &topic)?;
-            client
-                .init_transactions(PATIENCE)
-                .map_err(|error| config.failure("open the task", error))
+            let doing = format!("open the task, whose transactional ID is {id:?}");
+            client.init_transactions(PATIENCE).map_err(|error| config.failure(&doing, error))
         })
         .await?;
-        Ok(Self { writer, table, prefix: format!("1\n{task}\n").into(), scan: None })
-    }
-}
-
-impl Scan {
-    /// Another task's open transaction hides all that follows it, our own rows included. So this
-    /// waits until everything up to the uncommitted end is decided.
-    fn start(config: &Arc<Config>, table: &ShardId, version: u64) -> Result<Self> {
-        let client = |isolation| {
-            let mut settings = config.for_reading("");
-            settings.set("isolation.level", isolation).set("enable.partition.eof", "true");
-            Fetcher::new(config, settings.set("auto.offset.reset", "earliest"))
-        };
-        let end_for = |fetcher: &Fetcher| {
-            let ends = fetcher.locate(std::slice::from_ref(table), Position::Latest)?;
-            Ok(ends.first().map_or(0, |end| end.next.parts().0))
-        };
-        let (uncommitted, fetcher) = (client("read_uncommitted")?, client("read_committed")?);
-        let end = end_for(&uncommitted)?;
-        if version < end {
-            patiently(PATIENCE, || match end_for(&fetcher)? >= end {
-                true => Ok(()),
-                false => Err(config.refusal("read the task's table", Code::UnstableOffsetCommit)),
-            })?;
-            let start = list_at(&[(table.clone(), Cursor::new(version.into(), None))]);
-            fetcher
-                .client
-                .assign(&start)
-                .map_err(|error| config.failure("read the task's table", error))?;
-        }
-        Ok(Self { fetcher, version, end, is_finished: version >= end })
+        Ok(Self {
+            writer,
+            topics,
+            table,
+            partition,
+            prefix: format!("1\n{task}\n").into(),
+            transaction_timeout: millis.map_or(settings.delivery_timeout, Duration::from_millis),
+            scan: None,
+            generation: None,
+            must_reopen: false,
+        })
     }
 
-    fn page(&mut self, prefix: &[u8]) -> Result<Vec<Row>> {
-        let config = self.fetcher.config.clone();
-        let (mut rows, mut bytes, mut progressed) = (Vec::new(), 0, Instant::now());
-        while !self.is_finished && bytes < PAGE_BYTES {
-            let message = match self.fetcher.client.poll(Duration::from_millis(100)) {
-                Some(Ok(message)) => message,
-                Some(Err(KafkaError::PartitionEOF(_))) => {
-                    self.is_finished = true;
-                    break;
-                }
-                Some(Err(error)) if !is_passing(&error) => {
-                    return Err(config.failure("read the task's table", error));
-                }
-                _ if progressed.elapsed() < PATIENCE => continue,
-                _ => return Err(config.refusal("read the task's table", Code::OperationTimedOut)),
-            };
-            progressed = Instant::now();
-            let (version, key) =
-                (message.offset().unsigned_abs() + 1, message.key().unwrap_or_default());
-            self.is_finished = version >= self.end;
-            if !key.starts_with(b"1\n") {
-                let problem = "the task's table has a newer format version; upgrade this program";
-                return Err(config.address.error(ErrorKind::Unsupported, problem));
-            }
-            if let Some(key) = key.strip_prefix(prefix) {
-                bytes += 64 + key.len() + message.payload_len();
-                rows.push(Row::new(
-                    Bytes::copy_from_slice(key),
-                    message.payload().map(Bytes::copy_from_slice),
-                    version,
-                ));
-                self.version = version;
-            }
-        }
-        Ok(rows)
+    /// Only this kind of error has the caller open the task again, and read its table.
+    fn reopen_because(&self, why: &str) -> Error {
+        let message = format!("{why}; nothing was committed, and the task must be opened again");
+        self.writer.config.address.error(ErrorKind::OutcomeUnknown, message)
     }
-}
 
-fn is_passing(error: &KafkaError) -> bool {
-    let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
-    code == Code::GroupAuthorizationFailed || kind(code) == ErrorKind::Unavailable
-}
+    /// Fails if rows that this task has read or written are known to be gone.
+    fn check_generation(&mut self) -> Result<()> {
+        let now = self.table.log(&self.partition).generation;
+        if *self.generation.get_or_insert(now) == now {
+            return Ok(());
+        }
+        let why = "the task's table has been deleted, replaced or cut short";
+        Err(self.reopen_because(why).with_stream(self.partition.stream()))
+    }
 
-/// Commits, unless a message has failed. Runs on a thread of its own.
-fn finish(client: &Client, config: &Config, failure: Option<Error>) -> Result<()> {
-    let unknown = |error: KafkaError| {
-        config
-            .address
-            .error(ErrorKind::OutcomeUnknown, "Kafka did not confirm a commit")
-            .with_source(error.to_string())
-    };
-    let failure = match failure {
-        Some(failure) => failure,
-        None => {
-            // The last report is still being let go of, and committing would sleep 100 ms on it.
-            let started = Instant::now();
-            while client.in_flight_count() > 0 && started.elapsed() < Duration::from_millis(100) {
-                std::thread::sleep(Duration::from_micros(50));
-            }
-            match client.commit_transaction(PATIENCE) {
-                Ok(()) => return Ok(()),
-                Err(KafkaError::Transaction(error)) if error.txn_requires_abort() => {
-                    config.failure("commit", KafkaError::Transaction(error))
-                }
-                // Even being fenced here may follow a first attempt that succeeded unseen.
-                Err(error) => return Err(unknown(error)),
+    async fn check_table(&mut self) -> Result<()> {
+        self.table.identify(ID_TRUSTED_FOR).await?;
+        self.check_generation()
+    }
+
+    /// Writes `records` in one transaction. The last `rows` of them are the table's.
+    async fn transact(
+        &mut self,
+        records: &[(ShardId, Record)],
+        rows: usize,
+    ) -> Result<Option<u64>> {
+        let (client, config) = (self.writer.client.clone(), self.writer.config.clone());
+        let (asking, timeout) = (config.clone(), self.transaction_timeout);
+        let transaction = blocking(move || Transaction::begin(client, timeout, &asking)).await?;
+
+        let before = self.table.log(&self.partition);
+        let written = self.writer.write_all(records).await?;
+        let failures = || written.iter().filter_map(|result| result.as_ref().err());
+        let was_sent = |error: &&Error| error.kind() == ErrorKind::OutcomeUnknown;
+        let mut failure = (failures().find(|error| is_definite(error)))
+            .or_else(|| failures().find(was_sent))
+            .or_else(|| failures().next())
+            .cloned();
+
+        // Where the rows have landed shows, at no cost, whether the partition has shrunk.
+        let offset = |place: usize| Some(written.get(place)?.clone().ok()??.parts().0);
+        let mut version = None;
+        if let Some(first) = offset(records.len() - rows) {
+            version = offset(records.len() - 1).map(|last| last + 1);
+            self.table.observe(&self.partition, before, first, version.unwrap_or(first + 1));
+        }
+        if failure.is_none() {
+            failure = self.check_table().await.err();
+        }
+        match blocking(move || Ok(transaction.finish(&config, failure))).await? {
+            Ok(()) => Ok(version),
+            Err(Failed { error, must_reopen }) => {
+                self.must_reopen = must_reopen;
+                Err(error)
             }
         }
-    };
-    let aborted =
-        client.abort_transaction(PATIENCE).map_err(|error| config.failure("abort", error));
-    let is_fenced = |error: &Error| error.kind() == ErrorKind::Fenced;
-    match aborted {
-        Err(error) if is_fenced(&error) || is_fenced(&failure) => Err(config.address.fenced()),
-        // It was never committed, but this producer cannot go on.
-        Err(error) => Err(config
-            .address
-            .error(ErrorKind::OutcomeUnknown, format!("{failure}; then"))
-            .with_source(error.to_string())),
-        Ok(()) if is_fenced(&failure) || failure.kind() == ErrorKind::OutcomeUnknown => Err(config
-            .address
-            .error(ErrorKind::Unavailable, "the transaction was aborted")
-            .with_source(failure.to_string())),
-        Ok(()) => Err(failure),
+    }
+
+    /// Looks for a change to the topics that accounts for a failed transaction.
+    async fn explain(&mut self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Fenced {
+            return error;
+        }
+        _ = self.table.identify(Duration::ZERO).await;
+        if error.kind() != ErrorKind::OutcomeUnknown
+            && let Err(gone) = self.check_generation()
+        {
+            return gone;
+        }
+        // A batch that was too large for a limit that has just been lowered will be split next time.
+        if let (ErrorKind::TooLarge, Some(stream)) = (error.kind(), error.stream())
+            && self.writer.learn_limits(stream, Duration::ZERO).await.unwrap_or(false)
+        {
+            return error.with_retryable(true);
+        }
+        error
     }
 }
 
@@ -222,26 +177,39 @@ impl TaskStore for KafkaTask {
     }
 
     async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
-        let scan = self.scan.take().filter(|scan| scan.version == version);
-        let (config, table, prefix) =
-            (self.writer.config.clone(), self.table.clone(), self.prefix.clone());
-        let (scan, rows) = blocking(move || {
-            let mut scan = scan.map_or_else(|| Scan::start(&config, &table, version), Ok)?;
-            scan.page(&prefix).map(|rows| (scan, rows))
-        })
-        .await?;
+        let mut scan = match self.scan.take().filter(|scan| scan.version == version) {
+            Some(scan) => scan,
+            None => {
+                let (config, partition) = (self.writer.config.clone(), self.partition.clone());
+                let before = self.table.log(&partition);
+                let started = blocking(move || Scan::start(&config, &partition, version));
+                let scan = started.await.map_err(retryable_if_missing)?;
+                let generation = self.table.observe(&self.partition, before, scan.end, scan.end);
+                self.generation.get_or_insert(generation);
+                scan
+            }
+        };
+        let prefix = self.prefix.clone();
+        let page = blocking(move || scan.page(&prefix).map(|rows| (scan, rows)));
+        let (scan, rows) = page.await.map_err(retryable_if_missing)?;
         self.scan = Some(scan).filter(|_| !rows.is_empty());
         Ok(rows)
     }
 
     async fn horizon(&mut self) -> Result<u64> {
-        let (config, table) = (self.writer.config.clone(), self.table.clone());
-        blocking(move || {
-            let old = Position::Time(Timestamp::ago(DELETIONS_KEPT));
-            let found = Fetcher::new(&config, &config.for_control())?.locate(&[table], old)?;
-            Ok(found.first().map_or(0, |first_recent| first_recent.next.parts().0))
-        })
-        .await
+        let kept =
+            match self.topics.settings_of_existing(self.partition.stream(), ON_OPENING).await? {
+                Described::Known(settings) => settings.deletions_kept(),
+                Described::Withheld(_) => None,
+            };
+        // Half is left for the reading that follows, and for clocks that differ. If it is not known
+        // how long deletions are kept, any of them may be gone.
+        let trusted =
+            kept.map_or(Position::Latest, |kept| Position::Time(Timestamp::ago(kept / 2)));
+        let (control, partition) = (self.topics.control.clone(), self.partition.clone());
+        let found = blocking(move || control.locate(&[partition], trusted));
+        let found = found.await.map_err(retryable_if_missing)?;
+        Ok(found.first().map_or(0, |first_trusted| first_trusted.next.parts().0))
     }
 
     async fn commit(
@@ -250,22 +218,20 @@ impl TaskStore for KafkaTask {
         changes: Vec<(Bytes, Option<Bytes>)>,
     ) -> Result<Option<u64>> {
         self.scan = None;
-        let has_changes = !changes.is_empty();
+        if self.must_reopen {
+            return Err(self.reopen_because("an earlier transaction has failed"));
+        }
+        self.check_table().await?;
+        self.topics.check(self.partition.stream(), Role::Table, WHILE_IN_USE).await?;
+
+        let rows = changes.len();
         records.extend(changes.into_iter().map(|(key, value)| {
             let record = value.map_or_else(Record::tombstone, Record::new);
-            (self.table.clone(), record.with_key([&self.prefix, &key[..]].concat()))
+            (self.partition.clone(), record.with_key([&self.prefix, &key[..]].concat()))
         }));
-        let (client, config) = (self.writer.client.clone(), self.writer.config.clone());
-        let begin = (client.clone(), config.clone());
-        blocking(move || {
-            begin.0.begin_transaction().map_err(|error| begin.1.failure("begin", error))
-        })
-        .await?;
-
-        let written = self.writer.enqueue_all(&records).await.await?;
-        let failure = written.iter().find_map(|result| result.clone().err());
-        blocking(move || finish(&client, &config, failure)).await?;
-        let last = written.last().and_then(|result| result.clone().ok()?).filter(|_| has_changes);
-        Ok(last.map(|offset| offset.parts().0 + 1))
+        match self.transact(&records, rows).await {
+            Err(error) => Err(self.explain(error).await),
+            committed => committed,
+        }
     }
 }

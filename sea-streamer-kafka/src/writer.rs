@@ -16,18 +16,23 @@ use sea_streamer_types::{
 use tokio::sync::oneshot;
 
 use crate::{
-    admin::create_topic,
     client::{Journal, OffThread, blocking, keeps_a_journal},
     config::Config,
+    limits::Limits,
     offsets::{await_leaders, partitions},
+    topics::{NewTopic, Topics, WHILE_IN_USE},
 };
 
 pub(crate) type Client = Arc<OffThread<ThreadedProducer<Reports>>>;
 
 pub(crate) struct KafkaWriter {
     pub(crate) config: Arc<Config>,
+    topics: Arc<Topics>,
     settings: ClientConfig,
     pub(crate) client: Client,
+    limits: Limits,
+    /// The largest batch that `client` makes. It is fixed when the client is made.
+    batch_bytes: usize,
     /// Numbers every message, so that a report finds its batch without an allocation.
     sent: usize,
 }
@@ -84,7 +89,8 @@ impl Reports {
                 | Code::NotEnoughReplicasAfterAppend
                 | Code::PurgeInflight),
             ) => {
-                let message = "Kafka did not confirm the message in time";
+                let message = "Kafka did not confirm the message in time, as when a broker is away or \
+                               out of disk, a quota applies, or a partition has too few in-sync replicas";
                 self.config
                     .address
                     .error(ErrorKind::OutcomeUnknown, message)
@@ -96,28 +102,93 @@ impl Reports {
     }
 }
 
+/// Makes a producer whose batches are at most `batch_bytes` long.
+async fn new_client(
+    config: &Arc<Config>,
+    settings: &ClientConfig,
+    batch_bytes: usize,
+) -> Result<Client> {
+    let (config, mut settings) = (config.clone(), settings.clone());
+    settings.set("batch.size", batch_bytes.to_string());
+    blocking(move || {
+        let reports = Reports {
+            journal: Journal::default(),
+            config: config.clone(),
+            batches: Mutex::default(),
+        };
+        Ok(Arc::new(config.client(&settings, reports, |_| {})?))
+    })
+    .await
+}
+
 impl KafkaWriter {
-    pub(crate) async fn open(config: Arc<Config>, settings: &WriterSettings) -> Result<Self> {
-        Self::with_settings(config.for_writing(settings), config).await
+    pub(crate) async fn open(topics: Arc<Topics>, settings: &WriterSettings) -> Result<Self> {
+        let (settings, limits) = (topics.config().for_writing(settings), Limits::new(&topics));
+        Self::with_settings(topics, settings, limits).await
     }
 
-    pub(crate) async fn with_settings(settings: ClientConfig, config: Arc<Config>) -> Result<Self> {
-        blocking(move || {
-            let reports = Reports {
-                journal: Journal::default(),
-                config: config.clone(),
-                batches: Mutex::default(),
-            };
-            let client = Arc::new(config.client(&settings, reports, |_| {})?);
-            Ok(Self { config, settings, client, sent: 0 })
-        })
-        .await
+    pub(crate) async fn with_settings(
+        topics: Arc<Topics>,
+        settings: ClientConfig,
+        limits: Limits,
+    ) -> Result<Self> {
+        let (config, batch_bytes) = (topics.config().clone(), limits.batch_bytes());
+        let client = new_client(&config, &settings, batch_bytes).await?;
+        Ok(Self { config, topics, settings, client, limits, batch_bytes, sent: 0 })
     }
 
-    pub(crate) async fn enqueue_all(&mut self, records: &[(ShardId, Record)]) -> Pending {
+    /// Asking through the producer itself teaches it the partitions that it will be sent to.
+    async fn shard_count(&self, topic: &StreamName) -> Result<Option<u32>> {
+        let (client, config, topic) = (self.client.clone(), self.config.clone(), topic.clone());
+        let found = blocking(move || partitions(client.client(), &config, &topic)).await?;
+        Ok(found.map(|(count, _)| count))
+    }
+
+    async fn replace_client(&mut self) -> Result<()> {
+        let batch_bytes = self.limits.batch_bytes();
+        self.client = new_client(&self.config, &self.settings, batch_bytes).await?;
+        self.batch_bytes = batch_bytes;
+        Ok(())
+    }
+
+    /// Takes in the topic's settings as they were at most `max_age` ago. Returns whether batches have
+    /// to be smaller than was thought.
+    pub(crate) async fn learn_limits(
+        &mut self,
+        topic: &StreamName,
+        max_age: Duration,
+    ) -> Result<bool> {
+        let before = self.limits.batch_bytes();
+        self.limits.learn(topic, &self.topics.settings_of_existing(topic, max_age).await?);
+        Ok(self.limits.batch_bytes() < before)
+    }
+
+    /// Writes a transaction's records, and stops early if one fails.
+    ///
+    /// A task cannot replace its client, because that would fence a later holder. So if a topic turns
+    /// out to need smaller batches, the client is given only as much at a time as fits in one.
+    pub(crate) async fn write_all(&mut self, mut records: &[(ShardId, Record)]) -> Result<Written> {
+        if self.limits.batch_bytes() >= self.batch_bytes {
+            return self.enqueue_all(records).await.await;
+        }
+        let mut written = Written::new();
+        while !records.is_empty() {
+            let now;
+            (now, records) = records.split_at(self.limits.fitting_one_batch(records));
+            let results = self.enqueue_all(now).await.await?;
+            if results.iter().any(Result::is_err) {
+                records = &[];
+            }
+            written.extend(results);
+        }
+        Ok(written)
+    }
+
+    async fn enqueue_all(&mut self, records: &[(ShardId, Record)]) -> Pending {
         if records.is_empty() {
             return Box::pin(async { Ok(Vec::new()) });
         }
+        self.limits.warn_of_expired(records);
         let (first, count) = (self.sent, records.len());
         self.sent = first.wrapping_add(count);
         let (done, answer) = oneshot::channel();
@@ -171,18 +242,24 @@ impl Writer for KafkaWriter {
     }
 
     async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
-        // Asking through the producer itself teaches it the partitions that it will be sent to.
-        let (client, config, topic) = (self.client.clone(), self.config.clone(), stream.clone());
-        if let Some((count, _)) =
-            blocking(move || partitions(client.client(), &config, &topic)).await?
-        {
-            return Ok(count);
+        let mut count = self.shard_count(stream).await?;
+        if count.is_none() {
+            let mut options = StreamOptions::new();
+            options.shards = shards;
+            self.topics.create_missing(stream, NewTopic::from_options(&options)).await?;
         }
-        let mut options = StreamOptions::new();
-        options.shards = shards;
-        match create_topic(&self.config, stream, &options).await {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
+        self.learn_limits(stream, WHILE_IN_USE).await?;
+        let is_transactional = self.settings.get("transactional.id").is_some();
+        if self.limits.batch_bytes() < self.batch_bytes && !is_transactional {
+            // The new client must not overtake the old one.
+            while !self.client.context().batches.lock().is_empty() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            self.replace_client().await?;
+            count = count.and(self.shard_count(stream).await?);
+        }
+        if let Some(count) = count {
+            return Ok(count);
         }
         let (client, config, topic) = (self.client.clone(), self.config.clone(), stream.clone());
         blocking(move || await_leaders(client.client(), &config, &topic)).await
@@ -191,7 +268,7 @@ impl Writer for KafkaWriter {
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
         if let Some((_, cause)) = self.client.client().fatal_error() {
             tracing::warn!("replacing a Kafka producer that has failed: {cause}");
-            *self = Self::with_settings(self.settings.clone(), self.config.clone()).await?;
+            self.replace_client().await?;
         }
         Ok(self.enqueue_all(batch.records()).await)
     }

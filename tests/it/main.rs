@@ -11,6 +11,7 @@ mod examples;
 mod faults;
 mod kafka;
 mod kafka_losses;
+mod kafka_production;
 mod kafka_security;
 mod leaks;
 mod lines;

@@ -1,4 +1,7 @@
-use std::process::{Command, Stdio};
+use std::{
+    path::Path,
+    process::{Command, Stdio},
+};
 
 use tempfile::TempDir;
 
@@ -22,6 +25,8 @@ replica.lag.time.max.ms=6000
 leader.imbalance.check.interval.seconds=10
 ";
 
+const CLUSTER_ID: &str = "c2VhLXN0cmVhbWVyLWtpdA";
+
 const LOGGING: &str = "\
 appender.out.type=Console
 appender.out.name=out
@@ -44,7 +49,7 @@ pub struct KafkaCluster {
 impl KafkaCluster {
     /// Starts so many brokers. Every topic is replicated to all, and a write needs a majority.
     pub fn start(count: usize) -> Self {
-        Self::launch(count, &[], "", &[])
+        Self::launch(count, &[], "", &[], None)
     }
 
     /// Starts one broker with further listeners, each a name, a protocol and a port; with further
@@ -54,10 +59,21 @@ impl KafkaCluster {
         properties: &str,
         format: &[&str],
     ) -> Self {
-        Self::launch(1, listeners, properties, format)
+        Self::launch(1, listeners, properties, format, None)
     }
 
-    fn launch(count: usize, more: &[(&str, &str, u16)], properties: &str, format: &[&str]) -> Self {
+    /// Starts one broker whose properties may name classes in the directory `plugins`.
+    pub fn with_plugins(listeners: &[(&str, &str, u16)], properties: &str, plugins: &Path) -> Self {
+        Self::launch(1, listeners, properties, &[], Some(plugins))
+    }
+
+    fn launch(
+        count: usize,
+        more: &[(&str, &str, u16)],
+        properties: &str,
+        format: &[&str],
+        plugins: Option<&Path>,
+    ) -> Self {
         let ports: Vec<[u16; 3]> =
             (0..count).map(|_| std::array::from_fn(|_| free_port())).collect();
         let voters: Vec<_> = ports
@@ -89,15 +105,9 @@ impl KafkaCluster {
                 list(&|(name, _, port)| format!("{name}://127.0.0.1:{}", advertised(port))),
                 list(&|(name, protocol, _)| format!("{name}:{protocol}")),
             );
-            let directory = TempDir::new().expect("a directory");
-            for (name, text) in
-                [("node.properties", settings.as_str()), ("log4j2.properties", LOGGING)]
-            {
-                std::fs::write(directory.path().join(name), text).expect("a file");
-            }
-            let mut tool = java("kafka.tools.StorageTool");
-            tool.args(["format", "-c", "node.properties", "--cluster-id=c2VhLXN0cmVhbWVyLWtpdA"])
-                .args(format);
+            let directory = directory_with(&settings);
+            let mut tool = java("kafka.tools.StorageTool", plugins);
+            tool.args(["format", "-c", "node.properties", "--cluster-id", CLUSTER_ID]).args(format);
             tool.current_dir(&directory).stdout(Stdio::piped()).stderr(Stdio::piped());
             formatting.push((tool.spawn().expect("java"), client, directory));
             proxies.push(proxy);
@@ -105,7 +115,7 @@ impl KafkaCluster {
         let broker = |(tool, port, directory): (std::process::Child, _, _)| {
             let formatted = tool.wait_with_output().expect("its status");
             assert!(formatted.status.success(), "Kafka's storage was not formatted: {formatted:?}");
-            let mut broker = java("kafka.Kafka");
+            let mut broker = java("kafka.Kafka", plugins);
             broker.arg("node.properties");
             Daemon::spawn(broker, port, directory)
         };
@@ -113,6 +123,32 @@ impl KafkaCluster {
         cluster.brokers.iter_mut().for_each(Daemon::await_listening);
         cluster.await_health();
         cluster
+    }
+
+    /// Has one more broker join and shut down, and returns its ID. A replica that is assigned to it
+    /// is never in sync.
+    pub fn add_absent_broker(&self) -> usize {
+        let (id, port) = (self.brokers.len(), free_port());
+        let first = std::fs::read_to_string(self.brokers[0].directory().join("node.properties"));
+        let first = first.expect("the first broker's properties");
+        let voters = first.lines().find(|line| line.starts_with("controller.quorum.voters="));
+        let directory = directory_with(&format!(
+            "{SETTINGS}process.roles=broker\nnode.id={id}\n{}\nlisteners=INTERNAL://127.0.0.1:{port}\n\
+             listener.security.protocol.map=INTERNAL:PLAINTEXT,CONTROLLER:PLAINTEXT\n",
+            voters.expect("the voters")
+        ));
+        // This is all that formatting does for a node that is no controller, and it spares a JVM.
+        let data = directory.path().join("data");
+        std::fs::create_dir(&data).expect("a directory");
+        let identity = format!("version=1\ncluster.id={CLUSTER_ID}\nnode.id={id}\n");
+        std::fs::write(data.join("meta.properties"), identity).expect("a file");
+        let mut broker = java("kafka.Kafka", None);
+        broker.arg("node.properties");
+        let mut broker = Daemon::spawn(broker, port, directory);
+        broker.await_listening();
+        broker.stop();
+        self.await_health();
+        id
     }
 
     /// Its URL, with every broker as a seed.
@@ -138,12 +174,21 @@ impl KafkaCluster {
     }
 }
 
+fn directory_with(settings: &str) -> TempDir {
+    let directory = TempDir::new().expect("a directory");
+    for (name, text) in [("node.properties", settings), ("log4j2.properties", LOGGING)] {
+        std::fs::write(directory.path().join(name), text).expect("a file");
+    }
+    directory
+}
+
 /// The quick compiler alone halves the time that a broker takes to start.
-fn java(class: &str) -> Command {
+fn java(class: &str, plugins: Option<&Path>) -> Command {
+    let plugins = plugins.map_or(String::new(), |path| format!(":{}", path.display()));
     let mut java = Command::new("java");
     java.args([
         "-cp",
-        &format!("{}/*", from_env("KAFKA_JARS")),
+        &format!("{}/*{plugins}", from_env("KAFKA_JARS")),
         "-Dlog4j2.configurationFile=log4j2.properties",
     ]);
     java.args(["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms128m", "-Xmx512m", class]);

@@ -201,6 +201,16 @@ pub trait Admin: Send + Sync {
     /// Creates a stream, or fails with [`AlreadyExists`](crate::ErrorKind::AlreadyExists).
     async fn create_stream(&self, stream: &StreamName, options: &StreamOptions) -> Result<()>;
 
+    /// Makes sure of a stream that a topology repartitions through, whose messages must stay until
+    /// they are [trimmed](Self::trim). Override it if the server can expire or compact a stream
+    /// unasked, and then check one that exists too.
+    async fn ensure_repartition_stream(&self, stream: &StreamName, shards: u32) -> Result<()> {
+        match self.create_stream(stream, &StreamOptions::new().shards(shards)).await {
+            Err(error) if error.kind() != crate::ErrorKind::AlreadyExists => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// The names of all streams, in any order.
     async fn list_streams(&self) -> Result<Vec<StreamName>>;
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    ErrorKind, Mode, Position, Producer, ProducerOptions, Result, ShardId, StreamName,
-    StreamOptions, Streamer, backend::Subscription,
+    ErrorKind, Mode, Position, Producer, ProducerOptions, Result, ShardId, StreamName, Streamer,
+    backend::Subscription,
 };
 
 use super::{
@@ -267,14 +267,13 @@ impl Layout {
 
     pub(super) async fn create_links(&self) -> Result<()> {
         for link in self.links() {
-            match link
-                .streamer
-                .create_stream(&link.stream, StreamOptions::new().shards(link.shards))
-                .await
-            {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-                _ => {}
-            }
+            let backend = link.streamer.backend();
+            let admin = backend.admin().ok_or_else(|| {
+                let problem = "the server cannot create a stream for a repartitioning";
+                backend.address().error(ErrorKind::Unsupported, problem)
+            })?;
+            let ensured = admin.ensure_repartition_stream(&link.stream, link.shards).await;
+            ensured.map_err(|error| error.with_stream(&link.stream))?;
         }
         Ok(())
     }

@@ -1,0 +1,73 @@
+//! Conditions that pass, and so must not end a program.
+
+use rustix::process::Signal;
+use sea_streamer::*;
+use sea_streamer_testkit::eventually;
+
+use super::broker::{Broker, relay};
+use crate::support::*;
+
+#[track_caller]
+fn await_output(broker: &Broker, relay: &mut Process, topic: &str, expected: &str) {
+    let mut consumer = sea(&["consume", &broker.url(topic), "--from", "earliest"]);
+    let mut consumer = consumer.args(["--count", &expected.lines().count().to_string()]).start();
+    wait_until(|| relay.has_ended() || consumer.has_ended());
+    assert!(!relay.has_ended(), "{}", relay.stderr());
+    assert_eq!(consumer.finish().text(), expected);
+}
+
+pub(super) fn an_idle_relay_outlives_its_transactional_id(broker: &Broker) {
+    broker.produce("idle-in", "a\n");
+    let mut relay = relay(&broker.url("idle-in"), &broker.url("idle-out"), "idle").start();
+    await_output(broker, &mut relay, "idle-out", "a\n");
+    wait_until(|| broker.transaction("idle", "idle-in") == "none");
+    broker.produce("idle-in", "b\n");
+    await_output(broker, &mut relay, "idle-out", "a\nb\n");
+}
+
+/// Once the broker has forgotten the ID, it has also forgotten who was fenced.
+pub(super) fn an_expired_holder_cannot_commit_over_a_later_one(broker: &Broker) {
+    with(&broker.url("unwritten"), async |kafka| {
+        let open = async || kafka.open_task("expired", "in/0", TaskOptions::new()).await.unwrap();
+        let put = async |task: &mut Task, value: &'static str| {
+            let mut transaction = task.begin();
+            transaction.put("row", value).unwrap();
+            transaction.commit().await
+        };
+        let mut earlier = open().await;
+        eventually(async || put(&mut open().await, "later").await.is_ok()).await;
+        eventually(async || broker.transaction("expired", "in") == "none").await;
+        for _ in 0..2 {
+            let error = put(&mut earlier, "earlier").await.unwrap_err();
+            assert!(error.is_retryable() || error.kind() == ErrorKind::OutcomeUnknown, "{error:?}");
+        }
+        assert_eq!(open().await.table().await.unwrap()[&b"row"[..]], "later");
+    });
+}
+
+/// Starts a relay whose transaction is stuck, because its output lacks a replica.
+fn stuck_relay(broker: &Broker, name: &str) -> Process {
+    let (input, output) = (format!("{name}-in"), format!("{name}-out"));
+    broker.operate(&format!("create {output} 1 0,{} min.insync.replicas=2", broker.absent));
+    broker.produce(&input, "a\nb\n");
+    let output = format!("{}&transaction.timeout.ms=4000", broker.url(&output));
+    let relay = relay(&broker.url(&input), &output, name).start();
+    wait_until(|| !["none", "Empty"].contains(&broker.transaction(name, &input).as_str()));
+    relay
+}
+
+pub(super) fn a_relay_waits_for_enough_replicas(broker: &Broker) {
+    let mut relay = stuck_relay(broker, "replicas");
+    wait_until(|| relay.has_ended() || relay.stderr().contains("in-sync replicas"));
+    broker.operate("set replicas-out min.insync.replicas=1");
+    await_output(broker, &mut relay, "replicas-out", "a\nb\n");
+}
+
+pub(super) fn a_transaction_that_the_broker_times_out_is_no_takeover(broker: &Broker) {
+    let mut relay = stuck_relay(broker, "overdue");
+    relay.signal(Signal::STOP);
+    wait_until(|| broker.transaction("overdue", "overdue-in") != "Ongoing");
+    broker.operate("set overdue-out min.insync.replicas=1");
+    relay.signal(Signal::CONT);
+    await_output(broker, &mut relay, "overdue-out", "a\nb\n");
+}
