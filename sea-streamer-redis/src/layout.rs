@@ -31,36 +31,13 @@ if redis.call('EXISTS', KEYS[1]) == 1 then return redis.call('XLEN', KEYS[1]) en
 redis.call('XGROUP', 'CREATE', KEYS[1], 'sea-streamer', '$', 'MKSTREAM')
 redis.call('XGROUP', 'DESTROY', KEYS[1], 'sea-streamer')";
 
-/// ARGV: the greatest age in milliseconds, bytes and messages, each 0 for no limit.
-const RETAIN: &str = "
-local age, bytes, count = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-if age > 0 then
-  local now = redis.call('TIME')
-  local oldest = now[1] * 1000 + math.floor(now[2] / 1000) - age
-  redis.call('XTRIM', KEYS[1], 'MINID', string.format('%.0f', math.max(oldest, 0)))
-end
-if count > 0 then redis.call('XTRIM', KEYS[1], 'MAXLEN', ARGV[3]) end
-local used = bytes > 0 and redis.call('MEMORY', 'USAGE', KEYS[1]) or 0
-if used > bytes then
-  local keep = math.ceil(redis.call('XLEN', KEYS[1]) * bytes / used)
-  redis.call('XTRIM', KEYS[1], 'MAXLEN', string.format('%.0f', keep))
-end";
-
 /// It writes even an identity that exists, so that waiting for the replicas covers that too.
 const IDENTIFY: &str = "
 local identity = redis.call('GET', KEYS[1]) or '1 ' .. ARGV[1]
 redis.call('SET', KEYS[1], identity)
 return identity";
 
-/// Adds the command that applies a stream's retention to one of its keys, if it has any.
-pub(crate) fn retain(pipeline: &mut Pipeline, key: &str, options: &StreamOptions) {
-    let limits = limits(options).map(|(_, limit)| limit.unwrap_or(0));
-    if limits != [0; 3] {
-        pipeline.eval(RETAIN, &[key]).arg(limits.to_vec());
-    }
-}
-
-fn limits(options: &StreamOptions) -> [(&'static str, Option<u64>); 3] {
+pub(crate) fn limits(options: &StreamOptions) -> [(&'static str, Option<u64>); 3] {
     let age = options.max_age.map(|age| age.as_millis() as u64);
     [("max_age_ms", age), ("max_bytes", options.max_bytes), ("max_messages", options.max_messages)]
 }

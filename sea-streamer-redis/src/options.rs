@@ -10,6 +10,7 @@ pub(crate) const NAMES: &[&str] = &[
     "idempotent",
     "password_env",
     "password_file",
+    "proxy",
     "resp3",
     "response_timeout",
     "sentinel",
@@ -33,6 +34,7 @@ pub struct RedisOptions {
     pub(crate) response_timeout: Duration,
     pub(crate) field: String,
     pub(crate) idempotent: bool,
+    pub(crate) proxy: bool,
     pub(crate) resp3: bool,
     pub(crate) wait_replicas: u32,
     pub(crate) wait_fsync: bool,
@@ -71,6 +73,7 @@ impl Default for RedisOptions {
             response_timeout: Duration::from_secs(15),
             field: "msg".into(),
             idempotent: true,
+            proxy: false,
             resp3: false,
             wait_replicas: 0,
             wait_fsync: false,
@@ -121,6 +124,14 @@ impl RedisOptions {
     #[must_use]
     pub fn idempotent(mut self, idempotent: bool) -> Self {
         self.idempotent = idempotent;
+        self
+    }
+
+    /// Whether the host is a proxy in front of several shards, as in Redis Enterprise. Each command then
+    /// keeps to one hash slot, as in a cluster. Default: `false`.
+    #[must_use]
+    pub fn proxy(mut self, proxy: bool) -> Self {
+        self.proxy = proxy;
         self
     }
 
@@ -223,6 +234,7 @@ impl RedisOptions {
             response_timeout: url.option("response_timeout")?.unwrap_or(self.response_timeout),
             field: url.option("field")?.unwrap_or(self.field),
             idempotent: url.option("idempotent")?.unwrap_or(self.idempotent),
+            proxy: url.option("proxy")?.unwrap_or(self.proxy),
             resp3: url.option("resp3")?.unwrap_or(self.resp3),
             wait_replicas: url.option("wait_replicas")?.unwrap_or(self.wait_replicas),
             wait_fsync: url.option("wait_fsync")?.unwrap_or(self.wait_fsync),

@@ -117,7 +117,7 @@ impl Redis {
         streams: &[(StreamName, Option<u32>)],
     ) -> Result<Option<Slot>> {
         let mut first: Option<String> = None;
-        for (stream, expected) in streams.iter().filter(|_| self.server.is_cluster()) {
+        for (stream, expected) in streams.iter().filter(|_| self.server.has_slots()) {
             let recorded = self.layout(stream, *expected).await?.and_then(|layout| layout.shards);
             let keys = match recorded.or(*expected) {
                 Some(shards @ 2..) => shard_keys(stream, shards),
@@ -207,7 +207,7 @@ impl TaskStore for RedisTask {
         let (redis, home) = (self.writer.redis.clone(), slot::of(&self.keys[0]));
         let targets = Targets::of(&redis, &records);
         if let Some(stray) =
-            targets.all.iter().find(|target| redis.server.is_cluster() && target.slot != home)
+            targets.all.iter().find(|target| redis.server.has_slots() && target.slot != home)
         {
             let problem = format!(
                 "{:?} is not in that of the streams that the task was opened for",
@@ -239,7 +239,7 @@ impl TaskStore for RedisTask {
             0..records.len(),
             |target| 4 + target,
         );
-        self.writer.retain(&mut pipeline, &targets);
+        self.writer.retention.apply(&mut pipeline, &targets);
         // The pipeline has a copy, and these may hold on to large replies.
         drop(keys);
         drop(targets);

@@ -42,7 +42,9 @@ impl fmt::Display for Loss {
             Self::Trimmed(Some(count)) => {
                 return write!(f, "{count} unread message(s) were trimmed away");
             }
-            Self::Trimmed(None) => "the stream was trimmed past this reader's position",
+            Self::Trimmed(None) => {
+                "the stream was trimmed past this reader, with any unread messages"
+            }
             Self::Replaced => "the stream was deleted or replaced, with any unread messages",
             Self::RolledBack => {
                 "the stream does not hold what was read up to this position: it was cut short or \

@@ -17,3 +17,9 @@ pub fn simulate(now: Option<Timestamp>) {
 pub(crate) fn now() -> Option<Timestamp> {
     NOW.get()
 }
+
+/// A number that no other process picks, even one that seeds its own random numbers. In a simulation
+/// it follows from the seed, because the order of members' names decides who gets which shard.
+pub(crate) fn unique_number() -> u32 {
+    if now().is_some() { fastrand::u32(..) } else { uuid::Uuid::new_v4().as_fields().0 }
+}

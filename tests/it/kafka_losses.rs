@@ -105,7 +105,7 @@ fn a_recreated_topic_is_read_from_its_beginning_after_a_report() {
     with(&kafka_url(), async |kafka| {
         let (topic, old, new) = (kafka.new_stream(1).await, named("old", 5), named("new", 8));
         let at_zero = kafka.reader(&topic, all()).await;
-        at_zero.pause();
+        at_zero.pause_shard(&ShardId::new(&*topic, 0)).unwrap();
         kafka.send(&topic, &old).await;
         let mut readers = Vec::new();
         for options in [all(), resumable(&unique_name("group")), all().group(unique_name("group"))]
@@ -397,7 +397,8 @@ fn a_resumable_consumer_keeps_its_position_in_a_quiet_shard() {
         let topic = kafka.new_stream(1).await;
         kafka.send(&topic, ["only"]).await;
         let mut running = kafka.reader(&topic, resumable("running")).await;
-        assert_eq!(take(&mut running, 1).await, ["only"]);
+        let only = soon(running.next()).await.unwrap().unwrap();
+        running.ack(&only);
         running.commit().await.unwrap();
         // This group commits some checks later, so when its position has expired, the other's would have.
         tokio::time::sleep(Duration::from_secs(2)).await;

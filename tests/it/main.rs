@@ -22,6 +22,7 @@ mod processor;
 mod redis;
 mod redis_losses;
 mod redis_nodes;
+mod redis_refusals;
 mod redis_security;
 mod redis_sizes;
 mod signals;

@@ -320,10 +320,11 @@ fn clients_ride_out_a_restart_and_close_reports_what_a_dead_server_did_not_get()
 }
 
 #[test]
-fn a_full_server_fails_the_command() {
+fn a_server_that_stays_full_fails_the_command() {
     let server = RedisServer::start(&["--maxmemory", "4mb"]);
     let input = format!("{}\n", "x".repeat(1000)).repeat(10_000);
-    sea(&["produce", &format!("{}/s", server.url())]).output_for(input).failed_with("OOM");
+    let url = format!("{}/s?delivery_timeout=1s", server.url());
+    sea(&["produce", &url]).output_for(input).failed_with("OOM");
 }
 
 #[test]

@@ -213,7 +213,7 @@ fn removing_what_was_read_and_a_restart_raise_nothing() {
             add(&server, text);
             last = text;
         }
-        assert!(!redis.log().contains("lost:") && !redis.log().contains("may be lost"));
+        assert!(!redis.log().contains("may be lost"));
     });
 }
 

@@ -76,3 +76,25 @@ fn a_large_first_entry_is_not_fetched_with_every_read() {
         assert!(statistic(&server, "total_net_output_bytes") < MEBIBYTE);
     });
 }
+
+#[test]
+fn a_limit_in_bytes_holds_from_both_sides_whatever_the_sizes() {
+    let server = RedisServer::start(&[]);
+    with(&server.url(), async |redis| {
+        let limit = 8 * MEBIBYTE;
+        redis.create_stream("s", StreamOptions::new().max_bytes(limit as u64)).await.unwrap();
+        let (producer, mut written) = (redis.writer("s").await, 0);
+        for round in 0..300 {
+            let (count, size) = if round % 100 == 10 { (1, MEBIBYTE) } else { (500, 200) };
+            for _ in 0..count {
+                producer.send(vec![0; size]).await.unwrap();
+            }
+            producer.flush().await.unwrap();
+            written += count * size;
+            let used: usize = server.ask("MEMORY USAGE s SAMPLES 0").parse().unwrap();
+            // Only a large message that goes as a whole can leave it so far below.
+            assert!(used >= written.min(limit - MEBIBYTE * 3 / 2), "{used} in round {round}");
+            assert!(used <= limit + limit / 16, "{used} in round {round}");
+        }
+    });
+}

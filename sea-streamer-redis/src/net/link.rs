@@ -59,7 +59,7 @@ impl Link {
         let routes = self.server.topology.routes().await;
         let mut plan = BTreeMap::<Node, Stops>::new();
         let stops = (0..pipeline.units.len()).map(|place| (place, false));
-        if self.server.is_cluster() {
+        if self.server.topology.is_cluster {
             for (stop, unit) in stops.zip(&pipeline.units) {
                 let node =
                     routes.node(unit.slot.unwrap_or(0)).map_err(|error| self.failed(error))?;
@@ -224,17 +224,13 @@ impl Sent {
             if result.error().is_some_and(Error::is_retryable) && !words.starts_with("ASK") {
                 server.topology.doubt();
             }
-            if let Some((node, is_asking)) = target.filter(|_| server.is_cluster()) {
+            if let Some((node, is_asking)) = target.filter(|_| server.topology.is_cluster) {
                 redirected.entry(node).or_default().push((place, is_asking));
             }
             results[place] = Some(result.on_server(server.address.server()));
         }
         let Some((_, durability)) = self.confirm.filter(|_| has_served) else { return Ok(()) };
-        let waited = replies.try_fold(Reply::default(), |_, reply| {
-            // A server that is out of memory or disk refuses a reader's barrier only until it has room.
-            let may_pass = reply.says("OOM ") || reply.says("MISCONF");
-            reply.ok().map_err(|error| if may_pass { error.with_retryable(true) } else { error })
-        });
+        let waited = replies.try_fold(Reply::default(), |_, reply| reply.ok());
         waited.and_then(|reply| durability.check(reply)).map_err(|error| self.link.failed(error))
     }
 }

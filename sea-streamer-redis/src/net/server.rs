@@ -59,8 +59,9 @@ impl Server {
         Ok(Self { address: address.with_server(name), options, dialer, topology })
     }
 
-    pub(crate) fn is_cluster(&self) -> bool {
-        self.topology.is_cluster
+    /// Whether each command has to keep to one hash slot.
+    pub(crate) fn has_slots(&self) -> bool {
+        self.topology.is_cluster || self.options.proxy
     }
 
     /// Divides `items` into the groups whose keys one command may use together.
@@ -71,7 +72,7 @@ impl Server {
     ) -> Vec<Vec<T>> {
         let mut groups = std::collections::BTreeMap::<Slot, Vec<T>>::new();
         for item in items {
-            let slot = if self.is_cluster() { slot::of(key(&item)) } else { 0 };
+            let slot = if self.has_slots() { slot::of(key(&item)) } else { 0 };
             groups.entry(slot).or_default().push(item);
         }
         groups.into_values().collect()

@@ -167,6 +167,7 @@ pub(crate) fn unexpected(expected: &str) -> Error {
 }
 
 fn refusal(words: &str) -> Error {
+    let words = words.strip_prefix("EXECABORT Transaction discarded because of: ").unwrap_or(words);
     let (code, details) = words.split_once(' ').unwrap_or((words, ""));
     let (kind, message) = match code {
         "NOAUTH" => {
@@ -182,6 +183,13 @@ fn refusal(words: &str) -> Error {
                 || details.contains("executing the script can't") =>
         {
             (ErrorKind::Unauthorized, "this Redis user is not allowed to")
+        }
+        "OOM" => (ErrorKind::Unavailable, "Redis is full; raise maxmemory, or trim streams"),
+        "MISCONF" => {
+            (ErrorKind::Unavailable, "Redis takes no writes while it cannot save to its disk")
+        }
+        "CROSSSLOT" => {
+            (ErrorKind::Config, "this endpoint keeps each command to one slot, so set proxy=true")
         }
         "WRONGTYPE" => (ErrorKind::Backend, "the key is not a stream"),
         "LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "TRYAGAIN" | "CLUSTERDOWN" | "MOVED"

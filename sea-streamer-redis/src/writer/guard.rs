@@ -29,6 +29,9 @@ use crate::{
 
 /// KEYS: the producer's, then the streams'. ARGV: the batch, the last one that it need not wait
 /// for, an expiry. Recent batches have a field each, so that `written` is never a guess.
+///
+/// A full server refuses a script only at its first write, and never for `PEXPIRE`. So that comes first,
+/// or a batch that is out of turn could be left unstopped.
 const CHECK: &str = "
 local batch = tonumber(ARGV[1])
 local recent = 'recent' .. batch % 4
@@ -40,6 +43,7 @@ for i = 2, #KEYS do
   if verdict == 'go' and redis.call('TYPE', KEYS[i]).ok ~= 'stream' then verdict = 'gone' end
 end
 if verdict ~= 'go' then
+  redis.call('PEXPIRE', KEYS[1], ARGV[3])
   redis.call('HINCRBY', KEYS[1], 'stopped', 1)
   redis.call('PEXPIRE', KEYS[1], ARGV[3])
   return {verdict, stored}
@@ -70,7 +74,7 @@ type Confirmed = Arc<Mutex<HashMap<String, (u64, Instant)>>>;
 pub(super) struct Guard {
     producer: String,
     expiry: Duration,
-    is_cluster: bool,
+    has_slots: bool,
     newest: u64,
     /// In a cluster, the keys that the newest batch has records for.
     newest_keys: HashSet<String>,
@@ -100,7 +104,7 @@ impl Guard {
         Self {
             producer: settings.producer.clone(),
             expiry: settings.delivery_timeout.saturating_add(EXPIRY_MARGIN),
-            is_cluster: server.is_cluster(),
+            has_slots: server.has_slots(),
             newest: 0,
             newest_keys: HashSet::new(),
             confirmed: Confirmed::default(),
@@ -115,7 +119,7 @@ impl Guard {
     pub(super) fn try_out(&self, pipeline: &mut Pipeline) {
         let key = keys::producer(&self.producer, None);
         pipeline.eval(&CHECK_ONLY, &[&key]).arg((1, 0, self.expiry_millis()));
-        if !self.is_cluster {
+        if !self.has_slots {
             pipeline.cmd("WATCH").key(&key).transaction(|_| {});
         }
     }
@@ -136,9 +140,9 @@ impl Guard {
     ) -> Guarded {
         let (number, count, expiry) = (batch.number, batch.records().len(), self.expiry_millis());
         let is_first_attempt = number > self.newest;
-        let is_transaction = is_first_attempt && !self.is_cluster && count > FEW_RECORDS;
+        let is_transaction = is_first_attempt && !self.has_slots && count > FEW_RECORDS;
         let mut parts = Vec::new();
-        if self.is_cluster {
+        if self.has_slots {
             for (key, records) in targets.keys().zip(targets.members()) {
                 let settled =
                     if self.newest_keys.contains(key) { batch.settled } else { number - 1 };

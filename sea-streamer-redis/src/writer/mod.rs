@@ -1,9 +1,8 @@
 //! Writes batches of `XADD`.
 
 mod guard;
+mod retention;
 mod targets;
-
-use std::collections::HashMap;
 
 use sea_streamer_types::{
     Error, ErrorKind, Result, StreamName, StreamOptions,
@@ -13,11 +12,11 @@ use sea_streamer_types::{
 use crate::{
     Redis,
     entry::Encoder,
-    layout,
     net::{Link, Sent},
     wire::{Confirm, Pipeline, Reply},
 };
 use guard::Guard;
+use retention::Retention;
 pub(crate) use targets::Targets;
 
 pub(crate) struct RedisWriter {
@@ -26,8 +25,7 @@ pub(crate) struct RedisWriter {
     pub(crate) encoder: Encoder,
     /// Absent with `idempotent=false`.
     guard: Option<Guard>,
-    /// The streams that have retention.
-    retention: HashMap<StreamName, StreamOptions>,
+    pub(crate) retention: Retention,
 }
 
 impl RedisWriter {
@@ -44,7 +42,7 @@ impl RedisWriter {
         match refusal {
             None => Ok(writer),
             // The trial's own key may be on a node that is in trouble, and that no stream needs.
-            Some(error) if error.is_retryable() && writer.redis.server.is_cluster() => Ok(writer),
+            Some(error) if error.is_retryable() && writer.redis.server.has_slots() => Ok(writer),
             Some(error) if error.is_retryable() || writer.guard.is_none() => Err(error),
             Some(error) => Err(error
                 .context("safe retries need EVAL, WATCH and MULTI, or else set idempotent=false")),
@@ -54,16 +52,7 @@ impl RedisWriter {
     pub(crate) fn unguarded(redis: Redis) -> Self {
         let (link, encoder) =
             (Link::new(redis.server.clone()), Encoder::new(&redis.server.options.field));
-        Self { redis, link, encoder, guard: None, retention: HashMap::new() }
-    }
-
-    /// Adds the commands that apply retention to these shards' keys.
-    pub(crate) fn retain(&self, pipeline: &mut Pipeline, targets: &Targets<'_>) {
-        for target in &targets.all {
-            if let Some(options) = self.retention.get(target.shard.stream()) {
-                layout::retain(pipeline, &target.key, options);
-            }
-        }
+        Self { redis, link, encoder, guard: None, retention: Retention::default() }
     }
 }
 
@@ -71,7 +60,7 @@ impl RedisWriter {
 impl Writer for RedisWriter {
     /// Without the guard, a batch could overtake one that is being redirected.
     fn depth(&self) -> usize {
-        if self.guard.is_none() && self.redis.server.is_cluster() { 1 } else { 2 }
+        if self.guard.is_none() && self.redis.server.has_slots() { 1 } else { 2 }
     }
 
     async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
@@ -92,10 +81,7 @@ impl Writer for RedisWriter {
             // The guard takes a missing key for a deleted stream, so every shard needs one.
             self.redis.fill_in_shards(stream, count).await?;
         }
-        match layout == StreamOptions::new().shards(count) {
-            true => self.retention.remove(stream),
-            false => self.retention.insert(stream.clone(), layout),
-        };
+        self.retention.learn(stream, layout);
         Ok(count)
     }
 
@@ -111,7 +97,7 @@ impl Writer for RedisWriter {
             }
         };
         let writes = pipeline.units.len();
-        self.retain(&mut pipeline, &targets);
+        self.retention.apply(&mut pipeline, &targets);
         let is_alone = self.depth() == 1;
         let sent = self.link.start(pipeline).await?;
         Ok(Box::pin(async move {

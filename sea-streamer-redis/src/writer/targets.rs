@@ -69,6 +69,15 @@ end";
         members
     }
 
+    /// About how many bytes each target's records take on the server.
+    pub(super) fn sizes(&self) -> Vec<u64> {
+        let mut sizes = vec![0; self.all.len()];
+        for ((_, record), &target) in self.records.iter().zip(&self.places) {
+            sizes[target] += record.size() as u64 + 16;
+        }
+        sizes
+    }
+
     /// An estimate, from a little above.
     pub(crate) fn encoded_size(&self) -> usize {
         let each = self.records.iter().zip(&self.places);

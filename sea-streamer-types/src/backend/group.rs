@@ -33,6 +33,8 @@ pub struct Subscription {
     pub work_queue: bool,
     /// Whether it has `ack=auto`.
     pub auto_ack: bool,
+    /// A panic cannot leave it half changed, and this type has always been unwind-safe.
+    pub(crate) health: std::sync::Arc<std::panic::AssertUnwindSafe<crate::Health>>,
 }
 
 impl Subscription {

@@ -293,10 +293,11 @@ impl ConsumerOptions {
             streams: streams.iter().map(StreamName::kept).collect(),
             mode,
             group: self.group.clone().unwrap_or_default(),
+            health: std::panic::AssertUnwindSafe(self.health.clone()).into(),
             member: format!(
                 "sea-{}-{:08x}",
                 std::process::id(),
-                uuid::Uuid::new_v4().as_fields().0
+                crate::simulation::unique_number()
             ),
             from: (self.from).unwrap_or(if reads_the_past {
                 Position::Earliest
@@ -346,3 +347,4 @@ impl ConsumerOptions {
         .find_map(|(applies, problem)| applies.then_some(problem))
     }
 }
+

@@ -91,16 +91,17 @@ fn a_dead_letter_has_the_original_bytes_and_says_where_from_and_why() {
 fn if_the_dead_letter_cannot_be_written_the_input_stays_unacknowledged() {
     with(&sqlite_url(), async |sqlite| {
         sqlite.send_numbers("in", 2..3).await;
-        let full = sea_streamer_testkit::servers::RedisServer::start(&["--maxmemory", "1"]);
+        let server = sea_streamer_testkit::servers::RedisServer::start(&[]);
+        server.ask("ACL SETUSER default -xadd");
         let processor = Processor::new()
             .input(format!("{}/in?group=g", sqlite.server()))
             .output("memory://dead/out")
             .retries(0);
         let processor = processor
-            .on_failure(OnFailure::DeadLetter(format!("{}/dead?idempotent=false", full.url())));
+            .on_failure(OnFailure::DeadLetter(format!("{}/dead?idempotent=false", server.url())));
         let error =
             processor.shutdown_on(CancellationToken::new()).run(choke_on_two).await.unwrap_err();
-        assert!(error.to_string().contains("OOM"), "{error}");
+        assert!(error.to_string().contains("NOPERM"), "{error}");
         assert_eq!(lag(&sqlite.server(), "g"), 1);
     });
 }
@@ -113,12 +114,8 @@ fn sending_to_an_unknown_output_is_a_failure() {
             out.send_to("typo", message);
             Ok(())
         });
-        assert!(
-            run.await
-                .unwrap_err()
-                .to_string()
-                .contains("no output \"typo\"; the outputs are [\"out\"]")
-        );
+        let error = format!("{:#}", run.await.unwrap_err());
+        assert!(error.contains("no output \"typo\"; the outputs are [\"out\"]"), "{error}");
     });
 }
 

@@ -131,7 +131,8 @@ impl Connections {
                 .name
                 .iter()
                 .fold(application.options.clone(), |options, name| options.group(name));
-            let mut subscription = Subscription::of(&*streamer.backend(), options)?;
+            let mut subscription =
+                Subscription::of(&*streamer.backend(), options.health(&application.health))?;
             if !subscription.group.is_empty() {
                 application.name.get_or_insert_with(|| subscription.group.clone());
             }

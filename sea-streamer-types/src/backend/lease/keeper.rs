@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{Attendance, Request, presence, quota::quotas};
 use crate::{
-    Result, ShardId,
+    Health, Result, ShardId,
     backend::{Change, OnLoss},
     retry::Backoff,
 };
@@ -52,10 +52,10 @@ impl Keeper {
         }
     }
 
-    pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
+    pub(super) async fn run(mut self, mut requests: mpsc::Receiver<Request>, health: Health) {
         let usual = LONGEST_ROUND.min(self.me.lease / 4);
         let mut pause = usual;
-        let mut backoff = Backoff::new("renewing group membership");
+        let mut backoff = Backoff::new("renewing group membership").reporting_to(&health);
         loop {
             match timeout_at(self.deadline(pause), requests.recv()).await {
                 Ok(Some(request)) => self.serve(request).await,

@@ -78,7 +78,9 @@ pub(super) async fn join(
         requests,
         changes,
         keeper: AbortOnDropHandle::new(tokio::spawn(
-            Keeper::new(attendance, outbox, on_loss.clone()).run(inbox).in_current_span(),
+            Keeper::new(attendance, outbox, on_loss.clone())
+                .run(inbox, subscription.health.0.clone())
+                .in_current_span(),
         )),
         on_loss,
     }))
