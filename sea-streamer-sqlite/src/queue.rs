@@ -45,6 +45,9 @@ struct Worker {
     address: Arc<Address>,
     /// The shards whose deletion has been reported, until they are back.
     gone: Mutex<HashSet<ShardId>>,
+    /// After the newest message that this worker took in each shard. The group's own position goes back
+    /// with a restored backup, so only this can tell.
+    taken: Mutex<HashMap<ShardId, Cursor>>,
 }
 
 /// What a shard has for a worker. Ordered so that the highest of all shards decides.
@@ -79,6 +82,15 @@ impl Worker {
         Ok(db.value::<bool>(sql, (shard.id, &self.group))?.is_some())
     }
 
+    fn is_rolled_back(&self, db: &Connection, shard: Shard, id: &ShardId) -> Outcome<bool> {
+        let Some(taken) = self.taken.lock().get(id).copied() else { return Ok(false) };
+        let next = number(taken.next);
+        let last = Page::read(db, (&shard, id), next - 1..next, 1, 1)?.into_messages()?.pop();
+        Ok(taken
+            .check(Cursor::new(shard.next.unsigned_abs().into(), None), last.as_ref())
+            .is_some())
+    }
+
     fn expired(
         &self,
         db: &Connection,
@@ -98,6 +110,7 @@ impl Worker {
         };
         if next < end
             || next > shard.next
+            || self.is_rolled_back(db, shard, &source.0)?
             || !self.has_position(db, shard)?
             || !self.expired(db, shard, end, 1)?.is_empty()
         {
@@ -117,6 +130,10 @@ impl Worker {
     ) -> Outcome<Vec<Result<Message>>> {
         let Some((shard, next, end)) = self.extent(db, source)? else { return Ok(Vec::new()) };
         let (id, mut found, mut bytes) = (&source.0, Vec::new(), 0);
+        let has_position = self.has_position(db, shard)?;
+        if self.is_rolled_back(db, shard, id)? && has_position && next <= shard.next {
+            return Ok(vec![Err(self.address.loss(id, Loss::Truncated))]);
+        }
         for (sequence,) in self.expired(db, shard, end, limit)? {
             match Page::read(db, (&shard, id), sequence..sequence + 1, 1, 1)?.into_messages()?.pop()
             {
@@ -136,7 +153,6 @@ impl Worker {
                 break;
             }
         }
-        let has_position = self.has_position(db, shard)?;
         if !has_position || next > shard.next {
             let sql = "REPLACE INTO positions VALUES (?, ?, ?, 0)";
             db.run(sql, (shard.id, &self.group, shard.first))?;
@@ -169,6 +185,18 @@ impl Worker {
         Ok(found)
     }
 
+    fn remember(&self, shard: ShardId, found: &[Result<Message>]) {
+        let mut taken = self.taken.lock();
+        if found.iter().any(Result::is_err) {
+            taken.remove(&shard);
+        }
+        if let Some(last) = found.iter().flatten().next_back()
+            && taken.get(&shard).is_none_or(|taken| taken.next <= last.sequence())
+        {
+            taken.insert(shard, Cursor::new(last.sequence(), None).past_message(last));
+        }
+    }
+
     fn forget(&self, db: &Connection, shard: Shard, sequence: i64) -> Outcome<()> {
         let sql = "DELETE FROM claims WHERE shard_id = ? AND group_name = ? AND sequence = ?";
         db.run(sql, (shard.id, &self.group, sequence)).map(drop)
@@ -192,7 +220,14 @@ impl WorkQueue {
     pub(crate) fn new(sqlite: Sqlite, subscription: &Subscription) -> Self {
         let Subscription { group, member, .. } = subscription.clone();
         let (lease, address) = (subscription.lease_or_default(), sqlite.address.clone());
-        let worker = Arc::new(Worker { group, member, lease, address, gone: Mutex::default() });
+        let worker = Arc::new(Worker {
+            group,
+            member,
+            lease,
+            address,
+            gone: Mutex::default(),
+            taken: Mutex::default(),
+        });
         Self { sqlite, worker, turn: AtomicUsize::new(0) }
     }
 }
@@ -225,6 +260,7 @@ impl Queue for WorkQueue {
                 let gone = shards.iter().zip(&prospects).filter(|(_, p)| **p == Prospect::Gone);
                 let report = |((shard, _), _): (&Source, _)| {
                     self.worker.gone.lock().insert(shard.clone());
+                    self.worker.taken.lock().remove(shard);
                     Err(self.worker.address.loss(shard, Loss::Replaced))
                 };
                 Ok(Some(gone.map(report).collect()))
@@ -237,12 +273,11 @@ impl Queue for WorkQueue {
                 let source = with_work[self.turn.fetch_add(1, Ordering::Relaxed) % with_work.len()]
                     .0
                     .clone();
-                let worker = self.worker.clone();
-                self.sqlite
-                    .database
-                    .update(move |db| worker.claim(db, &source, limit))
-                    .await
-                    .map(Some)
+                let (worker, shard) = (self.worker.clone(), source.0.clone());
+                let claim = move |db: &Connection| worker.claim(db, &source, limit);
+                let found = self.sqlite.database.update(claim).await?;
+                self.worker.remember(shard, &found);
+                Ok(Some(found))
             }
         }
     }

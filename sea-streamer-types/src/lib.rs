@@ -55,7 +55,7 @@ pub use url::{Host, StreamUrl};
 pub mod internal {
     pub use crate::{
         admin::only_assigned,
-        consumer::Tickets,
+        consumer::{Tickets, subscription},
         health::{Beacon, watch_run},
         renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         retry::{Backoff, persist},

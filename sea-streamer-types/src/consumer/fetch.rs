@@ -4,20 +4,22 @@ use std::sync::Arc;
 
 use super::state::Shared;
 use crate::{
-    Timestamp,
-    backend::{Backend, Reader},
+    Loss, Result, Timestamp,
+    backend::{Backend, Fetched, Reader, Want},
     retry::Backoff,
 };
 
 /// So few messages go to a waiting program before the next read is made, which would delay them.
 const TRICKLE: usize = 8;
 
-/// `finish_at` is an `until=` that was still in the future at the start.
+/// `finish_at` is an `until=` that was still in the future at the start. `group` is given if its members
+/// share the shards.
 pub(super) async fn run(
     shared: Arc<Shared>,
     backend: Arc<dyn Backend>,
     mut reader: Box<dyn Reader>,
     finish_at: Option<Timestamp>,
+    group: Option<String>,
 ) {
     let mut backoff = Backoff::new("reading").reporting_to(&shared.health);
     // Between that time and the ends being found, nobody can tell which messages are wanted.
@@ -51,11 +53,16 @@ pub(super) async fn run(
             shared.demand.notified().await;
             continue;
         }
-        let result = tokio::select! {
+        let mut result = tokio::select! {
             biased;
             () = redirected => continue,
             result = reader.read(&wants) => result,
         };
+        if let (Ok(fetched), Some(group)) = (&mut result, &group)
+            && let Err(error) = excuse_trimming(&shared, &*backend, group, &wants, fetched).await
+        {
+            result = Err(error);
+        }
         match result {
             Ok(fetched) => {
                 backoff.succeeded();
@@ -74,4 +81,28 @@ pub(super) async fn run(
             Err(error) => return shared.fail(error),
         }
     }
+}
+
+/// A member that was frozen or cut off has yet to hear that its shard went to another. What that one has
+/// passed since, the group has not lost.
+async fn excuse_trimming(
+    shared: &Shared,
+    backend: &dyn Backend,
+    group: &str,
+    wants: &[Want],
+    fetched: &mut [Fetched],
+) -> Result<()> {
+    for progress in fetched {
+        let Fetched::Lost(place, to, error) = &*progress else { continue };
+        let Some(Want { shard, .. }) = wants.get(*place) else { continue };
+        if matches!(error.loss(), Some((_, Loss::Trimmed(_)))) {
+            let stored =
+                backend.positions(group, std::slice::from_ref(shard)).await?.pop().flatten();
+            let ours = shared.lock().lanes.of(shard).and_then(|lane| lane.stored);
+            if stored != ours && stored.is_some_and(|stored| stored.next >= to.next) {
+                *progress = Fetched::Skipped(*place, *to);
+            }
+        }
+    }
+    Ok(())
 }

@@ -72,6 +72,8 @@ pub(super) struct Lanes {
     pub(super) ends: Option<HashMap<ShardId, Cursor>>,
     /// Seeks in shards that the group has not assigned yet.
     pub(super) early_seeks: HashMap<ShardId, Cursor>,
+    /// Where it stood in the shards that it has lost, until that has been checked.
+    pub(super) lost: BTreeMap<ShardId, Cursor>,
 }
 
 impl Lanes {
@@ -139,6 +141,13 @@ impl Lanes {
         if !inbox.retract(&Event::Assigned(shard.clone())) {
             inbox.events.push_back(Event::Revoked(shard.clone()));
         }
+    }
+
+    pub(super) fn lose(&mut self, shard: &ShardId, inbox: &mut Inbox) {
+        if let Some(received) = self.of(shard).map(|lane| lane.received) {
+            self.lost.insert(shard.clone(), received);
+        }
+        self.remove(shard, inbox);
     }
 
     pub(super) fn clear(&mut self, inbox: &mut Inbox) {

@@ -17,7 +17,7 @@ use std::{fmt, sync::Arc};
 
 pub(crate) use acks::Ticket;
 pub use acks::Tickets;
-pub use options::{AckMode, Balance, ConsumerOptions, Mode};
+pub use options::{AckMode, Balance, ConsumerOptions, Mode, subscription};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,

@@ -348,3 +348,14 @@ impl ConsumerOptions {
     }
 }
 
+/// What a consumer of `stream` would ask of the backend.
+///
+/// # Errors
+/// Those for which subscribing would refuse the options.
+pub fn subscription(
+    backend: &dyn Backend,
+    stream: &str,
+    options: ConsumerOptions,
+) -> Result<Subscription> {
+    options.subscription(backend, vec![stream.into()])
+}

@@ -12,6 +12,7 @@ use super::{
     discovery::Discovery,
     driver::{Driver, spawn_reading},
     fetch,
+    inbox::Item,
     lanes::Lane,
     state::Shared,
     watch,
@@ -68,12 +69,13 @@ impl ShardDriver {
         if subscription.mode == Mode::Balanced {
             let (member, shared) =
                 (membership.insert(backend.join(subscription).await?), shared.clone());
-            member.on_loss(Box::new(move |shards| shared.drop_lanes(shards)));
+            member.on_loss(Box::new(move |shards| shared.lose_lanes(shards)));
         }
         let finish_at = match subscription.until {
             Some(Until::Time(time)) => Some(time),
             _ => None,
         };
+        let shared_group = membership.is_some().then(|| subscription.group.clone());
         let unstored = starts.keys().filter(|_| membership.is_some()).cloned().collect();
         let mut driver = Self {
             backend: backend.clone(),
@@ -94,7 +96,7 @@ impl ShardDriver {
             commit_time: watch::commit_time(&**backend, subscription),
             _reading: spawn_reading(
                 shared,
-                fetch::run(shared.clone(), backend.clone(), reader, finish_at),
+                fetch::run(shared.clone(), backend.clone(), reader, finish_at, shared_group),
             ),
         };
         driver.tick().await?;
@@ -120,7 +122,31 @@ impl ShardDriver {
         Ok(())
     }
 
+    /// A group's positions are deleted or restored with their stream, so only the member that was reading it can tell.
+    async fn check_lost_shards(&mut self) -> Result<()> {
+        let lost: Vec<_> = self.shared.lock().lanes.lost.clone().into_iter().collect();
+        if lost.is_empty() {
+            return Ok(());
+        }
+        let checked = self.backend.check_cursors(&lost).await?;
+        self.shared.update(|state| {
+            for ((shard, _), (_, loss)) in lost.iter().zip(checked) {
+                state.lanes.lost.remove(shard);
+                let Some(loss) = loss else { continue };
+                let message = format!(
+                    "in shard {}, {loss}; the group goes on from its position there, or else from \
+                     the beginning",
+                    shard.index()
+                );
+                let error = self.backend.address().error(ErrorKind::DataLoss, message);
+                state.inbox.push(Item::Error(error.with_loss(shard, loss)));
+            }
+        });
+        Ok(())
+    }
+
     async fn open(&mut self) -> Result<()> {
+        self.check_lost_shards().await?;
         if self.unopened.is_empty() {
             return Ok(());
         }
@@ -294,8 +320,9 @@ impl Driver for ShardDriver {
                     self.group,
                     shards.len(),
                 );
-                self.drop_lanes(&shards);
-                Ok(())
+                self.unopened.retain(|shard| !shards.contains(shard));
+                self.shared.lose_lanes(&shards);
+                self.check_lost_shards().await
             }
         }
     }

@@ -152,6 +152,12 @@ impl Shared {
         });
     }
 
+    /// [`drop_lanes`](Self::drop_lanes) for shards that were not given up in good order.
+    pub(super) fn lose_lanes(&self, shards: &[ShardId]) {
+        self.lock().rest_is_done = false;
+        self.steer(|lanes, inbox| shards.iter().for_each(|shard| lanes.lose(shard, inbox)));
+    }
+
     /// Stops reading shards that this member no longer has.
     pub(super) fn drop_lanes(&self, shards: &[ShardId]) {
         self.lock().rest_is_done = false;
