@@ -26,3 +26,9 @@ impl Meters {
         self.counters.iter().zip(counts).for_each(|(counter, count)| counter.increment(count));
     }
 }
+
+/// A run goes on after a loss and may never end, so the log is where it is reported first.
+pub(crate) fn log_loss(error: &sea_streamer_types::Error) {
+    let stream = error.stream().map(|stream| stream.as_str());
+    tracing::error!(stream, shard = error.loss().map(|(shard, _)| shard.index()), "{error}");
+}

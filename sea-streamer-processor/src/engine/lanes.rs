@@ -17,6 +17,7 @@ use super::{Engine, inputs::Input};
 use crate::{
     Summary,
     checkpoint::PAUSE_BEFORE_REOPENING,
+    meters::log_loss,
     sink::{Holding, Sink},
     window::{LaneId, Load, Write},
 };
@@ -369,7 +370,7 @@ impl Engine {
     /// Logs a loss, and keeps it for the end of the run. If the input starts again from its beginning,
     /// the shard's checkpoint is checked first, so that no output is repeated.
     pub(super) fn take_loss(&mut self, input: usize, error: Error) {
-        tracing::error!("{error}");
+        log_loss(&error);
         if let Some((shard, loss)) = error.loss()
             && loss.rewinds()
             && self.lanes.are_transactional()

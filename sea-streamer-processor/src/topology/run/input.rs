@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Error, Message, Result, ShardId, Streamer, backend::Cursor};
+use sea_streamer_types::{Error, Loss, Message, Result, ShardId, Streamer, backend::Cursor};
 use tokio::time::Instant;
 
 use super::{
@@ -71,6 +71,8 @@ pub(super) struct Input {
     has_passed_an_end: bool,
     /// The shard no longer holds what was read, so nothing more may be committed.
     pub(super) is_rewound: bool,
+    /// What was trimmed away before this instance read it. A later holder of the task may have read it.
+    pub(super) missed: Vec<Error>,
     opened: Instant,
     heard: Instant,
 }
@@ -105,6 +107,7 @@ impl Input {
             stash: None,
             has_passed_an_end: false,
             is_rewound: false,
+            missed: Vec::new(),
             opened: now,
             heard: now,
         }
@@ -242,6 +245,7 @@ impl Input {
                 (self.unread, self.heard) = (messages.into_iter(), Instant::now())
             }
             Item::Jump(to) => (self.cursor, self.last) = (to, None),
+            Item::Loss(Loss::Trimmed(_), error) => self.missed.push(error),
             Item::Loss(loss, error) => {
                 run.report_loss(error);
                 // The server with the checkpoint may have gone back too, so that decides.

@@ -265,7 +265,9 @@ impl Layout {
             .filter(|origin| matches!(origin.nature, Nature::Link { .. }))
     }
 
-    pub(super) async fn create_links(&self) -> Result<()> {
+    /// Returns their identities.
+    pub(super) async fn create_links(&self) -> Result<Vec<String>> {
+        let mut identities = Vec::new();
         for link in self.links() {
             let backend = link.streamer.backend();
             let admin = backend.admin().ok_or_else(|| {
@@ -274,8 +276,9 @@ impl Layout {
             })?;
             let ensured = admin.ensure_repartition_stream(&link.stream, link.shards).await;
             ensured.map_err(|error| error.with_stream(&link.stream))?;
+            identities.push(backend.stream_identity(&link.stream).await?);
         }
-        Ok(())
+        Ok(identities)
     }
 
     pub(super) fn producers(&self) -> impl Iterator<Item = &Producer> {

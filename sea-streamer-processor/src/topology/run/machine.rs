@@ -249,6 +249,11 @@ impl Machine {
         })
     }
 
+    /// The losses by trimming that it has passed since it was last asked.
+    pub(super) fn take_missed(&mut self) -> Vec<Error> {
+        self.inputs.iter_mut().flat_map(|input| input.missed.drain(..)).collect()
+    }
+
     /// Whether it has read all that its sources had.
     pub(super) fn is_loaded(&self) -> bool {
         self.inputs

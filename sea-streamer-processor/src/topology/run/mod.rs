@@ -36,12 +36,18 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{program::Program, query::Holdings, state::Disk};
-use crate::{Summary, meters::Meters, stop::Stop};
+use crate::{
+    Summary,
+    meters::{Meters, log_loss},
+    stop::Stop,
+};
 
 /// What all tasks of one run share.
 struct Run {
     application: Application,
     layout: Layout,
+    /// Those of the repartitioning streams, when the run began.
+    link_identities: Vec<String>,
     program: Program,
     disk: Arc<Disk>,
     stages: Vec<Stage>,
@@ -62,7 +68,7 @@ impl Run {
 
     /// Logs a loss, and keeps it for the end of the run.
     fn report_loss(&self, error: Error) {
-        tracing::error!("{error}");
+        log_loss(&error);
         self.loss.lock().get_or_insert(error.context("messages were lost on the way"));
     }
 
@@ -75,7 +81,7 @@ impl Run {
         let graph = application.topology.checked()?;
         let mut layout = Layout::make(&graph, &mut application).await?;
         manifest::check_and_record(&layout).await?;
-        layout.create_links().await?;
+        let link_identities = layout.create_links().await?;
         let (directory, cache) = (
             layout.home.as_ref().map(|home| application.directory(&home.name)),
             application.state_cache,
@@ -95,6 +101,7 @@ impl Run {
             stages: std::mem::take(&mut layout.stages).into_iter().map(Stage::new).collect(),
             application,
             layout,
+            link_identities,
             stop: CancellationToken::new(),
             globals_loaded: CancellationToken::new(),
             summary: Mutex::default(),

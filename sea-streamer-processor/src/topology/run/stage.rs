@@ -129,6 +129,23 @@ fn of_stream(positions: &BTreeMap<ShardId, Cursor>, stream: &StreamName) -> Vec<
     ours.map(|(shard, cursor)| (shard.clone(), *cursor)).collect()
 }
 
+/// The server may have gone back since these were committed, and then has yet to process them again.
+/// So each is trimmed to only while the group is still there, and the shard still leads up to it.
+async fn trim_link(link: &Origin, read: Vec<(ShardId, Cursor)>) -> Result<()> {
+    let backend = link.streamer.backend();
+    let Some(admin) = backend.admin().filter(|_| !read.is_empty()) else { return Ok(()) };
+    let shards: Vec<_> = read.iter().map(|(shard, _)| shard.clone()).collect();
+    let checked = backend.check_cursors(&read).await?;
+    let stored = backend.positions(&link.subscription.group, &shards).await?;
+    let mut sound = Vec::new();
+    for (((shard, cursor), (_, loss)), stored) in read.into_iter().zip(checked).zip(stored) {
+        if loss.is_none() && stored.is_some_and(|stored| stored.next >= cursor.next) {
+            sound.push((shard, cursor));
+        }
+    }
+    if sound.is_empty() { Ok(()) } else { admin.trim(&sound).await }
+}
+
 async fn next_change(membership: &mut Option<Box<dyn Membership>>) -> Result<Change> {
     match membership {
         Some(membership) => membership.changed().await,
@@ -255,7 +272,7 @@ impl Keeper {
         }
         let is_over = is_at_rest && (self.run.stop.is_cancelled() || self.is_done(stage).await?);
         if is_over || self.trimmable.1.elapsed() >= TRIM_EVERY {
-            self.trim().await;
+            self.trim(stage).await;
         }
         if is_over && !self.run.stop.is_cancelled() {
             stage.done.cancel();
@@ -333,26 +350,12 @@ impl Keeper {
         Ok(())
     }
 
-    async fn trim(&mut self) {
-        let read: Vec<_> =
-            std::mem::replace(&mut self.trimmable, (BTreeMap::new(), Instant::now()))
-                .0
-                .into_iter()
-                .collect();
-        let Some(backend) = self
-            .run
-            .layout
-            .home
-            .as_ref()
-            .filter(|_| !read.is_empty())
-            .map(|home| home.streamer.backend())
-        else {
-            return;
-        };
-        if let Some(admin) = backend.admin()
-            && let Err(error) = admin.trim(&read).await
-        {
-            tracing::warn!("a repartitioning was not trimmed: {error}");
+    async fn trim(&mut self, stage: &Stage) {
+        let (read, _) = std::mem::replace(&mut self.trimmable, (BTreeMap::new(), Instant::now()));
+        for origin in &stage.plan.origins {
+            if let Err(error) = trim_link(origin, of_stream(&read, &origin.stream)).await {
+                tracing::warn!("a repartitioning was not trimmed: {error}");
+            }
         }
     }
 

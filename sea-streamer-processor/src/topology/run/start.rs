@@ -1,6 +1,6 @@
 //! Where a task starts in each shard, and whether that place can be trusted.
 
-use sea_streamer_types::{Result, ShardId, Streamer, Task, backend::Cursor};
+use sea_streamer_types::{Loss, Result, ShardId, Streamer, Task, backend::Cursor};
 
 use super::{
     Run,
@@ -14,11 +14,13 @@ use crate::checkpoint::{self, Verified};
 
 /// Refuses to begin with empty state a task that has committed before.
 pub(super) async fn check_is_new(
+    run: &Run,
     stage: &Stage,
     index: u32,
     home: &Home,
     task: &mut Task,
 ) -> Result<()> {
+    check_links(run).await?;
     let lead = &stage.plan.origins[stage.plan.lead];
     if lead.nature != Nature::Log {
         return Ok(());
@@ -33,6 +35,20 @@ pub(super) async fn check_is_new(
     task.begin().commit().await?;
     let server = home.streamer.backend();
     Err(checkpoint::missing(server.address(), &home.name, shard, "name that with state="))
+}
+
+/// A server that has lost a repartitioning may have lost the manifest too, and a reset would then not
+/// find the state that a task wrote.
+async fn check_links(run: &Run) -> Result<()> {
+    let origins = run.stages.iter().flat_map(|stage| &stage.plan.origins);
+    let links = origins.filter(|origin| matches!(origin.nature, Nature::Link { .. }));
+    for (link, expected) in links.zip(&run.link_identities) {
+        let (backend, shard) = (link.streamer.backend(), link.shard(0));
+        if checkpoint::identity_of(&*backend, &shard, true).await? != *expected {
+            return Err(checkpoint::refusal(backend.address(), &shard, Loss::Replaced));
+        }
+    }
+    Ok(())
 }
 
 /// The checkpoint, or else where the group was put by hand or by a reset, or else `from=`.

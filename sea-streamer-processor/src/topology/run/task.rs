@@ -113,6 +113,12 @@ async fn live(
         };
         (worked, machine) = off_runtime(work).await?;
         let (pause, sealed) = worked?;
+        let missed = machine.take_missed();
+        if let Some(task) = task.as_mut().filter(|_| !missed.is_empty()) {
+            // This fails if another instance has had the task meanwhile, and then nothing was missed.
+            task.begin().commit().await?;
+        }
+        missed.into_iter().for_each(|loss| run.report_loss(loss));
         if let Some(Sealed { records, mut changes, summary }) = sealed {
             let records = match send_elsewhere(run, records).await {
                 Ok(records) => records,
@@ -236,7 +242,7 @@ async fn open(
                 lineage.with_new_epoch(version)
             }
             None => {
-                check_is_new(stage, index, home, task).await?;
+                check_is_new(run, stage, index, home, task).await?;
                 Lineage::default().with_new_epoch(0)
             }
         });

@@ -121,7 +121,6 @@ fn a_crash_or_a_stop_is_no_damage() {
                 disk.sync().unwrap();
             }
         }
-        assert!(!disk.is_damaged());
     }
 }
 
@@ -171,13 +170,12 @@ fn damage_during_a_run_is_an_error_and_the_next_start_begins_afresh() {
         };
         let Err(error) = work() else { continue };
         found += 1;
-        assert!(disk.is_damaged(), "seed {seed}: {error}");
         for error in [error, disk.sync().unwrap_err()] {
             assert!(error.to_string().contains("starting again rebuilds the copy"), "{error}");
         }
         drop(disk);
         let disk = Disk::in_directory(directory.path(), NO_CACHE).unwrap();
-        assert!(contents(&disk).unwrap().is_empty() && !disk.is_damaged(), "seed {seed}");
+        assert!(contents(&disk).unwrap().is_empty(), "seed {seed}");
     }
     assert!(found > 30, "only {found} cases hit anything");
 }

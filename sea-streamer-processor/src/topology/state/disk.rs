@@ -10,7 +10,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ use redb::{
     StorageError, TableDefinition, TableError, WriteTransaction,
 };
 use sea_streamer_types::{BoxError, Bytes, Error, ErrorKind, Result};
-use tokio::sync::OwnedMutexGuard;
+use tokio::{sync::OwnedMutexGuard, time::Instant};
 
 use super::checked_file::{CheckedFile, Damage};
 use crate::attempt::panic_words;
@@ -147,13 +147,6 @@ impl Disk {
             }
         }
         Err(failed(format!("{MOST_INSTANCES} instances are using it")))
-    }
-
-    /// Whether damage has been found since the file was opened. All that was read before is right. The file
-    /// is emptied when the last handle to it is dropped, so the next start rebuilds it, unless it is
-    /// [`temporary`](Self::temporary).
-    pub(crate) fn is_damaged(&self) -> bool {
-        self.diagnosis.damage.get().is_some()
     }
 
     /// Waits for a write that an earlier life of the task may still be making.
