@@ -1,7 +1,7 @@
-//! The conformance suite that every sea-streamer backend passes.
-//!
-//! See [`conformance_tests`].
+//! For testing a program, [`Faults`] makes chosen calls to any backend fail or wait. For testing a
+//! backend, [`conformance_tests`] is the suite that every one passes.
 
+mod faults;
 mod fixture;
 mod logs;
 #[doc(hidden)]
@@ -9,6 +9,7 @@ pub mod promises;
 #[doc(hidden)]
 pub mod servers;
 
+pub use faults::{Call, Fault, Faults};
 #[doc(hidden)]
 pub use fixture::{Fixture, PATIENCE, eventually, run, soon, unique_name};
 #[doc(hidden)]
