@@ -89,6 +89,7 @@ macro_rules! promises_of {
             seeks_before_inside_and_after_give_everything_the_tail_and_nothing
             nothing_read_ahead_is_delivered_after_a_seek
         );
+        $crate::promises_in!(losses, $connect, a_read_is_bounded_in_bytes);
     };
     (Shards, $connect:expr) => {
         $crate::promises_in!(shards, $connect,
@@ -121,6 +122,13 @@ macro_rules! promises_of {
             a_seek_before_any_assignment_takes_effect
             a_group_finishes_together
             a_group_picks_up_a_stream_that_appears_later
+        );
+        $crate::promises_in!(losses, $connect,
+            only_the_owner_of_a_shard_can_commit_in_it
+            a_stream_replaced_under_a_reader_is_reported_and_read_whole
+            a_checkpoint_from_a_replaced_stream_is_reported
+            a_position_past_the_end_is_reported_and_skips_nothing_later
+            a_mirror_remembers_that_it_has_had_a_checkpoint
         );
     };
     (WorkQueue, $connect:expr) => {

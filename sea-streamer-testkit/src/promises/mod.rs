@@ -4,6 +4,7 @@
 pub mod admin;
 pub mod balancing;
 pub mod capabilities;
+pub mod losses;
 pub mod messages;
 pub mod positions;
 pub mod replay;
