@@ -8,6 +8,8 @@ mod logs;
 pub mod promises;
 #[doc(hidden)]
 pub mod servers;
+#[doc(hidden)]
+pub mod sim;
 
 pub use faults::{Call, Fault, Faults};
 #[doc(hidden)]
