@@ -26,6 +26,7 @@ mod redis_refusals;
 mod redis_security;
 mod redis_sizes;
 mod signals;
+mod simulation;
 mod sqlite;
 mod support;
 mod terminal;

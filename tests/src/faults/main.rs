@@ -1,15 +1,14 @@
 //! Runs producers, consumers, exactly-once relays and transactions on real servers, while it kills,
 //! freezes and cuts off both. Then it counts what went wrong, and fails if anything did.
 
-mod check;
 mod client;
 mod crew;
-mod history;
 mod system;
 mod trial;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use sea_streamer_tests::{check, history};
 
 use check::{Anomaly, Verdict};
 use system::Kind;

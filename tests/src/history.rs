@@ -15,22 +15,22 @@ const KEYS_PER_SENDER: u32 = 16;
 
 /// A message or a transaction. Each start of a client is a new sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Id {
-    pub(crate) sender: u32,
-    pub(crate) number: u32,
+pub struct Id {
+    pub sender: u32,
+    pub number: u32,
 }
 
 impl Id {
-    pub(crate) fn key(self) -> (u32, u32) {
+    pub fn key(self) -> (u32, u32) {
         (self.sender, self.number % KEYS_PER_SENDER)
     }
 
-    pub(crate) fn record(self) -> Record {
+    pub fn record(self) -> Record {
         let (sender, key) = self.key();
         Record::new(self.to_string()).with_key(format!("{sender}/{key}"))
     }
 
-    pub(crate) fn of(message: &Message) -> anyhow::Result<Self> {
+    pub fn of(message: &Message) -> anyhow::Result<Self> {
         message.text()?.parse()
     }
 }
@@ -51,7 +51,7 @@ impl FromStr for Id {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Event {
+pub enum Event {
     /// Recorded before the message is sent.
     Send(Id),
     /// With its shard and, if the receipt has one, its sequence.
@@ -104,15 +104,15 @@ impl Event {
     }
 }
 
-pub(crate) struct Recorder(File);
+pub struct Recorder(File);
 
 impl Recorder {
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         File::options().append(true).open(path).map(Self)
     }
 
     /// Each line has a mark at its end and a break before it, so a kill can spoil only its own.
-    pub(crate) fn record(&self, events: impl IntoIterator<Item = Event>) -> io::Result<()> {
+    pub fn record(&self, events: impl IntoIterator<Item = Event>) -> io::Result<()> {
         let mut text = String::new();
         events.into_iter().for_each(|event| _ = write!(text, "\n{event};"));
         (&self.0).write_all(text.as_bytes())
@@ -120,19 +120,19 @@ impl Recorder {
 }
 
 /// Follows the file as it grows.
-pub(crate) struct History {
+pub struct History {
     file: File,
     unread: String,
-    pub(crate) events: Vec<Event>,
+    pub events: Vec<Event>,
 }
 
 impl History {
-    pub(crate) fn create(path: &Path) -> io::Result<Self> {
+    pub fn create(path: &Path) -> io::Result<Self> {
         File::create(path)?;
         Ok(Self { file: File::open(path)?, unread: String::new(), events: Vec::new() })
     }
 
-    pub(crate) fn catch_up(&mut self) -> anyhow::Result<()> {
+    pub fn catch_up(&mut self) -> anyhow::Result<()> {
         self.file.read_to_string(&mut self.unread)?;
         let whole = self.unread.rfind(';').map_or(0, |mark| mark + 1);
         for line in self.unread[..whole].lines().filter_map(|line| line.strip_suffix(';')) {

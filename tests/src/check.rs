@@ -7,20 +7,20 @@ use sea_streamer::Sequence;
 use crate::history::{Event, Id};
 
 /// A stream's messages, each shard's in order, with their shard and sequence.
-pub(crate) type Contents = Vec<(Id, u32, Sequence)>;
+pub type Contents = Vec<(Id, u32, Sequence)>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Streams {
+pub struct Streams {
     /// What the producers write.
-    pub(crate) input: Contents,
+    pub input: Contents,
     /// The exactly-once copy of that.
-    pub(crate) output: Contents,
+    pub output: Contents,
     /// Each transaction writes one message to each.
-    pub(crate) joint: [Contents; 2],
+    pub joint: [Contents; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Anomaly {
+pub enum Anomaly {
     /// Confirmed, and not in its stream.
     Lost,
     /// In its stream more than once.
@@ -42,12 +42,12 @@ pub(crate) enum Anomaly {
 }
 
 #[derive(Default)]
-pub(crate) struct Verdict {
-    pub(crate) anomalies: BTreeMap<Anomaly, Vec<Id>>,
-    pub(crate) confirmed: usize,
-    pub(crate) transactions: usize,
+pub struct Verdict {
+    pub anomalies: BTreeMap<Anomaly, Vec<Id>>,
+    pub confirmed: usize,
+    pub transactions: usize,
     /// Deliveries after a message's first, which at-least-once allows.
-    pub(crate) redeliveries: usize,
+    pub redeliveries: usize,
 }
 
 impl Verdict {
@@ -81,7 +81,7 @@ struct Fate {
     copies: [usize; 4],
 }
 
-pub(crate) fn check(events: &[Event], streams: &Streams) -> Verdict {
+pub fn check(events: &[Event], streams: &Streams) -> Verdict {
     let (mut verdict, mut fates) = (Verdict::default(), BTreeMap::<Id, Fate>::new());
     for event in events {
         match *event {
