@@ -32,3 +32,11 @@ fn redis_sentinel() {
 fn three_kafka_brokers() {
     is_clean("kafka", "3");
 }
+
+#[test]
+fn recreated_streams_and_restored_backups() {
+    let mut harness = Command::new(env!("CARGO_BIN_EXE_faults"));
+    let output = harness.args(["disasters", "--rounds", "3"]).output().unwrap();
+    let [table, log] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success() && table.matches("| 0 | 0 |").count() == 3, "{table}{log}");
+}
