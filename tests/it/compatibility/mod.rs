@@ -10,7 +10,7 @@ use std::{
 
 use sea_streamer::{
     ConsumerOptions, Message, ProducerOptions, Record, ShardId, StreamOptions, Timestamp,
-    stdio::Format,
+    backend::Cursor, stdio::Format,
 };
 use sea_streamer_testkit::servers::{KafkaCluster, RedisServer};
 
@@ -99,7 +99,10 @@ async fn load_topics(fixture: &Fixture, release: &Path) {
             StreamOptions::new()
         };
         fixture.create_stream(&topic, options).await.unwrap();
-        renamed.push((old, fixture.backend().stream_identity(&topic.into()).await.unwrap()));
+        let new = fixture.backend().stream_identity(&topic.into()).await.unwrap();
+        let hashed =
+            |id: &str| Cursor::new(0.into(), None).in_stream(id).to_string()[1..].to_owned();
+        renamed.extend([(hashed(&old), hashed(&new)), (old, new)]);
     }
     let producer = fixture.unanchored_producer(ProducerOptions::new()).await.unwrap();
     for message in lines_of(&release.join("kafka.json"), "json").await {
