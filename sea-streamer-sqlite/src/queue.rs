@@ -132,6 +132,7 @@ impl Worker {
         let (id, mut found, mut bytes) = (&source.0, Vec::new(), 0);
         let has_position = self.has_position(db, shard)?;
         if self.is_rolled_back(db, shard, id)? && has_position && next <= shard.next {
+            self.extend(db, shard, 0)?;
             return Ok(vec![Err(self.address.loss(id, Loss::Truncated))]);
         }
         for (sequence,) in self.expired(db, shard, end, limit)? {

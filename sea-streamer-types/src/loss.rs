@@ -51,7 +51,7 @@ impl fmt::Display for Loss {
                  restored from a backup, or the position is from another server"
             }
             Self::Truncated => {
-                "the stream has lost its latest messages, in a failover or a restart"
+                "the stream has lost its latest messages, in a failover, a restart or a restore"
             }
         })
     }

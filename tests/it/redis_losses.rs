@@ -320,3 +320,24 @@ fn a_user_who_may_only_read_consumes_and_is_told_of_losses() {
         assert_eq!(next(&mut consumer, 3).await, "RolledBack c d");
     });
 }
+
+#[test]
+fn a_work_queue_reports_a_loss_though_the_reply_that_told_of_it_was_cut() {
+    let server = RedisServer::start(&[]);
+    let proxy = Proxy::to(server.port());
+    with(&format!("redis://127.0.0.1:{}", proxy.port()), async |redis| {
+        add(&server, "a");
+        let mut consumer = redis.reader("s", worker().lease(Duration::from_secs(1))).await;
+        assert_eq!(next(&mut consumer, 1).await, "a");
+        // Whichever of the member's requests finds the loss, it runs and its reply is cut.
+        for cuts in 1..6 {
+            add(&server, "trimmed kept");
+            server.ask("XTRIM s MAXLEN 1");
+            proxy.cut_next_replies(cuts);
+            let taken = next(&mut consumer, 2).await;
+            assert!(taken.contains("Trimmed") && taken.contains("kept"), "{taken}");
+        }
+        consumer.close().await.unwrap();
+        assert_eq!(rest(redis, worker()).await, "");
+    });
+}

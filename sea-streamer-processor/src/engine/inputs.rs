@@ -87,7 +87,10 @@ impl Inputs {
 
     pub(super) async fn close(self) -> Result<()> {
         let closing: Vec<_> = self.inputs.into_iter().map(|input| input.consumer.close()).collect();
-        futures::future::join_all(closing).await.into_iter().collect()
+        let closed = futures::future::join_all(closing).await;
+        let errors = closed.iter().filter_map(|closed| closed.as_ref().err());
+        errors.filter(|error| error.loss().is_some()).for_each(crate::meters::log_loss);
+        closed.into_iter().collect()
     }
 }
 

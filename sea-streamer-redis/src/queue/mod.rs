@@ -53,6 +53,9 @@ struct Progress {
     page: PageSize,
     /// A reply that was lost may have claimed entries, which come back only after a lease.
     in_doubt_until: Instant,
+    may_have_missed_a_reply: bool,
+    /// The shards whose losses have been returned, and are still on record.
+    reported: HashSet<ShardId>,
 }
 
 impl WorkQueue {
@@ -64,6 +67,8 @@ impl WorkQueue {
             seen: HashMap::new(),
             page: PageSize::new(LONGEST_PAGE),
             in_doubt_until: now,
+            may_have_missed_a_reply: true,
+            reported: HashSet::new(),
         };
         Self {
             link: Link::new(redis.server.clone()),
@@ -266,6 +271,8 @@ impl WorkQueue {
         found: &mut Vec<Result<Message>>,
     ) -> Result<bool> {
         let limit = limit.min(self.progress.lock().page.get());
+        self.settle_losses().await?;
+        self.recall_losses(sources, found).await?;
         self.check_new_shards(sources, found).await?;
         self.recover(sources, limit, found).await?;
         let has_read_all = found.is_empty() && self.claim_new(sources, limit, found).await?;
@@ -301,11 +308,15 @@ impl Queue for WorkQueue {
         limit: usize,
     ) -> Result<Option<Vec<Result<Message>>>> {
         let mut found = Vec::new();
-        match self.claim(shards, limit, &mut found).await {
+        let claimed = self.claim(shards, limit, &mut found).await;
+        let mut progress = self.progress.lock();
+        let losses = found.iter().filter_map(|item| item.as_ref().err()?.loss());
+        progress.reported.extend(losses.map(|(shard, _)| shard.clone()));
+        match claimed {
             Ok(has_ended) => Ok((!has_ended).then_some(found)),
             Err(error) => {
-                self.progress.lock().in_doubt_until =
-                    Instant::now() + self.lease + 2 * LONGEST_WAIT;
+                progress.in_doubt_until = Instant::now() + self.lease + 2 * LONGEST_WAIT;
+                progress.may_have_missed_a_reply = true;
                 if found.is_empty() { Err(error) } else { Ok(Some(found)) }
             }
         }
@@ -335,6 +346,7 @@ impl Queue for WorkQueue {
     }
 
     async fn leave(&self, shards: &[ShardId]) -> Result<()> {
+        self.settle_losses().await?;
         let mut pipeline = Pipeline::new();
         shards.iter().for_each(|shard| self.script(&mut pipeline, LEAVE, shard));
         self.redis.control.all_ok(&pipeline).await

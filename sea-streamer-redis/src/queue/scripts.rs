@@ -14,6 +14,10 @@ local group
 for _, list in ipairs(redis.call('XINFO', 'GROUPS', KEYS[1])) do
   if list[2] == ARGV[1] then group = named(list) end
 end
+local function lost(verdict)
+  redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:' .. verdict)
+  return verdict
+end
 local function move(id, count)
   redis.call('XGROUP', 'SETID', KEYS[1], ARGV[1], id, 'ENTRIESREAD', string.format('%.0f', count))
 end";
@@ -37,11 +41,11 @@ local stream = named(redis.call('XINFO', 'STREAM', KEYS[1]))
 local removed, newest = stream['entries-added'] - stream['length'], stream['last-generated-id']
 if not group then
   redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], '0-0', 'ENTRIESREAD', string.format('%.0f', removed))
-  return {'ungrouped', '0-0', 0}
+  return {lost('ungrouped'), '0-0', 0}
 end
 if padded(last) > padded(newest) then
   move('0-0', removed)
-  return {'ahead', '0-0', 0}
+  return {lost('ahead'), '0-0', 0}
 end
 local is_empty, deleted = stream['length'] == 0, stream['max-deleted-entry-id']
 local first, read = padded(stream['recorded-first-entry-id']), group['entries-read']
@@ -51,7 +55,7 @@ if last ~= newest and (is_empty or padded(last) < first) and removed > (read or 
   end
   if is_empty then last = newest end
   move(last, removed)
-  return {'trimmed', last, read and deleted == '0-0' and removed - read or 0}
+  return {lost('trimmed'), last, read and deleted == '0-0' and removed - read or 0}
 end
 if taken ~= '' and not is_empty and padded(taken) >= first and padded(taken) > padded(deleted) and not holds(taken) then
   return {'truncated', last, 0}
@@ -78,6 +82,7 @@ pub(super) static CORRECT: LazyLock<String> = LazyLock::new(|| format!("{PRELUDE
 const MOVE_IF_AT: &str = "
 if not group or group['last-delivered-id'] ~= ARGV[3] then return 0 end
 move(ARGV[4], tonumber(ARGV[5]))
+lost('ahead')
 return 1";
 
 /// Claims entries that have been idle for ARGV[3] milliseconds, from the ID in ARGV[4] on, up to
@@ -96,9 +101,23 @@ for i, pending in ipairs(idle) do
     for _, part in ipairs(entry[2]) do bytes = bytes + #part end
   else
     gone = gone + 1
+    redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed')
   end
 end
 return {false, entries, gone}";
+
+/// Returns the verdicts that are on record, and with ARGV[3] = 1 removes them.
+///
+/// A script that passes a loss erases its trace, and its reply may never arrive. So it records the loss as
+/// the name of a consumer, which goes when the group goes.
+pub(super) const RECORDED_LOSSES: &str = "
+local verdicts = {}
+for _, consumer in ipairs(redis.pcall('XINFO', 'CONSUMERS', KEYS[1], ARGV[1])) do
+  local verdict = string.match(consumer[2], '^sea%-streamer:lost:(.*)')
+  verdicts[#verdicts + 1] = verdict
+  if verdict and ARGV[3] == '1' then redis.call('XGROUP', 'DELCONSUMER', KEYS[1], ARGV[1], consumer[2]) end
+end
+return verdicts";
 
 /// Whether another consumer holds an entry up to the ID in ARGV[3].
 pub(super) const OTHERS_HOLD: &str = "
@@ -129,6 +148,7 @@ for i = 3, #ARGV do
     gone = gone + 1 - #redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[i], 'TIME', 1, 'JUSTID')
   end
 end
+if gone > 0 then redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed') end
 return gone";
 
 /// Deleting a consumer would discard its pending entries, so one that has any stays. Entries that have

@@ -2,7 +2,10 @@
 
 use sea_streamer_types::{Error, Loss, Message, Result, Sequence, ShardId, backend::Cursor};
 
-use super::{Source, WorkQueue, scripts::CORRECT};
+use super::{
+    Source, WorkQueue,
+    scripts::{CORRECT, RECORDED_LOSSES},
+};
 use crate::{
     extent::{ORIGIN, id_before},
     group::entries_read,
@@ -39,6 +42,48 @@ impl WorkQueue {
     pub(super) fn unacknowledged(&self, shard: &ShardId, count: u64) -> Option<Result<Message>> {
         let error = || self.loss(shard, Loss::Trimmed(Some(count)));
         (count > 0).then(|| Err(error().context("claimed, but never acknowledged")))
+    }
+
+    /// Takes the losses that have been returned off the record.
+    pub(super) async fn settle_losses(&self) -> Result<()> {
+        let mut pipeline = Pipeline::new();
+        for shard in &self.progress.lock().reported {
+            self.script(&mut pipeline, RECORDED_LOSSES, shard);
+            pipeline.arg(1);
+        }
+        if !pipeline.units.is_empty() {
+            self.redis.control.all_ok(&pipeline).await?;
+            self.progress.lock().reported.clear();
+        }
+        Ok(())
+    }
+
+    /// Finds the losses that a script has passed, but whose reply this or an earlier member never got.
+    pub(super) async fn recall_losses(
+        &self,
+        sources: &[Source],
+        found: &mut Vec<Result<Message>>,
+    ) -> Result<()> {
+        if sources.is_empty() || !self.progress.lock().may_have_missed_a_reply {
+            return Ok(());
+        }
+        let mut pipeline = Pipeline::new();
+        for (shard, _) in sources {
+            self.script(&mut pipeline, RECORDED_LOSSES, shard);
+            pipeline.arg(0);
+        }
+        for ((shard, _), verdicts) in sources.iter().zip(self.redis.control.run(&pipeline).await?) {
+            for verdict in verdicts.list()? {
+                let loss = match verdict.text()?.as_str() {
+                    "ungrouped" => Loss::Replaced,
+                    "ahead" => Loss::RolledBack,
+                    _ => Loss::Trimmed(None),
+                };
+                found.push(Err(self.loss(shard, loss)));
+            }
+        }
+        self.progress.lock().may_have_missed_a_reply = false;
+        Ok(())
     }
 
     /// Checks positions that a consumer of whole shards stored, perhaps after their stream was replaced.
@@ -85,7 +130,10 @@ impl WorkQueue {
         let before = self.seen(shard);
         let mut seen = Seen { delivered: (verdict != "gone").then_some(last), ..before };
         let mut loss = match verdict.as_str() {
-            "gone" | "ungrouped" if before.delivered.is_none() => None,
+            "gone" | "ungrouped" if before.delivered.is_none() => {
+                self.progress.lock().reported.extend((verdict != "gone").then(|| shard.clone()));
+                None
+            }
             "gone" => Some(self.loss(shard, Loss::Replaced)),
             "ungrouped" => {
                 let cause = format!("group {:?} was deleted, alone or with its stream", self.group);

@@ -10,7 +10,10 @@ use sea_streamer_types::{
     },
 };
 
-use super::{Call, Faults, parts::Part};
+use super::{
+    Call, Faults,
+    parts::{Part, WrappedQueue},
+};
 
 #[derive(Clone, Debug)]
 pub(super) struct Wrapped {
@@ -76,7 +79,8 @@ impl Backend for Wrapped {
     }
 
     async fn queue(&self, subscription: &Subscription) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(self.part(self.inner.queue(subscription).await?)))
+        let (inner, faults) = (self.inner.queue(subscription).await?, self.faults.clone());
+        Ok(Box::new(WrappedQueue { inner, faults, unanswered: Default::default() }))
     }
 
     async fn positions(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {

@@ -2,8 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use sea_streamer_types::{
-    Bytes, Message, Record, Result, Row, Sequence, ShardId, StreamName,
+    Bytes, Error, Message, Record, Result, Row, Sequence, ShardId, StreamName,
     backend::{
         Batch, Change, Cursor, Fetched, LeaseStore, Membership, OnLoss, Pending, Queue, Reader,
         TaskStore, Want, Writer, async_trait,
@@ -45,14 +46,33 @@ impl Reader for Part<Box<dyn Reader>> {
     }
 }
 
+/// A backend reports a loss again if the answer that had it was lost, so this does too.
+pub(super) struct WrappedQueue {
+    pub(super) inner: Box<dyn Queue>,
+    pub(super) faults: Faults,
+    pub(super) unanswered: Mutex<Vec<Error>>,
+}
+
 #[async_trait]
-impl Queue for Part<Box<dyn Queue>> {
+impl Queue for WrappedQueue {
     async fn receive(
         &self,
         shards: &[(ShardId, Option<Cursor>)],
         limit: usize,
     ) -> Result<Option<Vec<Result<Message>>>> {
-        self.faults.around(Call::Read, self.inner.receive(shards, limit)).await
+        let losses = std::mem::take(&mut *self.unanswered.lock());
+        if !losses.is_empty() {
+            return Ok(Some(losses.into_iter().map(Err).collect()));
+        }
+        let receive = async {
+            let found = self.inner.receive(shards, limit).await?;
+            let errors = found.iter().flatten().filter_map(|item| item.as_ref().err());
+            self.unanswered.lock().extend(errors.filter(|error| error.loss().is_some()).cloned());
+            Ok(found)
+        };
+        let found = self.faults.around(Call::Read, receive).await?;
+        self.unanswered.lock().clear();
+        Ok(found)
     }
 
     fn stop(&self) {
@@ -72,7 +92,8 @@ impl Queue for Part<Box<dyn Queue>> {
     }
 
     async fn leave(&self, shards: &[ShardId]) -> Result<()> {
-        self.faults.around(Call::Lease, self.inner.leave(shards)).await
+        self.faults.around(Call::Lease, self.inner.leave(shards)).await?;
+        self.unanswered.lock().pop().map_or(Ok(()), Err)
     }
 }
 

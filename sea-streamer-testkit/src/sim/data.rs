@@ -43,6 +43,8 @@ pub(super) struct Group {
     pub(super) owner: Option<Lease>,
     /// What a work queue has handed out, by sequence.
     pub(super) claims: BTreeMap<u64, Lease>,
+    /// A loss that a work queue has passed, until a member is known to have had the report.
+    pub(super) unsettled: Option<Loss>,
 }
 
 #[derive(Clone, Debug)]
@@ -146,10 +148,11 @@ impl Data {
         if let Some(loss) = at.check(shard.cursor(shard.end), previous) {
             return (shard.cursor(shard.first), Some(loss));
         }
-        // The sequence of a message that had a fingerprint cannot have become a gap.
+        // The sequence of a message that had a fingerprint cannot have become a gap, nor a gap a message.
         let is_gone = |sequence: Sequence| {
             number(sequence) >= shard.first
                 && previous.is_none_or(|found| found.sequence() != sequence)
+                || shard.from(number(sequence) + 1).next().is_some_and(|m| m.sequence() < at.next)
         };
         if at.previous().is_some_and(is_gone) {
             return (shard.cursor(shard.first), Some(Loss::RolledBack));

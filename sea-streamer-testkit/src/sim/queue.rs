@@ -1,6 +1,9 @@
 //! `balance=messages` on a simulated server.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
@@ -24,6 +27,10 @@ pub(super) struct WorkQueue {
     lease: Duration,
     /// The shards whose deletion has been reported, until they are back.
     gone: Mutex<BTreeSet<ShardId>>,
+    /// After the newest message that this member took in each shard.
+    taken: Mutex<BTreeMap<ShardId, Cursor>>,
+    /// The shards whose losses the last call returned. `None` before the first.
+    reported: Mutex<Option<Vec<ShardId>>>,
 }
 
 impl WorkQueue {
@@ -35,6 +42,8 @@ impl WorkQueue {
             member,
             lease: subscription.lease_or_default(),
             gone: Mutex::default(),
+            taken: Mutex::default(),
+            reported: Mutex::default(),
         }
     }
 
@@ -52,11 +61,22 @@ impl WorkQueue {
             return until.is_some();
         };
         let checked = group.position.map(|at| data.check(id, at));
+        let taken = self.taken.lock().get(id).copied();
+        let has_gone_back = taken.is_some_and(|taken| data.check(id, taken).1.is_some());
         let Some(shard) = data.shard(id) else { return false };
         let (mut at, loss) = checked.unwrap_or((shard.cursor(shard.first), Some(Loss::Replaced)));
-        if let Some(loss) = loss {
-            group.claims.clear();
-            found.extend((!self.gone.lock().remove(id)).then(|| lost(loss)));
+        if loss.is_some() || has_gone_back {
+            if loss.is_some() {
+                group.claims.clear();
+            }
+            for claim in group.claims.values_mut().filter(|claim| claim.text == self.member) {
+                *claim = lease_of(&self.member, Duration::ZERO);
+            }
+            self.taken.lock().remove(id);
+            let is_news = !self.gone.lock().remove(id);
+            found.extend(is_news.then(|| lost(loss.unwrap_or(Loss::Truncated))));
+            shard.groups.insert(self.group.clone(), Group { position: Some(at), ..group });
+            return false;
         }
         let held = group.claims.len();
         group.claims.retain(|&sequence, claim| sequence >= shard.first || claim.is_live());
@@ -81,6 +101,11 @@ impl WorkQueue {
             if message.sequence() >= at.next {
                 at = at.past_message(message);
             }
+            let (after, mut taken) = (shard.cursor(0).past_message(message), self.taken.lock());
+            let newest = taken.entry(id.clone()).or_insert(after);
+            if newest.next < after.next {
+                *newest = after;
+            }
             group.claims.insert(number(message.sequence()), lease_of(&self.member, self.lease));
             found.push(Ok(message.clone()));
         }
@@ -92,6 +117,22 @@ impl WorkQueue {
         let others_hold = group.claims.range(..end).any(|(_, claim)| claim.text != self.member);
         shard.groups.insert(self.group.clone(), Group { position: Some(at), ..group });
         until.is_some() && has_none_left && !others_hold
+    }
+
+    /// Forgets the losses that the last call returned, or at the first, returns those that nobody has had.
+    fn settle(&self, shards: &[ShardId]) -> Vec<Result<Message>> {
+        let (mut data, reported) = (self.connection.data(), self.reported.lock().take());
+        let mut unsettled = Vec::new();
+        for id in shards {
+            let Some(group) = data.group(id, &self.group) else { continue };
+            match &reported {
+                Some(reported) => _ = group.unsettled.take_if(|_| reported.contains(id)),
+                None => unsettled.extend(
+                    group.unsettled.map(|loss| Err(self.connection.address.loss(id, loss))),
+                ),
+            }
+        }
+        unsettled
     }
 
     fn for_each(&self, messages: &[(ShardId, Sequence)], change: impl Fn(&mut Group, u64)) {
@@ -115,10 +156,17 @@ impl Queue for WorkQueue {
         limit: usize,
     ) -> Result<Option<Vec<Result<Message>>>> {
         let changed = self.connection.server.0.changed.notified();
-        let (mut found, mut is_finished) = (Vec::new(), !shards.is_empty());
+        let ids: Vec<_> = shards.iter().map(|(id, _)| id.clone()).collect();
+        let (mut found, mut is_finished) = (self.settle(&ids), !shards.is_empty());
         for source in shards {
             is_finished &= self.claim(&mut self.connection.data(), source, limit, &mut found);
         }
+        let mut reported = Vec::new();
+        for (id, loss) in found.iter().filter_map(|item| item.as_ref().err()?.loss()) {
+            self.connection.data().group(id, &self.group).map(|group| group.unsettled.insert(loss));
+            reported.push(id.clone());
+        }
+        *self.reported.lock() = Some(reported);
         if found.is_empty() {
             if is_finished {
                 return Ok(None);
@@ -150,6 +198,7 @@ impl Queue for WorkQueue {
     }
 
     async fn leave(&self, shards: &[ShardId]) -> Result<()> {
+        self.settle(shards);
         let mut data = self.connection.data();
         for id in shards {
             let claims =

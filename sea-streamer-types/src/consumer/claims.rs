@@ -44,6 +44,12 @@ impl Claims {
         self.acked.extend(std::mem::replace(&mut self.held, waiting).into_values());
     }
 
+    /// Forgets the shard's messages, whose sequences others may have taken.
+    pub(super) fn void(&mut self, shard: &ShardId) {
+        self.held.retain(|_, (of, _)| of != shard);
+        self.acked.retain(|(of, _)| of != shard);
+    }
+
     pub(super) fn held(&self) -> Vec<(ShardId, Sequence)> {
         self.held.values().cloned().collect()
     }

@@ -95,6 +95,14 @@ impl Inbox {
         self.interruptions < interruptions
     }
 
+    /// A loss that the program has not received, and that the group is past, so that nobody finds it again.
+    pub(super) fn passed_loss(&self) -> Option<Error> {
+        self.items.iter().find_map(|(item, _)| match item {
+            Item::Error(error) if error.loss().is_some() => Some(error.clone()),
+            _ => None,
+        })
+    }
+
     /// Takes back an event that has not been seen yet, and says whether there was one.
     pub(super) fn retract(&mut self, event: &Event) -> bool {
         let place = self.events.iter().position(|queued| queued == event);

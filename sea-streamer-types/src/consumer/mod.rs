@@ -234,10 +234,10 @@ impl Consumer {
     /// Cancelling is the same as dropping the consumer.
     pub async fn close(mut self) -> Result<()> {
         self.shared.closing.cancel();
-        match self.driver.take() {
-            Some(driver) => driver.await.unwrap_or_else(|_| Err(stopped())),
-            None => Ok(()),
+        if let Some(driver) = self.driver.take() {
+            driver.await.unwrap_or_else(|_| Err(stopped()))?;
         }
+        self.shared.lock().inbox.passed_loss().map_or(Ok(()), Err)
     }
 
     async fn request(&self, request: impl FnOnce(Reply) -> Request) -> Result<()> {

@@ -18,7 +18,7 @@ use super::{
     watch,
 };
 use crate::{
-    Capability, Message, Position, Result, ShardId, Until,
+    Capability, Loss, Message, Position, Result, ShardId, Until,
     admin::locate,
     backend::{Attendance, Backend, Cursor, Queue, Subscription},
     retry::Backoff,
@@ -31,6 +31,9 @@ const CLAIM_AHEAD: Duration = Duration::from_millis(50);
 /// The shards to take from, each with the place to finish.
 type Sources = Arc<Mutex<Vec<(ShardId, Option<Cursor>)>>>;
 
+/// Held while acknowledgements are on their way to the server.
+type Acking = Arc<tokio::sync::Mutex<()>>;
+
 pub(super) struct QueueDriver {
     backend: Arc<dyn Backend>,
     shared: Arc<Shared>,
@@ -39,6 +42,7 @@ pub(super) struct QueueDriver {
     discovery: Option<Discovery>,
     attendance: Option<Attendance>,
     sources: Sources,
+    acking: Acking,
     has_ends: bool,
     lease: Duration,
     kept: Instant,
@@ -62,7 +66,7 @@ impl QueueDriver {
             None => None,
         };
         let queue: Arc<dyn Queue> = backend.queue(subscription).await?.into();
-        let sources = Sources::default();
+        let (sources, acking) = (Sources::default(), Acking::default());
         if let Some(discovery) = &discovery {
             let stored = backend.positions(&subscription.group, &discovery.shards).await?;
             queue.start_at(&discovery.starts(&stored).await?).await?;
@@ -73,12 +77,19 @@ impl QueueDriver {
             shared: shared.clone(),
             reading: spawn_reading(
                 shared,
-                read(shared.clone(), queue.clone(), sources.clone(), subscription.until),
+                read(
+                    shared.clone(),
+                    queue.clone(),
+                    sources.clone(),
+                    acking.clone(),
+                    subscription.until,
+                ),
             ),
             queue,
             discovery,
             attendance,
             sources,
+            acking,
             has_ends: false,
             lease: subscription.lease_or_default(),
             kept: Instant::now(),
@@ -134,6 +145,7 @@ impl Driver for QueueDriver {
     }
 
     async fn commit(&mut self) -> Result<()> {
+        let _acking = self.acking.lock().await;
         let acked = match &self.shared.lock().tracking {
             Tracking::Claims(claims) if !claims.acked.is_empty() => claims.acked.clone(),
             _ => return Ok(()),
@@ -170,7 +182,13 @@ impl Driver for QueueDriver {
     }
 }
 
-async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources, until: Option<Until>) {
+async fn read(
+    shared: Arc<Shared>,
+    queue: Arc<dyn Queue>,
+    sources: Sources,
+    acking: Acking,
+    until: Option<Until>,
+) {
     let mut backoff = Backoff::new("reading").reporting_to(&shared.health);
     let mut has_begun = false;
     let (mut claim, mut claimed_at) = (1, Instant::now());
@@ -205,6 +223,7 @@ async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources, unti
                 if items.len() < limit {
                     claim = items.len().max(1);
                 }
+                void_claims(&shared, &acking, &items).await;
                 claimed_at = Instant::now();
                 shared.update(|state| enqueue(state, items));
                 tokio::task::consume_budget().await;
@@ -212,6 +231,17 @@ async fn read(shared: Arc<Shared>, queue: Arc<dyn Queue>, sources: Sources, unti
             Ok(None) => return shared.update(|state| state.rest_is_done = true),
             Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
             Err(error) => return shared.fail(error),
+        }
+    }
+}
+
+/// In a shard that has gone back, a late acknowledgement would be taken for that of a new message.
+async fn void_claims(shared: &Shared, acking: &Acking, items: &[Result<Message>]) {
+    let losses = items.iter().filter_map(|item| item.as_ref().err()?.loss());
+    for (shard, _) in losses.filter(|(_, loss)| !matches!(loss, Loss::Trimmed(_))) {
+        let _acking = acking.lock().await;
+        if let Tracking::Claims(claims) = &mut shared.lock().tracking {
+            claims.void(shard);
         }
     }
 }

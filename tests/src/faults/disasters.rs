@@ -45,7 +45,7 @@ enum Role {
 }
 
 enum Server {
-    Redis(RedisServer),
+    Redis(Box<RedisServer>),
     Sqlite(TempDir),
     Kafka(KafkaCluster),
 }
@@ -67,7 +67,7 @@ pub(crate) fn run(rounds: u32, seed: u64) -> Result<bool> {
     let (mut random, mut is_clean) = (fastrand::Rng::with_seed(seed), true);
     for name in ["Redis", "SQLite", "Kafka"] {
         let mut server = match name {
-            "Redis" => Server::Redis(RedisServer::start(&["--save", "3600 1"])),
+            "Redis" => Server::Redis(RedisServer::start(&["--save", "3600 1"]).into()),
             "SQLite" => Server::Sqlite(TempDir::new()?),
             _ => Server::Kafka(KafkaCluster::start(1)),
         };

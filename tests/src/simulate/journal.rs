@@ -24,6 +24,8 @@ pub(crate) struct Journal {
     /// What the work queue has delivered, in no particular order.
     pub(crate) worked: Vec<Id>,
     pub(crate) reports: Vec<Report>,
+    /// Whether a topology has reported that its repartitioning was trimmed before it was read.
+    pub(crate) has_missed_a_repartitioning: bool,
 }
 
 /// A program's report of a loss.
@@ -91,6 +93,8 @@ impl io::Write for Log {
         let line = String::from_utf8_lossy(bytes);
         let line = with(|journal| line.trim().replace(&journal.directory, "DISK"));
         if line.starts_with("ERROR") {
+            let is_one = line.contains("trimmed") && line.contains(".repartition");
+            with(|journal| journal.has_missed_a_repartitioning |= is_one);
             report_loss(line.rsplit_once(" shard=").and_then(|(_, shard)| shard.parse().ok()));
         }
         note(line);

@@ -191,7 +191,13 @@ impl Program {
         loop {
             let next = consumer.next_batch(fastrand::usize(1..20), Duration::ZERO);
             let batch = match self.stop.run_until_cancelled(next).await {
-                None | Some(Ok(None)) => return consumer.close().await,
+                None | Some(Ok(None)) => {
+                    return consumer.close().await.inspect_err(|error| {
+                        error
+                            .loss()
+                            .inspect(|(shard, _)| journal::report_loss(Some(shard.index())));
+                    });
+                }
                 Some(Ok(Some(batch))) => batch,
                 Some(Err(error)) => {
                     let Some((shard, _)) = error.loss() else { return Err(error) };

@@ -87,7 +87,10 @@ impl Truth {
         journal::with(|journal| {
             let mut problems = self.false_reports(journal);
             let receipts = self.check_messages(world, journal, &mut problems);
-            problems.extend(miscounts(world));
+            // A trim that is on its way while the server goes back removes what must be read again.
+            let may_be_short =
+                journal.has_missed_a_repartitioning && world.may_refuse.contains(&Role::Counter);
+            problems.extend(miscounts(world, may_be_short));
             let destroyed = self.removed.values().filter(|(why, ..)| *why != Removal::Processed);
             let tally = Tally {
                 runs: 1,
@@ -214,7 +217,7 @@ impl Truth {
 }
 
 /// Each word's counts must be 1, 2, 3 and so on, up to the number of its messages that the topology saw.
-fn miscounts(world: &World) -> Vec<String> {
+fn miscounts(world: &World, may_be_short: bool) -> Vec<String> {
     let mut words = BTreeMap::<String, (u64, Vec<u64>)>::new();
     for message in world.servers.output.messages("seen") {
         words.entry(word_of(id_of(&message))).or_default().0 += 1;
@@ -224,8 +227,10 @@ fn miscounts(world: &World) -> Vec<String> {
         let count = message.text().ok().and_then(|count| count.parse().ok());
         words.entry(word).or_default().1.push(count.unwrap_or(0));
     }
-    let wrong =
-        words.into_iter().filter(|(_, (seen, counts))| !counts.iter().copied().eq(1..=*seen));
+    let wrong = words.into_iter().filter(|(_, (seen, counts))| {
+        let last = if may_be_short { (counts.len() as u64).min(*seen) } else { *seen };
+        !counts.iter().copied().eq(1..=last)
+    });
     wrong
         .take(1)
         .map(|(word, (seen, counts))| {
