@@ -1,7 +1,7 @@
 //! Asks the cluster what has become of cursors. Every loss but a shortened `until` is decided here.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, hash_map::Entry},
     sync::Arc,
     time::Duration,
 };
@@ -139,11 +139,11 @@ fn read_seams(
         // A partition can be read from one place at a time, so a second cursor in it has to wait.
         let (mut open, mut starts) = (HashMap::new(), Vec::new());
         for (index, shard, seam) in std::mem::take(&mut seams) {
-            if open.contains_key(&shard.index()) {
-                seams.push((index, shard, seam));
-            } else {
+            if let Entry::Vacant(place) = open.entry(shard.index()) {
                 starts.push((shard.clone(), Cursor::new(seam.previous, None)));
-                open.insert(shard.index(), (index, shard, seam));
+                place.insert((index, shard, seam));
+            } else {
+                seams.push((index, shard, seam));
             }
         }
         probe::assign(probe, &starts)?;

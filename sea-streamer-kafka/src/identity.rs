@@ -103,8 +103,8 @@ impl Fetcher {
             let description = |name: &&StreamName| match found.get(name.as_str()) {
                 Some(Ok(description)) => Ok(Some(description.clone())),
                 Some(Err(code)) if is_unknown_topic(*code) => Ok(None),
-                Some(Err(code)) => Err(refusal(*code).with_stream(*name)),
-                None => Err(refusal(Code::LeaderNotAvailable).with_stream(*name)),
+                Some(Err(code)) => Err(refusal(*code).with_stream(name)),
+                None => Err(refusal(Code::LeaderNotAvailable).with_stream(name)),
             };
             names.iter().map(description).collect()
         })

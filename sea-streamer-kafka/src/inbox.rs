@@ -66,7 +66,7 @@ impl<'a> Raw<'a> {
     }
 
     /// Copies into a shared block, which spares an allocation for each message.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn to_message(self, shard: &ShardId, arena: &mut BytesMut) -> Message {
         let mut copy = |bytes: &[u8]| {
             if arena.capacity() < bytes.len() {
@@ -87,6 +87,7 @@ impl<'a> Raw<'a> {
         }
     }
 
+    #[inline]
     fn headers(self) -> Vec<Header> {
         let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
         // SAFETY: the message is alive and owns the list. Each name is a C string and each value is null

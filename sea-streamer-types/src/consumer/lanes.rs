@@ -47,18 +47,23 @@ impl Lane {
 
     /// The program gets these messages. Given the lane's epoch, they await their acknowledgement.
     pub(super) fn receive(&mut self, messages: &mut [Message], epoch: Option<Epoch>) {
-        let last = messages.len().saturating_sub(1);
-        for (place, message) in messages.iter_mut().enumerate() {
-            let before = self.received;
-            (message.ticket.ordinal, message.ticket.identity) = (before.ordinal, before.identity);
+        let mut at = self.received;
+        for message in messages.iter_mut() {
+            (message.ticket.ordinal, message.ticket.identity) = (at.ordinal, at.identity);
             if let Some(epoch) = epoch {
-                (message.ticket.epoch, message.ticket.number) = (epoch, self.window.open(before));
+                (message.ticket.epoch, message.ticket.number) = (epoch, self.window.open(at));
+                at = at.step(message);
+            } else {
+                // Without acknowledgements, no position can come to rest between these.
+                at.ordinal = at.ordinal.map(|ordinal| ordinal.saturating_add(1));
             }
-            self.received = before.step(message);
-            // A reader mostly rests where a fetch ended, so that place gets the better fingerprint.
-            if place == last && self.received == self.fetched {
-                self.received = before.past_message(message);
-            }
+        }
+        let Some(last) = messages.last() else { return };
+        let before = Cursor { ordinal: last.ticket.ordinal, ..at };
+        self.received = before.step(last);
+        // A reader mostly rests where a fetch ended, so that place gets the better fingerprint.
+        if self.received == self.fetched {
+            self.received = before.past_message(last);
         }
     }
 }
