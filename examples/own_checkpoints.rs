@@ -10,7 +10,8 @@ use std::time::Duration;
 use clap::Parser;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use sea_streamer::{
-    BoxError, ConsumerOptions, Event, Message, SeaStreamer, ShardId, Streamer, backend::Cursor,
+    BoxError, Consumer, ConsumerOptions, Event, Message, SeaStreamer, ShardId, Streamer,
+    backend::Cursor,
 };
 use tokio::task::block_in_place;
 
@@ -55,6 +56,40 @@ fn add(database: &mut Connection, run: &[Message]) -> Result<(), BoxError> {
     Ok(transaction.commit()?)
 }
 
+async fn consume(consumer: &mut Consumer, database: &mut Connection) -> Result<(), BoxError> {
+    loop {
+        match consumer.next_event(500, Duration::from_millis(50)).await {
+            Ok(None) => return Ok(()),
+            Ok(Some(Event::Assigned(shard))) => {
+                let found = block_in_place(|| checkpoint(database, &shard))?;
+                if found.is_none() && consumer.position(&shard).is_some_and(|at| at.has_checkpoint)
+                {
+                    let advice = "restore it, or use another group to start again";
+                    return Err(format!("the database has lost {shard}; {advice}").into());
+                }
+                consumer.resume_at(&shard, found);
+            }
+            Ok(Some(Event::Messages(batch))) => {
+                for run in batch.chunk_by(|a, b| a.shard_id() == b.shard_id()) {
+                    block_in_place(|| add(database, run))?;
+                }
+                consumer.ack_all(&batch);
+            }
+            Ok(Some(Event::Revoking(shard))) => consumer.hand_over(&shard),
+            Ok(Some(_)) => {}
+            Err(error) => match error.loss() {
+                // The shard would be read from its beginning, which may add some amounts twice.
+                Some((shard, loss)) if loss.rewinds() => {
+                    let advice = "start again with another group and another database";
+                    return Err(format!("in {shard}, {loss}; {advice}").into());
+                }
+                Some(_) => eprintln!("the total may be wrong: {error}"),
+                None => return Err(error.into()),
+            },
+        }
+    }
+}
+
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
@@ -66,29 +101,11 @@ async fn main() -> Result<(), BoxError> {
 
     let streamer = SeaStreamer::connect(&args.input).await?;
     let mut consumer = streamer.url_consumer(ConsumerOptions::new().mirror(true)).await?;
-    // A checkpoint that no longer fits its stream is a `DataLoss` here, which ends the program.
-    while let Some(event) = consumer.next_event(500, Duration::from_millis(50)).await? {
-        match event {
-            Event::Assigned(shard) => {
-                let found = block_in_place(|| checkpoint(&database, &shard))?;
-                if found.is_none() && consumer.position(&shard).is_some_and(|at| at.has_checkpoint)
-                {
-                    let advice = "restore it, or use another group to start again";
-                    return Err(format!("the database has lost {shard}; {advice}").into());
-                }
-                consumer.resume_at(&shard, found);
-            }
-            Event::Messages(batch) => {
-                for run in batch.chunk_by(|a, b| a.shard_id() == b.shard_id()) {
-                    block_in_place(|| add(&mut database, run))?;
-                }
-                consumer.ack_all(&batch);
-            }
-            Event::Revoking(shard) => consumer.hand_over(&shard),
-            _ => {}
-        }
-    }
-    consumer.close().await?;
+    let consumed = consume(&mut consumer, &mut database).await;
+    // Leaving the group spares the next start the wait for this member's lease.
+    let closed = consumer.close().await;
+    consumed?;
+    closed?;
 
     let sql = "SELECT ifnull(sum(total), 0) FROM totals";
     println!("{}", database.query_row(sql, [], |row| row.get::<_, i64>(0))?);

@@ -2,7 +2,7 @@
 //! the output's server: the format version, the stream's identity and the cursor, on a line each.
 
 use sea_streamer_types::{
-    Error, ErrorKind, Loss, Result, ShardId,
+    Error, ErrorKind, Loss, Position, Result, ShardId,
     backend::{Address, Backend, Cursor},
 };
 
@@ -11,6 +11,9 @@ pub(crate) const RESET_ADVICE: &str =
     "reset the application, with `sea-streamer reset` or its reset method";
 /// Long enough for a member that has lost its shard to hear so, and not fence the new owner in turn.
 pub(crate) const PAUSE_BEFORE_REOPENING: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// How often a holder with nothing to write commits all the same, which fails if the server has gone back.
+pub(crate) const CONFIRM_EVERY: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub(crate) fn task_name(shard: &ShardId) -> String {
     format!("{}/{}", shard.stream(), shard.index())
@@ -71,13 +74,26 @@ pub(crate) async fn verify(
     shard: &ShardId,
 ) -> Result<Verified> {
     let (recorded, stored) = decode(row)?;
-    if recorded != identity {
+    if recorded != identity && !can_be_compared(stored, input, shard).await? {
         return Err(refusal(input.address(), shard, Loss::Replaced));
     }
     match input.check_cursors(&[(shard.clone(), stored)]).await?.pop().unwrap_or((stored, None)) {
         (_, Some(loss)) if loss.rewinds() => Err(refusal(input.address(), shard, loss)),
         (next, loss) => Ok(Verified { stored, next, loss }),
     }
+}
+
+/// A server that gives streams no identity has one recorded for it, and can lose that record while it
+/// keeps the stream. Then the message before the cursor decides, if it has not been trimmed.
+async fn can_be_compared(cursor: Cursor, input: &dyn Backend, shard: &ShardId) -> Result<bool> {
+    let Some(previous) = cursor.previous().filter(|_| !cursor.has_identity()) else {
+        return Ok(false);
+    };
+    let shards = std::slice::from_ref(shard);
+    let checked = input.check_cursors(&[(shard.clone(), cursor)]).await?.pop();
+    let first = input.locate(shards, Position::Earliest).await?.pop();
+    Ok(checked.is_some_and(|(_, loss)| loss.is_none())
+        && first.is_some_and(|first| first.next <= previous))
 }
 
 /// Going on could only skip messages or repeat their output, and which is worse is for a person to say.
@@ -89,7 +105,7 @@ pub(crate) fn refusal(input: &Address, shard: &ShardId, loss: Loss) -> Error {
         loss => loss.to_string(),
     };
     let message = format!(
-        "the checkpoint for shard {} belongs to another input: {cause}; {RESET_ADVICE}, or use another group",
+        "the checkpoint for shard {} belongs to another input: {cause}; {RESET_ADVICE}, to where the messages begin that it has not processed, or use another group",
         shard.index()
     );
     input.error(ErrorKind::InvalidData, message).with_stream(shard.stream())

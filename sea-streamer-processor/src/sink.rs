@@ -82,7 +82,7 @@ impl Sink {
         &self,
         holding: Option<&mut Holding>,
         records: Emitted,
-        position: Cursor,
+        position: Option<Cursor>,
     ) -> Result<Vec<Producer>> {
         match (self, holding) {
             (Self::Transactions(sink), Some(Holding { task, identity })) => {
@@ -90,7 +90,9 @@ impl Sink {
                 for (output, record) in records {
                     transaction.send(&sink.outputs[output].stream, record)?;
                 }
-                transaction.put(checkpoint::KEY, checkpoint::encode(identity, position))?;
+                if let Some(position) = position {
+                    transaction.put(checkpoint::KEY, checkpoint::encode(identity, position))?;
+                }
                 transaction.commit().await.map(|_| Vec::new())
             }
             (Self::Transactions(sink), None) => Err(sink.server.backend().address().fenced()),

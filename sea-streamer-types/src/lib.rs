@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod health;
 mod loss;
 mod message;
+mod mirrors;
 mod position;
 mod producer;
 mod record;
@@ -57,6 +58,7 @@ pub mod internal {
         admin::only_assigned,
         consumer::{Tickets, subscription},
         health::{Beacon, watch_run},
+        mirrors::Mirrors,
         renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         retry::{Backoff, persist},
         simulation::simulate,

@@ -121,6 +121,9 @@ fn a_relay_writes_again_what_a_restored_output_lacks(server: &str) {
     wait_until(|| has(&output, &numbered_lines(0..100)));
 
     sqlite(&file, ".restore", &backup);
+    // It notices even while no input comes.
+    wait_until(|| has(&output, &numbered_lines(0..100)));
+    sqlite(&file, ".restore", &backup);
     produce(&url, numbered_lines(100..150));
     wait_until(|| contents(&output).ends_with("149\n"));
     assert_eq!(contents(&output), numbered_lines(0..150));
@@ -148,6 +151,39 @@ fn an_sqlite_input_that_was_restored_and_has_grown_back_is_noticed() {
     reset(&input, &output, "3");
     relay(&input, &output).text();
     assert_eq!(contents(&output), numbered_lines(0..5) + &numbered_lines(10..15));
+}
+
+#[test]
+fn a_redis_input_that_has_lost_only_its_recorded_identity_is_gone_on_with() {
+    let (redis, output) = (RedisServer::start(&[]), fresh_url(&sqlite_url()));
+    let url = format!("{}/in", redis.url());
+    let input = with_group(&url);
+    produce(&url, numbered_lines(0..2));
+    relay(&input, &output).text();
+    assert_eq!(redis.ask("DEL sea-streamer:identity:{in}"), "1");
+    produce(&url, numbered_lines(2..3));
+    relay(&input, &output).text();
+    assert_eq!(contents(&output), numbered_lines(0..3));
+}
+
+#[test]
+fn a_run_does_not_finish_on_the_positions_of_a_dead_member() {
+    let (url, database) = (fresh_url(&sqlite_url()), sqlite_path());
+    let input = with_group(&url) + "&lease=2s";
+    let program = |input: &str, database: &str| {
+        example("own_checkpoints", &["--input", input, "--database", database])
+    };
+    produce(&format!("{url}?shards=2"), numbered_lines(0..10));
+    let killed = program(&input, &database).start();
+    let group = input.split(['=', '&']).nth(1).unwrap();
+    let lag = || sea(&["group", "describe", &url, group, "--json"]).output_for("");
+    wait_until(|| {
+        Some(lag()).filter(|run| run.code == Some(0)).is_some_and(|run| run.json()["lag"] == 0)
+    });
+    drop(killed);
+    let mut shell = std::process::Command::new("sqlite3");
+    shell.args([&database, "DELETE FROM totals WHERE shard = 1"]).output_for("").text();
+    program(&format!("{input}&until=end"), &database).output_for("").failed_with("has lost");
 }
 
 #[test]

@@ -16,7 +16,7 @@ use tracing::Instrument;
 use super::{Engine, inputs::Input};
 use crate::{
     Summary,
-    checkpoint::PAUSE_BEFORE_REOPENING,
+    checkpoint::{CONFIRM_EVERY, PAUSE_BEFORE_REOPENING},
     meters::log_loss,
     sink::{Holding, Sink},
     window::{LaneId, Load, Write},
@@ -39,6 +39,7 @@ struct Lane {
     /// Writes that have begun and are not confirmed.
     unconfirmed: usize,
     is_revoking: bool,
+    added: Instant,
     /// When its last write began.
     wrote: Option<Instant>,
     /// Under exactly-once, the checkpoint that was last read or is being written.
@@ -133,6 +134,7 @@ impl Lanes {
                 is_writing: false,
                 unconfirmed: 0,
                 is_revoking: false,
+                added: Instant::now(),
                 wrote: None,
                 checkpoint: None,
                 is_assigned,
@@ -270,13 +272,17 @@ impl Engine {
                 }
                 None => None,
             };
-            let Some(position) = position else {
-                if lane.is_revoking && is_idle {
-                    consumer.hand_over(&lane.shard);
-                }
+            if position.is_none() && lane.is_revoking && is_idle {
+                consumer.hand_over(&lane.shard);
                 continue;
-            };
-            lane.checkpoint = Some(position);
+            }
+            let confirms = is_idle
+                && lane.holding.is_some()
+                && now >= lane.wrote.unwrap_or(lane.added) + CONFIRM_EVERY;
+            if position.is_none() && !confirms {
+                continue;
+            }
+            lane.checkpoint = position.or(lane.checkpoint);
             (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
             lane.wrote = Some(now);
             self.lanes.writes += 1;

@@ -21,6 +21,7 @@ use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, Until,
     admin::locate,
     backend::{Backend, Change, Cursor, Membership, Subscription},
+    mirrors::Mirrors,
     renewal::{RENEW_POSITIONS_EVERY, renew_positions},
 };
 
@@ -42,9 +43,8 @@ pub(super) struct ShardDriver {
     /// Ours, but not being read yet.
     unopened: Vec<ShardId>,
     idle_since: Option<Instant>,
-    /// A mirror at its end may have lost its checkpoint, which only the shard's owner finds out. So a
-    /// member believes mirrors only once the group has had time to give it shards.
-    trusts_positions_at: Instant,
+    /// Present if the program keeps its own checkpoints.
+    mirrors: Option<Mirrors>,
     renewed: Instant,
     commit_time: Histogram,
     _reading: AbortOnDropHandle<()>,
@@ -65,6 +65,8 @@ impl ShardDriver {
             _ => backend.positions(&subscription.group, &discovery.shards).await?,
         };
         let starts: HashMap<_, _> = discovery.starts(&stored).await?.into_iter().collect();
+        let found = discovery.shards.iter().cloned().zip(stored);
+        let mirrors = options.mirror.then(|| Mirrors::new(found, subscription));
         let mut membership = None;
         if subscription.mode == Mode::Balanced {
             let (member, shared) =
@@ -90,8 +92,7 @@ impl ShardDriver {
             offered: 0,
             starts,
             idle_since: Some(Instant::now()),
-            trusts_positions_at: Instant::now()
-                + if options.mirror { subscription.lease_or_default() } else { Duration::ZERO },
+            mirrors,
             renewed: Instant::now(),
             commit_time: watch::commit_time(&**backend, subscription),
             _reading: spawn_reading(
@@ -224,17 +225,19 @@ impl ShardDriver {
             ends.into_iter().filter(|(shard, _)| state.lanes.of(shard).is_none()).unzip()
         };
         if !others.is_empty() {
-            if Instant::now() < self.trusts_positions_at {
-                return Ok(());
-            }
             // The others are waiting for our positions as we are for theirs.
             self.commit().await?;
             let stored = self.backend.positions(&self.group, &others).await?;
             let mut finished = Vec::new();
             for ((shard, at), end) in others.into_iter().zip(stored).zip(ends) {
                 match self.shared.lock().lanes.early_seeks.get(&shard).copied().or(at) {
-                    // A position that another program stored says nothing about a checkpoint.
-                    Some(at) if at.next >= end.next && (at.is_mirror || !self.mirror) => {
+                    Some(at)
+                        if at.next >= end.next
+                            && self
+                                .mirrors
+                                .as_ref()
+                                .is_none_or(|all| all.is_believed(&shard, at)) =>
+                    {
                         finished.push((shard, at));
                     }
                     _ => return Ok(()),
@@ -300,7 +303,6 @@ impl Driver for ShardDriver {
                 // The group may have noticed a shard before we did.
                 let is_new = shards.iter().any(|shard| !self.discovery.shards.contains(shard));
                 self.unopened.extend(shards);
-                self.trusts_positions_at = Instant::now();
                 if is_new {
                     self.discover().await?;
                 }

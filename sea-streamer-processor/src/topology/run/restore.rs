@@ -80,6 +80,8 @@ pub(super) async fn restore(
         found = replay(task, local, 0, count).await?;
     }
     let Some((checkpoint, version)) = found else { return Ok(None) };
+    // This fails if the server has gone back between two pages, which are then of different tables.
+    task.begin().commit().await?;
     let (copy, mut changes) = (local.clone(), Changes::new());
     stamp(&mut changes, version, &checkpoint.lineage);
     off_runtime(move || copy.apply(&changes)).await.map(|()| Some((checkpoint, version)))

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Error, ErrorKind, Position, Result, ShardId, Status, StreamName, Streamer,
     backend::{Change, Cursor, Membership},
-    internal::{Backoff, Beacon, RENEW_POSITIONS_EVERY, renew_positions},
+    internal::{Backoff, Beacon, Mirrors, RENEW_POSITIONS_EVERY, renew_positions},
 };
 use tokio::{
     task::JoinSet,
@@ -77,8 +77,9 @@ struct Keeper {
     revoking: BTreeSet<u32>,
     running: HashMap<u32, CancellationToken>,
     tasks: JoinSet<(u32, Result<bool>)>,
-    /// Until then, positions at their end may be an earlier run's, and this one still has work there.
-    trusts_positions_at: Instant,
+    /// Until then, the group may yet give this instance its first tasks.
+    joined_at: Instant,
+    mirrors: Mirrors,
     published: Instant,
     renewed: Instant,
     /// How far the repartitionings have been read, and when they were last trimmed to that.
@@ -94,6 +95,13 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
         return Ok(());
     }
     let (lead, now) = (&plan.origins[plan.lead], Instant::now());
+    let mut stored = Vec::new();
+    for origin in plan.origins.iter().filter(|_| plan.is_shared) {
+        let (backend, group) = (origin.streamer.backend(), &origin.subscription.group);
+        let shards: Vec<_> = ShardId::all(&origin.stream, origin.shards).collect();
+        let found = backend.positions(group, &shards).await?;
+        stored.extend(shards.into_iter().zip(found));
+    }
     let mut keeper = Keeper {
         run: run.clone(),
         number,
@@ -102,7 +110,8 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
         revoking: BTreeSet::new(),
         running: HashMap::new(),
         tasks: JoinSet::new(),
-        trusts_positions_at: now + lead.subscription.lease_or_default(),
+        joined_at: now + lead.subscription.lease_or_default(),
+        mirrors: Mirrors::new(stored, &lead.subscription),
         published: now,
         renewed: now,
         trimmable: (BTreeMap::new(), now),
@@ -184,7 +193,7 @@ impl Keeper {
                     task::serve(run.clone(), self.number, index, stop, beacon).instrument(span);
                 self.tasks.spawn(async move { (index, task.await) });
             }
-            if !self.owned.is_empty() || Instant::now() >= self.trusts_positions_at {
+            if !self.owned.is_empty() || Instant::now() >= self.joined_at {
                 beacon.set(Status::Ready);
             }
             tokio::select! {
@@ -220,7 +229,7 @@ impl Keeper {
         let (leaving, is_lost) = match change {
             Change::Assigned(shards) => {
                 let tasks = self.run.stages[self.number].plan.tasks;
-                self.trusts_positions_at = Instant::now();
+                self.joined_at = Instant::now();
                 return self
                     .owned
                     .extend(indices(shards).into_iter().filter(|&index| index < tasks));
@@ -365,7 +374,7 @@ impl Keeper {
             (0..stage.plan.tasks).filter(|index| !stage.ended.lock().contains_key(index)).collect();
         if others.is_empty()
             || others.iter().any(|index| self.owned.contains(index))
-            || Instant::now() < self.trusts_positions_at
+            || Instant::now() < self.joined_at
         {
             return Ok(others.is_empty());
         }
@@ -376,7 +385,10 @@ impl Keeper {
             let stored =
                 origin.streamer.backend().positions(&origin.subscription.group, &shards).await?;
             let has_ended = |(&index, at): (&u32, Option<Cursor>)| {
-                at.is_some_and(|at| at.is_mirror && at.next >= untils[index as usize].next)
+                at.is_some_and(|at| {
+                    at.next >= untils[index as usize].next
+                        && self.mirrors.is_believed(&origin.shard(index), at)
+                })
             };
             if !others.iter().zip(stored).all(has_ended) {
                 return Ok(false);

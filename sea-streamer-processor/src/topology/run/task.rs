@@ -13,7 +13,7 @@ use sea_streamer_types::{
     internal::Beacon,
     telemetry::{RESTORING, RETRIES},
 };
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Summary,
     attempt::panic_words,
-    checkpoint::{self, PAUSE_BEFORE_REOPENING},
+    checkpoint::{self, CONFIRM_EVERY, PAUSE_BEFORE_REOPENING},
     topology::{context::Context, graph::NodeId},
 };
 
@@ -103,6 +103,7 @@ async fn live(
         return Ok(Life::Stopped);
     };
     let ((mut machine, mut task), mut shown) = (opened?, None);
+    let mut confirmed = Instant::now();
     loop {
         let worked;
         let span = tracing::Span::current();
@@ -114,9 +115,11 @@ async fn live(
         (worked, machine) = off_runtime(work).await?;
         let (pause, sealed) = worked?;
         let missed = machine.take_missed();
-        if let Some(task) = task.as_mut().filter(|_| !missed.is_empty()) {
+        let confirms = !missed.is_empty() || confirmed.elapsed() >= CONFIRM_EVERY;
+        if let Some(task) = task.as_mut().filter(|_| confirms) {
             // This fails if another instance has had the task meanwhile, and then nothing was missed.
             task.begin().commit().await?;
+            confirmed = Instant::now();
         }
         missed.into_iter().for_each(|loss| run.report_loss(loss));
         if let Some(Sealed { records, mut changes, summary }) = sealed {
@@ -140,6 +143,7 @@ async fn live(
                     }
                 }
                 stamp(&mut changes, transaction.commit().await?.unwrap_or(0), lineage);
+                confirmed = Instant::now();
             } else if let Some(producer) = &run.layout.global_dead_letters {
                 for (_, letter) in records {
                     producer.send(letter).await?;
