@@ -122,6 +122,12 @@ impl Truth {
             .collect()
     }
 
+    /// Whether the message was trimmed unread, and the role has reported a loss in its shard.
+    fn is_reported(&self, journal: &Journal, role: Role, id: &Id) -> bool {
+        let Some(&(Removal::Trimmed, shard, _)) = self.removed.get(id) else { return false };
+        journal.reports.iter().any(|report| report.role == role && report.shard == Some(shard))
+    }
+
     /// Returns the number of receipts.
     fn check_messages(
         &self,
@@ -159,13 +165,9 @@ impl Truth {
             (Role::Relay, ids(&relayed)),
             (Role::Counter, ids(&seen)),
         ] {
-            let is_reported = |id: &Id, shard: u32| {
-                self.removed.get(id).is_some_and(|(why, ..)| *why == Removal::Trimmed)
-                    && journal.reports.iter().any(|r| r.role == role && r.shard == Some(shard))
-            };
             let missed = all.iter().filter(|(id, ..)| !processed.contains(id));
             let (reported, silent): (Vec<&(_, _, _)>, Vec<_>) =
-                missed.partition(|(id, shard, _)| is_reported(id, *shard));
+                missed.partition(|(id, ..)| self.is_reported(journal, role, id));
             if let Some((id, ..)) = silent.first() {
                 problems.push(format!(
                     "the {} missed {} message(s) in silence, such as {id}",
@@ -201,6 +203,10 @@ impl Truth {
             let mut verdict = check(&events, &streams);
             if let Some(undelivered) = verdict.anomalies.get_mut(&Anomaly::Undelivered) {
                 undelivered.retain(|id| !has_moved(id));
+            }
+            // A member that was frozen can still deliver what the next owner has reported as lost.
+            if let Some(reordered) = verdict.anomalies.get_mut(&Anomaly::Reordered) {
+                reordered.retain(|id| !self.is_reported(journal, Role::Reader, id));
             }
             for (anomaly, ids) in verdict.anomalies.iter().filter(|(_, ids)| !ids.is_empty()) {
                 problems.push(format!(
