@@ -57,6 +57,10 @@ pub(crate) async fn identity_of(
 }
 
 /// A checkpoint that can be gone on from.
+#[cfg_attr(
+    not(feature = "topology"),
+    expect(dead_code, reason = "a processor has its consumer check again")
+)]
 pub(crate) struct Verified {
     /// As it was stored.
     pub(crate) stored: Cursor,
