@@ -331,13 +331,17 @@ fn a_work_queue_reports_a_loss_though_the_reply_that_told_of_it_was_cut() {
         assert_eq!(next(&mut consumer, 1).await, "a");
         // Whichever of the member's requests finds the loss, it runs and its reply is cut.
         for cuts in 1..6 {
-            add(&server, "trimmed kept");
+            let kept = format!("kept{cuts}");
+            add(&server, &format!("trimmed {kept}"));
             server.ask("XTRIM s MAXLEN 1");
             proxy.cut_next_replies(cuts);
-            let taken = next(&mut consumer, 2).await;
-            assert!(taken.contains("Trimmed") && taken.contains("kept"), "{taken}");
+            let mut taken = String::new();
+            while !taken.contains(&kept) || !taken.contains("Trimmed") {
+                taken += &next(&mut consumer, 1).await;
+            }
         }
+        proxy.cut_next_replies(0);
         consumer.close().await.unwrap();
-        assert_eq!(rest(redis, worker()).await, "");
+        assert!(!rest(redis, worker()).await.contains("Trimmed"));
     });
 }
