@@ -24,10 +24,14 @@ pub use sea_streamer_types::{
 mod manual {
     #[doc = include_str!("../docs/backends.md")]
     mod backends {}
+    #[doc = include_str!("../docs/losses.md")]
+    mod losses {}
     #[doc = include_str!("../docs/messages.md")]
     mod messages {}
     #[doc = include_str!("../docs/operations.md")]
     mod operations {}
+    #[doc = include_str!("../docs/pipes.md")]
+    mod pipes {}
     #[doc = include_str!("../docs/processors.md")]
     mod processors {}
     #[doc = include_str!("../docs/security.md")]
