@@ -3,12 +3,13 @@ use std::{sync::Arc, time::Duration};
 use rdkafka::{
     admin::{AdminClient, AdminOptions},
     consumer::Consumer,
-    error::{KafkaResult, RDKafkaErrorCode as Code},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
 };
 use sea_streamer_types::{
     MemberInfo, Result, ShardId, StreamName, StreamOptions,
     backend::{Admin, Cursor, async_trait},
 };
+use tokio::time::timeout;
 
 use crate::{
     Kafka,
@@ -140,11 +141,11 @@ impl Admin for Kafka {
     }
 
     async fn members(&self, group: &str) -> Result<Vec<MemberInfo>> {
-        let (control, group) = (self.control.clone(), group.to_owned());
+        let (client, _) = admin_client(&self.config).await?;
+        let (config, group) = (self.config.clone(), group.to_owned());
         blocking(move || {
-            let config = &control.config;
             patiently(config.timeout, || {
-                match ffi::members(control.client.client(), &group, config.timeout) {
+                match ffi::members(client.inner(), &group, None, config.timeout) {
                     Err(Code::GroupIdNotFound) => Ok(Vec::new()),
                     members => members.map_err(|code| config.refusal("describe the group", code)),
                 }
@@ -154,7 +155,10 @@ impl Admin for Kafka {
     }
 
     async fn delete_group(&self, group: &str, _: &[ShardId]) -> Result<()> {
-        let (client, timeouts) = admin_client(&self.config).await?;
-        outcome(&self.config, "delete the group", client.delete_groups(&[group], &timeouts).await)
+        let (client, options) = admin_client(&self.config).await?;
+        let options = options.request_timeout(Some(ffi::COORDINATOR_TIMEOUT));
+        let deleted = timeout(self.config.timeout, client.delete_groups(&[group], &options)).await;
+        let deleted = deleted.unwrap_or(Err(KafkaError::AdminOp(Code::OperationTimedOut)));
+        outcome(&self.config, "delete the group", deleted)
     }
 }

@@ -18,6 +18,13 @@ use crate::{OAuthToken, offsets::list};
 
 pub(crate) const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 
+/// The longest timeout that librdkafka takes, for requests to a group's coordinator.
+///
+/// If librdkafka times such a request out while it waits for the coordinator, and the coordinator
+/// then comes back, it frees the request twice and aborts the program. So we keep the time
+/// ourselves, and drop the client when it is up.
+pub(crate) const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(3600);
+
 /// # Safety
 /// `text` is null or a live C string.
 pub(crate) unsafe fn lossy(text: *const c_char) -> String {
@@ -87,22 +94,49 @@ pub(crate) fn request<C: ClientContext, T>(
     }
 }
 
+/// Lends `send` the options of a request, which it must copy.
+///
+/// # Safety
+/// `client` is alive.
+unsafe fn with_options(
+    client: *mut sys::rd_kafka_t,
+    broker: Option<i32>,
+    timeout: Duration,
+    send: impl FnOnce(*const sys::rd_kafka_AdminOptions_t),
+) {
+    let mut why: [c_char; 256] = [0; 256];
+    let (room, why) = (why.len(), why.as_mut_ptr());
+    // SAFETY: `why` has the stated room, and the options are destroyed once, after their last use.
+    unsafe {
+        let any = sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY;
+        let options = sys::rd_kafka_AdminOptions_new(client, any);
+        sys::rd_kafka_AdminOptions_set_request_timeout(options, millis(timeout), why, room);
+        if let Some(broker) = broker {
+            sys::rd_kafka_AdminOptions_set_broker(options, broker, why, room);
+        }
+        send(options);
+        sys::rd_kafka_AdminOptions_destroy(options);
+    }
+}
+
 /// A group's members. rdkafka's own call does not see groups on `group.protocol=consumer`.
+///
+/// With no `broker` the group's coordinator is asked. Then a request that times out is still in
+/// the client, which must be dropped: see [`COORDINATOR_TIMEOUT`].
 pub(crate) fn members<C: ClientContext>(
     client: &Client<C>,
     group: &str,
+    broker: Option<i32>,
     timeout: Duration,
 ) -> Result<Vec<MemberInfo>, Code> {
     let group = CString::new(group).map_err(|_| Code::InvalidGroupId)?;
-    // SAFETY: the list has the one name that it is said to have, and null asks for default options.
+    let expiry = if broker.is_some() { timeout } else { COORDINATOR_TIMEOUT };
+    // SAFETY: the client is alive, and the list has the one name that it is said to have.
     let send = |client, queue| unsafe {
-        sys::rd_kafka_DescribeConsumerGroups(
-            client,
-            [group.as_ptr()].as_mut_ptr(),
-            1,
-            ptr::null(),
-            queue,
-        );
+        with_options(client, broker, expiry, |options| {
+            let mut groups = [group.as_ptr()];
+            sys::rd_kafka_DescribeConsumerGroups(client, groups.as_mut_ptr(), 1, options, queue);
+        });
     };
     // SAFETY: the event answers that request, and owns all that is read here. Every index is below
     // the count that librdkafka gives for it.
@@ -174,21 +208,14 @@ pub(crate) fn describe_topics<C: ClientContext>(
     let names = topics.iter().map(|topic| CString::new(topic.as_str()));
     let names = names.collect::<Result<Vec<_>, _>>().map_err(|_| Code::InvalidTopic)?;
     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
-    let mut why: [c_char; 256] = [0; 256];
-    // SAFETY: the list has as many names as it is said to have, and `why` has the stated room. The
-    // request copies the collection and the options before they are destroyed.
+    // SAFETY: the client is alive, and the list has as many names as it is said to have. The request
+    // copies the collection before it is destroyed.
     let send = |client, queue| unsafe {
         let topics =
             sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
-        let any = sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY;
-        let (options, room) = (sys::rd_kafka_AdminOptions_new(client, any), why.len());
-        let why = why.as_mut_ptr();
-        sys::rd_kafka_AdminOptions_set_request_timeout(options, millis(timeout), why, room);
-        if let Some(broker) = broker {
-            sys::rd_kafka_AdminOptions_set_broker(options, broker, why, room);
-        }
-        sys::rd_kafka_DescribeTopics(client, topics, options, queue);
-        sys::rd_kafka_AdminOptions_destroy(options);
+        with_options(client, broker, timeout, |options| {
+            sys::rd_kafka_DescribeTopics(client, topics, options, queue);
+        });
         sys::rd_kafka_TopicCollection_destroy(topics);
     };
     // SAFETY: as for `members`.

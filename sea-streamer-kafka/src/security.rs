@@ -122,7 +122,12 @@ impl Kafka {
             tokio::time::sleep(SUSPECT_DENIAL_AFTER.min(self.config.timeout / 4)).await;
             let (control, name) = (self.control.clone(), group.to_owned());
             let refusal = blocking(move || {
-                Ok(ffi::members(control.client.client(), &name, control.config.timeout).err())
+                // Any broker will do: it checks the ACL before whether it is the coordinator.
+                let (client, timeout) = (&control.client, control.config.timeout);
+                let broker = client.fetch_metadata(Some("sea-streamer"), timeout).ok();
+                let broker = broker.and_then(|metadata| Some(metadata.brokers().first()?.id()));
+                Ok(broker
+                    .and_then(|id| ffi::members(client.client(), &name, Some(id), timeout).err()))
             });
             let code =
                 refusal.await.ok()?.filter(|&code| code == Code::GroupAuthorizationFailed)?;

@@ -125,6 +125,12 @@ impl Broker {
         broker.restart();
     }
 
+    /// While it is not, every connection is cut at its first reply.
+    pub(super) fn set_reachable(&self, is_reachable: bool) {
+        let limit = if is_reachable { usize::MAX } else { 0 };
+        self.cluster.lock().unwrap().proxies[0].cut_replies_after(limit);
+    }
+
     pub(super) fn produce(&self, topic: &str, lines: &str) {
         sea(&["produce", &self.url(topic)]).output_for(lines).text();
     }

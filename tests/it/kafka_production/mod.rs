@@ -69,9 +69,12 @@ fn a_broker_with_retention_expiry_acls_and_a_policy() {
     ];
     let mut failed = run(&broker, cases);
     // These would disturb any other case.
-    failed
-        .extend(run(&broker, cases![tables::a_task_does_not_commit_to_a_table_that_was_cut_short]));
-    failed
-        .extend(run(&broker, cases![topics::creating_many_shards_may_outlast_the_connect_timeout]));
+    for case in cases![
+        outages::requests_for_a_coordinator_that_is_away_leave_nothing_behind,
+        tables::a_task_does_not_commit_to_a_table_that_was_cut_short,
+        topics::creating_many_shards_may_outlast_the_connect_timeout,
+    ] {
+        failed.extend(run(&broker, vec![case]));
+    }
     assert!(failed.is_empty(), "{failed:#?}");
 }

@@ -71,3 +71,26 @@ pub(super) fn a_transaction_that_the_broker_times_out_is_no_takeover(broker: &Br
     relay.signal(Signal::CONT);
     await_output(broker, &mut relay, "overdue-out", "a\nb\n");
 }
+
+/// librdkafka frees such a request twice if it times out and its coordinator then comes back.
+pub(super) fn requests_for_a_coordinator_that_is_away_leave_nothing_behind(broker: &Broker) {
+    broker.produce("away", "a\n");
+    let url = format!("{}/away?connect_timeout=3s&socket.timeout.ms=1000", broker.server);
+    with(&url, async |kafka| {
+        let (backend, shards) = (kafka.backend(), [ShardId::new("away", 0)]);
+        let admin = backend.admin().unwrap();
+        let ask = async || {
+            let (positions, members, deleted) = tokio::join!(
+                backend.positions("away", &shards),
+                admin.members("away"),
+                admin.delete_group("away", &shards)
+            );
+            [positions.err(), members.err(), deleted.err()].map(|error| error.map(|e| e.kind()))
+        };
+        broker.set_reachable(false);
+        let failures = ask().await;
+        broker.set_reachable(true);
+        assert_eq!(failures, [Some(ErrorKind::Unavailable); 3]);
+        eventually(async || ask().await == [None, None, Some(ErrorKind::NotFound)]).await;
+    });
+}
