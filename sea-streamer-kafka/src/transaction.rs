@@ -8,7 +8,10 @@ use rdkafka::{
 };
 use sea_streamer_types::{Error, ErrorKind, Result};
 
-use crate::{config::Config, writer::Client};
+use crate::{
+    config::Config,
+    writer::{Client, WHY_LATE},
+};
 
 /// Longer than another task's abandoned transaction stays open, by default.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
@@ -118,10 +121,16 @@ fn verdict(
     if is_definite(&reason) {
         return reason;
     }
-    let what = if is_overdue {
-        "the transaction took longer than transaction.timeout.ms, and was given up"
+    // The broker's clock may run out before librdkafka's, and then `reason` speaks only of fencing.
+    let why = if reason.kind() == ErrorKind::OutcomeUnknown {
+        String::new()
     } else {
-        "the transaction was given up"
+        format!(", {WHY_LATE}")
+    };
+    let what = if is_overdue {
+        format!("the transaction took longer than transaction.timeout.ms{why}, and was given up")
+    } else {
+        "the transaction was given up".to_owned()
     };
     config.address.error(ErrorKind::Unavailable, what).with_source(reason.to_string())
 }

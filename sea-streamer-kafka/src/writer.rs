@@ -23,6 +23,10 @@ use crate::{
     topics::{NewTopic, Topics, WHILE_IN_USE},
 };
 
+/// librdkafka retries these without a word, and reports only that time is up.
+pub(crate) const WHY_LATE: &str = "as when a broker is away or out of disk, a quota applies, or a \
+                                   partition has too few in-sync replicas";
+
 pub(crate) type Client = Arc<OffThread<ThreadedProducer<Reports>>>;
 
 pub(crate) struct KafkaWriter {
@@ -89,8 +93,7 @@ impl Reports {
                 | Code::NotEnoughReplicasAfterAppend
                 | Code::PurgeInflight),
             ) => {
-                let message = "Kafka did not confirm the message in time, as when a broker is away or \
-                               out of disk, a quota applies, or a partition has too few in-sync replicas";
+                let message = format!("Kafka did not confirm the message in time, {WHY_LATE}");
                 self.config
                     .address
                     .error(ErrorKind::OutcomeUnknown, message)

@@ -58,7 +58,8 @@ fn stuck_relay(broker: &Broker, name: &str) -> Process {
 
 pub(super) fn a_relay_waits_for_enough_replicas(broker: &Broker) {
     let mut relay = stuck_relay(broker, "replicas");
-    wait_until(|| relay.has_ended() || relay.stderr().contains("in-sync replicas"));
+    wait_until(|| relay.has_ended() || relay.stderr().contains("goes on"));
+    assert!(relay.stderr().contains("in-sync replicas"), "{}", relay.stderr());
     broker.operate("set replicas-out min.insync.replicas=1");
     await_output(broker, &mut relay, "replicas-out", "a\nb\n");
 }
