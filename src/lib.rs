@@ -11,12 +11,12 @@ pub use sea_streamer_sqlite as sqlite;
 #[cfg(feature = "stdio")]
 pub use sea_streamer_stdio as stdio;
 pub use sea_streamer_types::{
-    AckMode, Acker, Balance, BoxError, Bytes, Capabilities, Capability, Consumer, ConsumerOptions,
-    Delivery, Error, ErrorKind, Event, GroupInfo, GroupPosition, Header, Health, Host, IntoBytes,
-    Loss, MemberInfo, Message, Mode, Position, Producer, ProducerOptions, Receipt, Record, Result,
-    Row, Secret, Sequence, ShardId, ShardInfo, Status, StreamInfo, StreamName, StreamOptions,
-    StreamUrl, Streamer, Task, TaskOptions, Timestamp, Transaction, TrySendError, Until, backend,
-    codec, shard_for_key,
+    AckMode, Acker, BadLine, Balance, BoxError, Bytes, Capabilities, Capability, Consumer,
+    ConsumerOptions, Delivery, Error, ErrorKind, Event, GroupInfo, GroupPosition, Header, Health,
+    Host, IntoBytes, Loss, MemberInfo, Message, Mode, Position, Producer, ProducerOptions, Receipt,
+    Record, Result, Row, Secret, Sequence, ShardId, ShardInfo, Status, StreamInfo, StreamName,
+    StreamOptions, StreamUrl, Streamer, Task, TaskOptions, Timestamp, Transaction, TrySendError,
+    Until, backend, codec, shard_for_key,
 };
 
 /// Compiles and runs the code in the manual.

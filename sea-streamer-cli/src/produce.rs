@@ -1,7 +1,7 @@
 use std::io::IsTerminal;
 
 use sea_streamer::{
-    ConsumerOptions, Error, Message, Record, Result, StreamUrl, Streamer,
+    BadLine, ConsumerOptions, Message, Record, Result, StreamUrl, Streamer,
     stdio::{Format, StdioOptions, StdioStreamer},
 };
 
@@ -58,8 +58,7 @@ pub(crate) async fn run(args: Produce, format: Format) -> Result<()> {
                 if has_keys && message.payload().is_some_and(|line| line.trim_ascii().is_empty()) {
                     continue;
                 }
-                let numbered =
-                    |error: Error| error.context(format_args!("input line {line_number}"));
+                let numbered = |error| BadLine::error(line_number, error);
                 producer.send(convert(message).map_err(numbered)?).await?;
             }
             // A failure should end the command now, not when stdin does.

@@ -5,8 +5,8 @@ use std::{collections::HashSet, sync::Arc};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Error, ErrorKind, Message, Mode, Position, Result, Sequence, ShardId, StreamName, Timestamp,
-    Until,
+    BadLine, Error, ErrorKind, Message, Mode, Position, Result, Sequence, ShardId, StreamName,
+    Timestamp, Until,
     backend::{Cursor, Queue, Subscription, async_trait},
     shard_for_key,
 };
@@ -90,14 +90,13 @@ impl Queue for LineQueue {
 impl Sieve {
     fn sift(&mut self, piece: Piece, share: Share) -> Vec<Result<Message>> {
         let now = Timestamp::now();
-        let failed = |number: u64, error: Error| error.context(format_args!("input line {number}"));
         match piece {
-            Piece::TooLong(number) => vec![Err(failed(number, self.too_long()))],
+            Piece::TooLong(number) => vec![Err(BadLine::error(number, self.too_long()))],
             Piece::Lines(first, lines) => {
                 let mut messages = Vec::with_capacity(self.last_count);
                 for (number, line) in (first..).zip(each_line(lines)) {
                     if let Err(error) = self.add(&mut messages, line, share, now) {
-                        messages.push(Err(failed(number, error)));
+                        messages.push(Err(BadLine::error(number, error)));
                     }
                 }
                 self.last_count = messages.len() + messages.len() / 16;

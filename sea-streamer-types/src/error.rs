@@ -66,6 +66,8 @@ struct Details {
     server: Option<String>,
     loss: Option<(ShardId, Loss)>,
     cause: Option<Cause>,
+    /// What the message already says, for a program to inspect.
+    typed: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 #[derive(Clone)]
@@ -85,6 +87,7 @@ impl Error {
             server: None,
             loss: None,
             cause: None,
+            typed: None,
         }))
     }
 
@@ -122,6 +125,16 @@ impl Error {
         let is_a_string = format!("{source:?}") == format!("{words:?}");
         self.0.cause =
             Some(if is_a_string { Cause::Words(words) } else { Cause::Source(source.into()) });
+        self
+    }
+
+    /// Attaches a value for [`cause_as`](Self::cause_as) to find. It is not printed, so the message must say the same.
+    #[must_use]
+    pub fn with_typed_cause(
+        mut self,
+        cause: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        self.0.typed = Some(Arc::new(cause));
         self
     }
 
@@ -163,6 +176,15 @@ impl Error {
             Some(Cause::Words(words)) => Some(words),
             _ => None,
         }
+    }
+
+    /// The nearest cause of this type, such as a [`BadLine`], a server's refusal or a handler's own error.
+    pub fn cause_as<T: std::error::Error + 'static>(&self) -> Option<&T> {
+        let first: &(dyn std::error::Error + 'static) = self;
+        std::iter::successors(Some(first), |&error| error.source()).find_map(|error| {
+            let typed = error.downcast_ref::<Self>().and_then(|ours| ours.0.typed.as_deref());
+            typed.and_then(|typed| typed.downcast_ref()).or_else(|| error.downcast_ref())
+        })
     }
 
     /// The stream concerned, if there is one.
@@ -209,6 +231,23 @@ impl std::error::Error for Error {
     }
 }
 
+/// The [cause](Error::cause_as) of an error that concerns one line of input. The next line can still be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("input line {number}")]
+#[non_exhaustive]
+pub struct BadLine {
+    /// Counted from 1.
+    pub number: u64,
+}
+
+impl BadLine {
+    /// `error`, said of the line with this number.
+    pub fn error(number: u64, error: Error) -> Error {
+        let line = Self { number };
+        error.context(line).with_typed_cause(line)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::{error::Error as _, num::ParseIntError};
@@ -236,5 +275,17 @@ mod tests {
         assert_eq!(report(&failed), format!("it failed: {cause}"));
         assert_eq!(format!("{failed:#}"), report(&failed));
         assert_eq!(failed.source().unwrap().downcast_ref::<ParseIntError>(), Some(&cause));
+    }
+
+    #[test]
+    fn a_typed_cause_is_found_at_any_depth() {
+        let cause = "x".parse::<u8>().unwrap_err();
+        let inner = Error::new(ErrorKind::InvalidData, "no number").with_source(cause.clone());
+        let outer =
+            Error::new(ErrorKind::Handler, "it failed").with_source(BadLine::error(7, inner));
+        assert_eq!(outer.cause_as::<BadLine>().map(|line| line.number), Some(7));
+        assert_eq!(outer.cause_as::<ParseIntError>(), Some(&cause));
+        assert_eq!(report(&outer), format!("it failed: input line 7: no number: {cause}"));
+        assert_eq!(Error::config("input line 7").cause_as::<BadLine>(), None);
     }
 }

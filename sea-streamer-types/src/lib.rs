@@ -36,7 +36,7 @@ pub use admin::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, Str
 pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability};
 pub use consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event, Mode};
-pub use error::{BoxError, Error, ErrorKind, Result};
+pub use error::{BadLine, BoxError, Error, ErrorKind, Result};
 pub use health::{Health, Status};
 pub use loss::Loss;
 pub use message::Message;

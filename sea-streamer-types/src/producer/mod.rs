@@ -57,12 +57,14 @@ struct Shared {
 }
 
 /// Why [`Producer::try_send`] did not take a record.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TrySendError {
     /// The buffer is full. Here is the record again.
+    #[error("the send buffer is full")]
     Full(Box<Record>),
     /// The record cannot be sent.
+    #[error(transparent)]
     Refused(Error),
 }
 
@@ -318,14 +320,3 @@ impl fmt::Debug for Producer {
             .finish_non_exhaustive()
     }
 }
-
-impl fmt::Display for TrySendError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Full(_) => f.write_str("the send buffer is full"),
-            Self::Refused(error) => error.fmt(f),
-        }
-    }
-}
-
-impl std::error::Error for TrySendError {}

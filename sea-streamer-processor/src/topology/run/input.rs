@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Error, Loss, Message, Result, ShardId, Streamer, backend::Cursor};
+use sea_streamer_types::{
+    BadLine, Error, Loss, Message, Result, ShardId, Streamer, backend::Cursor,
+};
 use tokio::time::Instant;
 
 use super::{
@@ -39,7 +41,7 @@ pub(super) fn combine(marks: impl IntoIterator<Item = Mark>) -> Mark {
 
 /// Stdio goes on after such an error, and repeats any other.
 fn is_about_one_line(error: &Error) -> bool {
-    error.to_string().starts_with("input line")
+    error.cause_as::<BadLine>().is_some()
 }
 
 struct Head {
