@@ -5,14 +5,18 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 /// A moment in UTC, to the millisecond, which is what every backend can store.
 ///
 /// It prints as RFC 3339. It parses from RFC 3339, from the same without an offset (UTC), and from
 /// a date alone. Outside the years 0 to 9999 its text form is a count, such as `253402300800000ms`.
+///
+/// With serde it is that text in formats such as JSON, where milliseconds since the Unix epoch are read
+/// too. In binary formats it is the milliseconds.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(i64);
 
@@ -75,6 +79,79 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
+/// What is less than a millisecond is dropped.
+impl From<OffsetDateTime> for Timestamp {
+    fn from(time: OffsetDateTime) -> Self {
+        Self(time.unix_timestamp() * 1000 + i64::from(time.millisecond()))
+    }
+}
+
+fn out_of_range(time: Timestamp, of: &str) -> Error {
+    Error::new(ErrorKind::InvalidData, format!("{time} is outside the range of {of}"))
+}
+
+/// In UTC. It fails outside the years that the `time` crate has.
+impl TryFrom<Timestamp> for OffsetDateTime {
+    type Error = Error;
+
+    fn try_from(time: Timestamp) -> Result<Self, Error> {
+        Self::from_unix_timestamp_nanos(i128::from(time.0) * 1_000_000)
+            .map_err(|_| out_of_range(time, "OffsetDateTime"))
+    }
+}
+
+/// It fails outside the years that the operating system has.
+impl TryFrom<Timestamp> for SystemTime {
+    type Error = Error;
+
+    fn try_from(time: Timestamp) -> Result<Self, Error> {
+        let distance = Duration::from_millis(time.0.unsigned_abs());
+        let moved = if time.0 < 0 { Self::checked_sub } else { Self::checked_add };
+        moved(&UNIX_EPOCH, distance).ok_or_else(|| out_of_range(time, "SystemTime"))
+    }
+}
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match serializer.is_human_readable() {
+            true => serializer.collect_str(self),
+            false => serializer.serialize_i64(self.0),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match deserializer.is_human_readable() {
+            true => deserializer.deserialize_any(TextOrMillis),
+            false => deserializer.deserialize_i64(TextOrMillis),
+        }
+    }
+}
+
+struct TextOrMillis;
+
+impl de::Visitor<'_> for TextOrMillis {
+    type Value = Timestamp;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a time such as 2026-01-31T09:30:00Z, or milliseconds since the Unix epoch")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Timestamp, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, millis: i64) -> Result<Timestamp, E> {
+        Ok(Timestamp(millis))
+    }
+
+    fn visit_u64<E: de::Error>(self, millis: u64) -> Result<Timestamp, E> {
+        let too_large = |_| E::invalid_value(de::Unexpected::Unsigned(millis), &self);
+        millis.try_into().map(Timestamp).map_err(too_large)
+    }
+}
+
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match OffsetDateTime::from_unix_timestamp(self.0.div_euclid(1000)) {
@@ -121,7 +198,7 @@ impl FromStr for Timestamp {
         ["", "Z", ":00Z", "T00:00:00Z"]
             .iter()
             .find_map(|omitted| OffsetDateTime::parse(&[&spelt, *omitted].concat(), &Rfc3339).ok())
-            .map(|time| Self(time.unix_timestamp() * 1000 + i64::from(time.millisecond())))
+            .map(Self::from)
             .ok_or_else(|| {
                 Error::config(format!("{text:?} is not a time, such as 2026-01-31T09:30:00Z"))
             })
@@ -133,6 +210,29 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    proptest! {
+        #[test]
+        fn it_survives_every_conversion(millis in prop_oneof![any::<i64>(), -(1_i64 << 46)..1 << 46]) {
+            let time = Timestamp(millis);
+            let json = serde_json::to_string(&time).unwrap();
+            prop_assert_eq!(&json, &format!("\"{time}\""));
+            for json in [json, millis.to_string()] {
+                prop_assert_eq!(serde_json::from_str::<Timestamp>(&json).unwrap(), time);
+            }
+            if millis.unsigned_abs() <= 1 << 46 {
+                prop_assert_eq!(Timestamp::from(OffsetDateTime::try_from(time).unwrap()), time);
+                prop_assert_eq!(Timestamp::from(SystemTime::try_from(time).unwrap()), time);
+            }
+        }
+    }
+
+    #[test]
+    fn a_time_beyond_the_calendar_is_an_error() {
+        let error = OffsetDateTime::try_from(Timestamp(i64::MAX)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidData);
+        assert!(serde_json::from_str::<Timestamp>(&u64::MAX.to_string()).is_err());
+    }
 
     #[test]
     fn moves_by_a_duration_as_far_as_it_can() {

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use sea_streamer_types::{Bytes, Header, Message, Timestamp};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Before every record.
 pub(super) const NO_TIME: i64 = i64::MIN;
@@ -20,7 +20,10 @@ pub trait Data: Value + Serialize + DeserializeOwned {}
 impl<T: Value + Serialize + DeserializeOwned> Data for T {}
 
 /// A stretch of event time. It includes its end if it is a sliding window or a session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// With serde it is a `start` and an `end`, each a [`Timestamp`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "Bounds", try_from = "Bounds")]
 pub struct Window {
     pub(super) start: i64,
     pub(super) end: i64,
@@ -35,6 +38,28 @@ impl Window {
     /// Its end.
     pub fn end(self) -> Timestamp {
         Timestamp::from_millis(self.end)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename = "Window")]
+struct Bounds {
+    start: Timestamp,
+    end: Timestamp,
+}
+
+impl From<Window> for Bounds {
+    fn from(window: Window) -> Self {
+        Self { start: window.start(), end: window.end() }
+    }
+}
+
+impl TryFrom<Bounds> for Window {
+    type Error = &'static str;
+
+    fn try_from(Bounds { start, end }: Bounds) -> Result<Self, Self::Error> {
+        let window = Self { start: start.as_millis(), end: end.as_millis() };
+        (start <= end).then_some(window).ok_or("a window cannot end before its start")
     }
 }
 
@@ -117,4 +142,21 @@ pub(super) fn millis(duration: Duration) -> i64 {
 /// Keeps event times as far from the limits, some 146 million years from now.
 pub(super) fn bounded(time: Timestamp) -> i64 {
     time.as_millis().clamp(-(1 << 62), 1 << 62)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_is_two_times_in_order() {
+        let window = Window { start: -1000, end: 60_000 };
+        let json = r#"{"start":"1969-12-31T23:59:59.000Z","end":"1970-01-01T00:01:00.000Z"}"#;
+        assert_eq!(serde_json::to_string(&window).unwrap(), json);
+        assert_eq!(serde_json::from_str::<Window>(json).unwrap(), window);
+        assert!(serde_json::from_str::<Window>(r#"{"start":2,"end":1}"#).is_err());
+
+        let stored = rmp_serde::to_vec_named(&window).unwrap();
+        assert_eq!(rmp_serde::from_slice::<Window>(&stored).unwrap(), window);
+    }
 }

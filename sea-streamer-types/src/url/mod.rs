@@ -1,3 +1,4 @@
+mod convert;
 mod options;
 mod parse;
 #[cfg(test)]
@@ -13,7 +14,7 @@ use crate::{Error, Result};
 /// `scheme://[user:password@]host[:port][,host[:port]…][/path][?option=value&…]`
 ///
 /// The backend decides which part of the path names the server and which the streams. `Display`
-/// and `Debug` hide secrets.
+/// and `Debug` hide secrets. It converts to and from a [`url::Url`] with `try_into`.
 #[derive(Clone, PartialEq, Eq)]
 pub struct StreamUrl {
     scheme: String,
