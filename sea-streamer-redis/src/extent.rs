@@ -8,7 +8,7 @@ use crate::{
     Redis,
     entry::Entries,
     net::Link,
-    wire::{Pipeline, Reply},
+    wire::{Pipeline, Refusal, Reply},
 };
 
 /// No entry has this ID. A cursor that is before it stands in a key that does not exist, so that it
@@ -81,7 +81,7 @@ impl Extent {
     }
 
     pub(crate) fn read(shard: &ShardId, field: &str, reply: Reply) -> Result<Self> {
-        if reply.says("no such key") {
+        if reply.is_refused(Refusal::is_missing_key) {
             return Ok(Self::of_missing_key());
         }
         let mut info = reply.fields()?;
@@ -144,7 +144,9 @@ impl Redis {
                 are_scripts.push(is_script);
             }
             let replies = link.run(&pipeline).await?;
-            let is_denied = |reply: &Reply| reply.says("NOPERM") || reply.says("unknown command");
+            let is_denied = |reply: &Reply| {
+                reply.is_refused(|it| it.code() == "NOPERM" || it.is_unknown_command())
+            };
             if !replies.iter().zip(are_scripts).any(|(reply, is)| is && is_denied(reply)) {
                 break replies;
             }

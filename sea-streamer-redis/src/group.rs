@@ -11,7 +11,7 @@ use crate::{
     Redis,
     extent::{Extent, FIRST_ID, id_before},
     keys,
-    wire::{Confirm, Fields, Pipeline, Reply},
+    wire::{Confirm, Fields, Pipeline, Refusal, Reply},
 };
 
 /// ARGV: the member, its presence, the lease.
@@ -110,7 +110,7 @@ pub(crate) fn entries_read(cursor: Cursor) -> String {
 
 /// The entries in a reply to `XINFO GROUPS` or `XINFO CONSUMERS`, by name.
 pub(crate) fn by_name(reply: Reply) -> Result<Vec<(String, Fields)>> {
-    if reply.says("no such key") {
+    if reply.is_refused(Refusal::is_missing_key) {
         return Ok(Vec::new());
     }
     let named =
@@ -136,7 +136,9 @@ impl Redis {
             let [info, pending, consumers] =
                 std::array::from_fn(|_| replies.next().unwrap_or_default());
             let found = by_name(info)?.into_iter().find(|(name, _)| name == group);
-            let Some((_, mut info)) = found.filter(|_| !pending.says("NOGROUP")) else {
+            let Some((_, mut info)) =
+                found.filter(|_| !pending.is_refused(Refusal::is_missing_group))
+            else {
                 positions.push(None);
                 continue;
             };
@@ -146,8 +148,11 @@ impl Redis {
             let ordinal = info.optional_number("entries-read")?.filter(|_| oldest >= next);
             let plain = Cursor::new(oldest.min(next), ordinal);
 
-            let consumers =
-                if consumers.says("NOGROUP") { Vec::new() } else { by_name(consumers)? };
+            let consumers = if consumers.is_refused(Refusal::is_missing_group) {
+                Vec::new()
+            } else {
+                by_name(consumers)?
+            };
             let mut cursors = consumers.iter().filter_map(|(name, _)| cursor_in(name));
             let ours = cursors.find(|cursor| id_before(*cursor) == id_before(plain));
             foreign.extend(ours.is_none().then_some(index));

@@ -40,6 +40,7 @@ use sea_streamer_types::{
 };
 
 use net::{Link, Server};
+pub use wire::Refusal;
 
 /// Redis's default `proto-max-bulk-len`. Over it, the server just drops the connection.
 const MAX_MESSAGE_BYTES: usize = 512 << 20;

@@ -218,21 +218,14 @@ impl TaskStore for RedisTask {
 
         let keys: Vec<_> = self.keys.iter().map(String::as_str).chain(targets.keys()).collect();
         let mut pipeline = Pipeline::confirming(Confirm::Writes);
-        pipeline.bytes.reserve(targets.encoded_size());
         let is_new = |key: &&str| !self.written.contains(*key);
         let digits: String =
             targets.keys().map(|key| if is_new(&key) { '1' } else { '0' }).collect();
         let new_keys: Vec<_> = targets.keys().filter(is_new).map(str::to_owned).collect();
-        pipeline
-            .eval(&COMMIT, &keys)
-            .arg((&self.holder, self.commits, changes.len(), digits))
-            .args(|each| {
-                for (key, value) in &changes {
-                    each(key);
-                    each(if value.is_some() { b"1" } else { b"0" });
-                    each(value.as_deref().unwrap_or_default());
-                }
-            });
+        pipeline.eval(&COMMIT, &keys).arg((&self.holder, self.commits, changes.len(), digits));
+        for (key, value) in &changes {
+            pipeline.arg((&key[..], value.is_some(), value.as_deref().unwrap_or_default()));
+        }
         targets.script_arguments(
             &mut pipeline,
             &mut self.writer.encoder,

@@ -68,12 +68,3 @@ impl Cluster {
         Ok((Routes(routes), members))
     }
 }
-
-/// Where a `MOVED` or an `ASK` from `node` points, and whether it is the latter.
-pub(super) fn redirection(node: &Node, words: &str) -> Option<(Node, bool)> {
-    let [code @ ("MOVED" | "ASK"), _slot, target] = words.split(' ').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let (host, port) = target.rsplit_once(':')?;
-    Some((node.names(host.trim_matches(['[', ']']), port.parse().ok()?)?, code == "ASK"))
-}

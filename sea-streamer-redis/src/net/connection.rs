@@ -2,147 +2,122 @@
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
-use bytes::{Buf, Bytes, BytesMut};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    sync::{mpsc, oneshot},
-    time::Instant,
-};
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::wire::Sieve;
+use super::{client, sieving, socket::Socket};
+use crate::wire::{Pipeline, Reply};
 
 const QUEUED_REQUESTS: usize = 64;
-const SMALLEST_BUFFER: usize = 32 << 10;
-const SMALLEST_READ: usize = 4 << 10;
-/// The most that is set aside for a reply on the strength of the one before.
-const LARGEST_GUESS: usize = 2 << 20;
 
-type Answer = oneshot::Sender<io::Result<Bytes>>;
+type Answer = oneshot::Sender<io::Result<Vec<Reply>>>;
+
+/// Who reads a connection's replies.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Parser {
+    RedisRs,
+    Sieve,
+}
+
+/// One command or more.
+pub(super) struct Request {
+    pub(super) commands: Arc<redis::Pipeline>,
+    /// As in a [`Pipeline`].
+    pub(super) budget: Option<usize>,
+}
+
+impl Parser {
+    pub(super) fn for_budget(budget: Option<usize>) -> Self {
+        budget.map_or(Self::RedisRs, |_| Self::Sieve)
+    }
+}
+
+impl From<&Pipeline> for Request {
+    fn from(pipeline: &Pipeline) -> Self {
+        Self { commands: Arc::new(pipeline.commands.clone()), budget: pipeline.budget }
+    }
+}
+
+/// The requests as a connection's task sees them: it takes each, and answers them in order.
+pub(super) struct Requests {
+    inbox: mpsc::Receiver<(Request, Answer)>,
+    awaited: VecDeque<Answer>,
+    socket: Socket,
+}
+
+impl Requests {
+    /// It may be cancelled.
+    pub(super) async fn next(&mut self) -> Option<Request> {
+        let (request, answer) = self.inbox.recv().await?;
+        self.awaited.push_back(answer);
+        self.socket.set_owes_a_reply(true);
+        Some(request)
+    }
+
+    pub(super) fn answer(&mut self, replies: impl Iterator<Item = Reply>) {
+        if let Some(answer) = self.awaited.pop_front() {
+            _ = answer.send(Ok(replies.collect()));
+        }
+        self.socket.set_owes_a_reply(!self.awaited.is_empty());
+    }
+}
 
 /// It closes when the last clone, and the last future that awaits a reply, is dropped.
 #[derive(Clone)]
 pub(super) struct Connection {
-    requests: mpsc::Sender<(Bytes, Sieve, Answer)>,
+    requests: mpsc::Sender<(Request, Answer)>,
     task: Arc<AbortOnDropHandle<()>>,
 }
 
 impl Connection {
     /// It breaks once the server has owed a reply in silence for `patience`, or `retired` is ready.
     pub(super) fn new(
-        socket: impl AsyncRead + AsyncWrite + Send + 'static,
+        socket: Socket,
+        parser: Parser,
         patience: Duration,
         retired: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        let (requests, mut inbox) = mpsc::channel(QUEUED_REQUESTS);
+        let (sender, inbox) = mpsc::channel(QUEUED_REQUESTS);
         let task = tokio::spawn(async move {
-            let mut awaited = VecDeque::new();
+            let mut requests = Requests { inbox, awaited: VecDeque::new(), socket: socket.clone() };
+            let serving = async {
+                match parser {
+                    Parser::RedisRs => client::serve(&socket, &mut requests).await,
+                    Parser::Sieve => sieving::serve(socket.clone(), &mut requests).await,
+                }
+            };
             let cause = tokio::select! {
                 biased;
-                Err(cause) = serve(socket, patience, &mut inbox, &mut awaited) => cause,
+                None = serving => socket.failure(),
+                () = socket.silence(patience) => {
+                    let words = format!("the server was silent for {patience:?}");
+                    io::Error::new(io::ErrorKind::TimedOut, words)
+                }
                 () = retired => io::Error::other("the node is no longer a primary"),
             };
-            inbox.close();
-            if let Some((_, answer)) = awaited.pop_front() {
+            requests.inbox.close();
+            if let Some(answer) = requests.awaited.pop_front() {
                 _ = answer.send(Err(cause));
             }
         });
-        Self { requests, task: Arc::new(AbortOnDropHandle::new(task)) }
+        Self { requests: sender, task: Arc::new(AbortOnDropHandle::new(task)) }
     }
 
     pub(super) fn is_usable(&self) -> bool {
         !self.requests.is_closed()
     }
 
-    /// Queues commands behind all earlier ones. The second future gives the bytes of their replies.
+    /// Queues commands behind all earlier ones. The second future gives a reply for each.
     pub(super) async fn send(
         &self,
-        commands: Bytes,
-        replies: Sieve,
-    ) -> impl Future<Output = io::Result<Bytes>> + Send + use<> {
+        request: Request,
+    ) -> impl Future<Output = io::Result<Vec<Reply>>> + Send + use<> {
         let (answer, answered) = oneshot::channel();
-        _ = self.requests.send((commands, replies, answer)).await;
+        _ = self.requests.send((request, answer)).await;
         let task = self.task.clone();
         async move {
             let _keeps_it_open = task;
             answered.await.unwrap_or_else(|_| Err(io::ErrorKind::BrokenPipe.into()))
         }
     }
-}
-
-async fn serve(
-    socket: impl AsyncRead + AsyncWrite,
-    patience: Duration,
-    inbox: &mut mpsc::Receiver<(Bytes, Sieve, Answer)>,
-    awaited: &mut VecDeque<(Sieve, Answer)>,
-) -> io::Result<()> {
-    let (mut reader, mut writer) = tokio::io::split(socket);
-    let (mut unsent, mut is_flushed) = (Bytes::new(), true);
-    let (mut received, mut last_reply) = (BytesMut::new(), 0);
-    let mut heard = Instant::now();
-    let mut silence = std::pin::pin!(tokio::time::sleep(patience));
-    loop {
-        if received.capacity() - received.len() < SMALLEST_READ {
-            let guess = if awaited.is_empty() { 0 } else { last_reply + last_reply / 8 };
-            received.reserve(SMALLEST_BUFFER.max(received.len()).max(guess));
-        }
-        let is_writing = !unsent.is_empty() || !is_flushed;
-        tokio::select! {
-            biased;
-            Some((commands, replies, answer)) = inbox.recv(), if unsent.is_empty() => {
-                if awaited.is_empty() {
-                    heard = Instant::now();
-                }
-                awaited.push_back((replies, answer));
-                (unsent, is_flushed) = (commands, false);
-                if received.is_empty() && last_reply > SMALLEST_BUFFER {
-                    received.reserve(last_reply + last_reply / 8);
-                }
-            }
-            written = write_some(&mut writer, &unsent), if is_writing => {
-                is_flushed = unsent.is_empty();
-                unsent.advance(written?);
-                // A long command that is still being taken in is no silence, unlike a new one.
-                if !unsent.is_empty() {
-                    heard = Instant::now();
-                }
-            }
-            read = reader.read_buf(&mut received) => {
-                if read? == 0 {
-                    return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed it"));
-                }
-                heard = Instant::now();
-                while !received.is_empty() {
-                    let (sieve, _) = awaited.front_mut().ok_or_else(not_redis)?;
-                    let Some(replies) = sieve.take(&mut received).map_err(|_| not_redis())? else { break };
-                    last_reply = replies.len().min(LARGEST_GUESS);
-                    if let Some((_, answer)) = awaited.pop_front() {
-                        _ = answer.send(Ok(replies));
-                    }
-                }
-            }
-            () = &mut silence, if !awaited.is_empty() => {
-                if heard.elapsed() >= patience {
-                    let words = format!("the server was silent for {patience:?}");
-                    return Err(io::Error::new(io::ErrorKind::TimedOut, words));
-                }
-                silence.as_mut().reset(heard + patience);
-            }
-        }
-    }
-}
-
-/// Flushes once there is nothing left to write, because TLS holds bytes back.
-async fn write_some(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<usize> {
-    if bytes.is_empty() {
-        return writer.flush().await.map(|()| 0);
-    }
-    match writer.write(bytes).await? {
-        0 => Err(io::ErrorKind::WriteZero.into()),
-        written => Ok(written),
-    }
-}
-
-fn not_redis() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "the answer is not in Redis's protocol")
 }

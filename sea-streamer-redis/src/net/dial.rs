@@ -3,19 +3,21 @@
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use redis::{ProtocolVersion, RedisConnectionInfo, RedisError};
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, backend::off_runtime};
 use tokio::net::TcpStream;
 
 use super::{
-    BLOCK_MILLIS, Node,
-    connection::Connection,
+    BLOCK_MILLIS, Node, client,
+    connection::{Connection, Parser},
+    socket::Socket,
     tls::{self, Tls},
     topology::Routing,
 };
 use crate::{
     RedisOptions,
     options::Credentials,
-    wire::{Pipeline, Reply, Sieve},
+    wire::{Pipeline, Refusal, Reply},
 };
 
 pub(super) struct Dialer {
@@ -29,34 +31,29 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    async fn connect(&self, node: &Node) -> Result<Connection> {
+    async fn connect(&self, node: &Node, parser: Parser) -> Result<Connection> {
         let (limit, mut is_shaking_hands) = (self.options.connect_timeout, false);
         let connecting = async {
-            let greeting = self.greeting().await?;
+            let login = self.login().await?;
             let socket = (TcpStream::connect((&*node.host, node.port)).await)
                 .and_then(|socket| socket.set_nodelay(true).map(|()| socket))
                 .map_err(|cause| {
                     unavailable(format!("cannot connect to {node}")).with_source(cause.to_string())
                 })?;
-            let patience =
-                self.options.response_timeout.saturating_add(Duration::from_millis(BLOCK_MILLIS));
             let retired = self.routing.retirement_of(node);
-            let connection = match &self.tls {
-                None => Connection::new(socket, patience, retired),
+            let socket = match &self.tls {
+                None => Socket::new(Box::new(socket)),
                 Some(tls) => {
                     is_shaking_hands = true;
                     let socket = tls.wrap(&node.host, socket).await?;
                     is_shaking_hands = false;
-                    Connection::new(socket, patience, retired)
+                    Socket::new(Box::new(socket))
                 }
             };
-            let replies =
-                ask(&connection, &greeting).await.map_err(|cause| self.hung_up(node, cause))?;
-            let last = replies.into_iter().try_fold(Reply::default(), |_, reply| reply.ok())?;
-            if self.needs_primary && last.fields()?.take("role").text()? != "master" {
-                return Err(unavailable(format!("{node} is no longer the primary")));
-            }
-            Ok(connection)
+            self.greet(node, &socket, login).await?;
+            let patience =
+                self.options.response_timeout.saturating_add(Duration::from_millis(BLOCK_MILLIS));
+            Ok(Connection::new(socket, parser, patience, retired))
         };
         let connected = tokio::time::timeout(limit, connecting).await;
         connected.unwrap_or_else(|_| {
@@ -66,24 +63,46 @@ impl Dialer {
     }
 
     /// The password is read for each connection, so that it can be rotated.
-    async fn greeting(&self) -> Result<Pipeline> {
-        let mut greeting = Pipeline::new();
+    async fn login(&self) -> Result<RedisConnectionInfo> {
+        let mut login = RedisConnectionInfo::default();
         let Credentials { user, password } = &self.credentials;
         if user.is_some() || password.is_some() {
-            let password = password.clone().unwrap_or(Secret::text(""));
-            greeting.cmd(("AUTH", user, password.reveal().await?));
+            login =
+                login.set_password(password.clone().unwrap_or(Secret::text("")).reveal().await?);
         }
-        match self.database {
-            Some(number) => greeting.cmd(("SELECT", number)),
-            None => greeting.cmd("PING"),
-        };
-        if self.options.resp3 || self.needs_primary {
-            greeting.cmd(("HELLO", if self.options.resp3 { 3 } else { 2 }));
+        if self.options.resp3 {
+            login = login.set_protocol(ProtocolVersion::RESP3);
         }
-        Ok(greeting)
+        Ok(user.iter().fold(login, RedisConnectionInfo::set_username))
     }
 
-    fn hung_up(&self, node: &Node, cause: io::Error) -> Error {
+    async fn greet(&self, node: &Node, socket: &Socket, login: RedisConnectionInfo) -> Result<()> {
+        let mut greeting = redis::pipe();
+        // redis-rs would select too, but would not tell the code of a refusal.
+        match self.database {
+            Some(number) => greeting.cmd("SELECT").arg(number),
+            None => greeting.cmd("PING"),
+        };
+        if self.needs_primary {
+            greeting.cmd("HELLO");
+        }
+        let replies = client::greet(socket, login, &greeting).await;
+        let replies = replies.map_err(|error| self.not_greeted(node, socket, &error))?;
+        let last = replies.into_iter().try_fold(Reply::default(), |_, it| Reply::from(it).ok())?;
+        if self.needs_primary && last.fields()?.take("role").text()? != "master" {
+            return Err(unavailable(format!("{node} is no longer the primary")));
+        }
+        Ok(())
+    }
+
+    fn not_greeted(&self, node: &Node, socket: &Socket, error: &RedisError) -> Error {
+        if let Some(code) = error.code() {
+            return Refusal::new(code, error.detail().unwrap_or_default()).into_error();
+        }
+        if error.kind() == redis::ErrorKind::RESP3NotSupported {
+            return Error::new(ErrorKind::Unsupported, format!("{node} cannot do resp3=true"));
+        }
+        let cause = socket.failure();
         let guess = match self.tls {
             Some(_) => "it may want a client certificate, in tls_cert= and tls_key=",
             None => "it may expect TLS, which is rediss://, or may not be a Redis server",
@@ -104,17 +123,12 @@ pub(super) fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-async fn ask(connection: &Connection, pipeline: &Pipeline) -> io::Result<Vec<Reply>> {
-    let count = pipeline.replies();
-    let replies =
-        connection.send(pipeline.bytes.clone().into(), Sieve::new(count, None)).await.await?;
-    Ok(Reply::each_of(replies, count).collect())
-}
+type Place = Arc<tokio::sync::Mutex<Option<Connection>>>;
 
-/// A connection for each node, made when it is needed and replaced when it breaks.
+/// A connection for each node and parser, made when it is needed and replaced when it breaks.
 pub(super) struct Pool {
     dialer: Arc<Dialer>,
-    nodes: Mutex<HashMap<Node, Arc<tokio::sync::Mutex<Option<Connection>>>>>,
+    nodes: Mutex<HashMap<(Node, Parser), Place>>,
 }
 
 impl Pool {
@@ -122,8 +136,8 @@ impl Pool {
         Self { dialer, nodes: Mutex::default() }
     }
 
-    pub(super) async fn connection(&self, node: &Node) -> Result<Connection> {
-        let place = self.nodes.lock().entry(node.clone()).or_default().clone();
+    pub(super) async fn connection(&self, node: &Node, parser: Parser) -> Result<Connection> {
+        let place = self.nodes.lock().entry((node.clone(), parser)).or_default().clone();
         let mut place = place.lock().await;
         if let Some(connection) = place.as_ref().filter(|connection| connection.is_usable()) {
             return Ok(connection.clone());
@@ -133,17 +147,17 @@ impl Pool {
             other.try_lock().map_or(true, |other| other.as_ref().is_some_and(Connection::is_usable))
                 || Arc::strong_count(other) > 1
         });
-        Ok(place.insert(Box::pin(self.dialer.connect(node)).await?).clone())
+        Ok(place.insert(Box::pin(self.dialer.connect(node, parser)).await?).clone())
     }
 
     pub(super) fn forget(&self, node: &Node) {
-        self.nodes.lock().remove(node);
+        self.nodes.lock().retain(|(other, _), _| other != node);
     }
 
     /// One reply for each command, from this very node.
     pub(super) async fn ask(&self, node: &Node, pipeline: &Pipeline) -> Result<Vec<Reply>> {
-        let connection = self.connection(node).await?;
-        ask(&connection, pipeline).await.map_err(|cause| lost(node, cause))
+        let connection = self.connection(node, Parser::for_budget(pipeline.budget)).await?;
+        connection.send(pipeline.into()).await.await.map_err(|cause| lost(node, cause))
     }
 }
 

@@ -4,22 +4,21 @@
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
-use bytes::Bytes;
 use futures::future::BoxFuture;
 use sea_streamer_types::{Error, Result};
 
 use super::{
     Node, Server,
-    cluster::redirection,
+    connection::{Parser, Request},
     dial::{Pool, lost},
     durability::Durability,
 };
-use crate::wire::{Confirm, Pipeline, Reply, Sieve, Unit};
+use crate::wire::{Confirm, Pipeline, Reply, Unit};
 
 const MOST_REDIRECTIONS: usize = 5;
-const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
 
-/// A connection to each node, shared by its clones. What is sent to one node stays in order.
+/// Connections to each node, shared by its clones. What is sent to one node stays in order, except that
+/// sieved pipelines have a connection of their own.
 #[derive(Clone)]
 pub(crate) struct Link {
     server: Arc<Server>,
@@ -29,7 +28,7 @@ pub(crate) struct Link {
 /// A pipeline that is on its way.
 pub(crate) struct Sent {
     link: Link,
-    bytes: Bytes,
+    commands: Arc<redis::Pipeline>,
     units: Vec<Unit>,
     confirm: Option<(Confirm, Durability)>,
     budget: Option<usize>,
@@ -42,8 +41,7 @@ type Stops = Vec<(usize, bool)>;
 struct Leg {
     node: Node,
     stops: Stops,
-    replies: usize,
-    answer: BoxFuture<'static, io::Result<Bytes>>,
+    answer: BoxFuture<'static, io::Result<Vec<Reply>>>,
 }
 
 impl Link {
@@ -71,7 +69,7 @@ impl Link {
         let mut sent = Sent {
             link: self.clone(),
             confirm: pipeline.confirm.zip(Durability::of(&self.server.options)),
-            bytes: pipeline.bytes.into(),
+            commands: Arc::new(pipeline.commands),
             units: pipeline.units,
             budget: pipeline.budget,
             legs: Vec::new(),
@@ -131,30 +129,32 @@ impl Sent {
     async fn dispatch(&mut self, plan: BTreeMap<Node, Stops>) -> Result<()> {
         let mut connections = Vec::with_capacity(plan.len());
         for node in plan.keys() {
-            let connection = self.link.pool.connection(node).await;
+            let connection = self.link.pool.connection(node, Parser::for_budget(self.budget)).await;
             connections.push(connection.map_err(|error| self.link.failed(error))?);
         }
         for ((node, stops), connection) in plan.into_iter().zip(connections) {
-            let (commands, replies) = self.commands(&stops);
-            let answer =
-                Box::pin(connection.send(commands, Sieve::new(replies, self.budget)).await);
-            self.legs.push(Leg { node, stops, replies, answer });
+            let request = Request { commands: self.commands(&stops), budget: self.budget };
+            let answer = Box::pin(connection.send(request).await);
+            self.legs.push(Leg { node, stops, answer });
         }
         Ok(())
     }
 
-    /// What to send to one node, and how many replies that has.
-    fn commands(&self, stops: &Stops) -> (Bytes, usize) {
-        let asks = stops.iter().filter(|(_, is_asking)| *is_asking).count();
-        let mut replies =
-            asks + stops.iter().map(|(place, _)| self.units[*place].replies).sum::<usize>();
-        if stops.len() == self.units.len() && asks == 0 && self.confirm.is_none() {
-            return (self.bytes.clone(), replies);
+    /// What to send to one node.
+    fn commands(&self, stops: &Stops) -> Arc<redis::Pipeline> {
+        let asks = stops.iter().any(|(_, is_asking)| *is_asking);
+        if stops.len() == self.units.len() && !asks && self.confirm.is_none() {
+            return self.commands.clone();
         }
-        let mut commands = Vec::new();
+        let mut commands = redis::pipe();
         for &(place, is_asking) in stops {
-            commands.extend_from_slice(if is_asking { ASKING } else { b"" });
-            commands.extend_from_slice(&self.bytes[self.units[place].bytes.clone()]);
+            if is_asking {
+                commands.cmd("ASKING");
+            }
+            let unit = &self.units[place].commands;
+            for command in self.commands.cmd_iter().skip(unit.start).take(unit.len()) {
+                commands.add_command(command.clone());
+            }
         }
         if let (Some((confirm, durability)), Some(&(place, is_asking))) =
             (self.confirm, stops.first())
@@ -167,10 +167,9 @@ impl Sent {
                 Durability::barrier(&mut tail, self.units[place].slot.unwrap_or(0));
             }
             durability.wait(&mut tail);
-            replies += tail.replies();
-            commands.extend(tail.bytes);
+            tail.commands.cmd_iter().for_each(|command| _ = commands.add_command(command.clone()));
         }
-        (commands.into(), replies)
+        Arc::new(commands)
     }
 
     /// One result for each command or transaction.
@@ -201,10 +200,11 @@ impl Sent {
     ) -> Result<()> {
         let Link { server, pool } = &self.link;
         let answer = leg.answer.await.map_err(|cause| self.link.failed(lost(&leg.node, cause)))?;
-        let mut replies = Reply::each_of(answer, leg.replies);
+        let mut replies = answer.into_iter();
         let mut has_served = false;
         for (place, is_asking) in leg.stops {
-            let mut own = replies.by_ref().take(usize::from(is_asking) + self.units[place].replies);
+            let mut own =
+                replies.by_ref().take(usize::from(is_asking) + self.units[place].commands.len());
             let mut result = own.next().unwrap_or_default();
             // The first refusal is the reason that `EXEC` does not give.
             own.for_each(|later| {
@@ -212,19 +212,21 @@ impl Sent {
                     result = later;
                 }
             });
-            let Some(words) = result.words() else {
+            let Some(refusal) = result.refusal() else {
                 (has_served, results[place]) = (true, Some(result));
                 continue;
             };
-            let target = redirection(&leg.node, &words);
-            if words.starts_with("READONLY") {
+            let target =
+                refusal.redirection().and_then(|(host, port)| leg.node.names(host, port.into()));
+            let is_asking = refusal.code() == "ASK";
+            if refusal.code() == "READONLY" {
                 // After a failover, a new connection to the same name may reach the new primary.
                 pool.forget(&leg.node);
             }
-            if result.error().is_some_and(Error::is_retryable) && !words.starts_with("ASK") {
+            if result.error().is_some_and(Error::is_retryable) && !is_asking {
                 server.topology.doubt();
             }
-            if let Some((node, is_asking)) = target.filter(|_| server.topology.is_cluster) {
+            if let Some(node) = target.filter(|_| server.topology.is_cluster) {
                 redirected.entry(node).or_default().push((place, is_asking));
             }
             results[place] = Some(result.on_server(server.address.server()));

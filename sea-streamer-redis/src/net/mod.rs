@@ -1,5 +1,6 @@
 //! Reaching the right node of a standalone server, a Sentinel group or a cluster.
 
+mod client;
 mod cluster;
 mod connection;
 mod dial;
@@ -7,6 +8,8 @@ mod durability;
 mod link;
 mod sentinel;
 mod server;
+mod sieving;
+mod socket;
 mod tls;
 mod topology;
 mod watcher;

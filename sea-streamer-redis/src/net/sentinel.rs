@@ -10,7 +10,7 @@ use super::{
     Node,
     dial::{Dialer, Pool, unavailable},
 };
-use crate::wire::{Pipeline, unexpected};
+use crate::wire::{Pipeline, Refusal, unexpected};
 
 /// How long the others are waited for once one has answered.
 const SECOND_OPINION: Duration = Duration::from_millis(200);
@@ -64,9 +64,9 @@ impl Sentinels {
             });
         let mut replies = replies?.into_iter();
         let [state, address] = std::array::from_fn(|_| replies.next().unwrap_or_default());
-        let problem = if state.says("No such master") {
+        let problem = if state.is_refused(Refusal::is_unknown_primary) {
             format!("the sentinel at {sentinel} watches no primary called {:?}", self.name)
-        } else if state.says("unknown command") {
+        } else if state.is_refused(Refusal::is_unknown_command) {
             format!("{sentinel} is no sentinel; list the sentinels, or remove sentinel=")
         } else {
             let epoch = state.fields()?.take("config-epoch").number()?;

@@ -22,7 +22,7 @@ use crate::{
     group::entries_read,
     net::{Link, Watcher},
     page::{LONGEST_PAGE, PageSize, READ_BYTES, mean_weight},
-    wire::{Confirm, Pipeline, Reply},
+    wire::{Confirm, Pipeline, Refusal, Reply},
 };
 use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, RECOVER, SAVE_COUNT, STATUS};
 use status::Seen;
@@ -175,7 +175,8 @@ impl WorkQueue {
                 let mut replies = reply.list()?;
                 let loss = self.note_status(&source.0, replies.next().unwrap_or_default()).await?;
                 found.extend(loss.map(Err));
-                let read = replies.next().filter(|read| !read.says("NOGROUP"));
+                let read =
+                    replies.next().filter(|read| !read.is_refused(Refusal::is_missing_group));
                 for entries in
                     read.map(Reply::entries_by_key).transpose()?.unwrap_or_default().into_values()
                 {
@@ -330,7 +331,9 @@ impl Queue for WorkQueue {
             pipeline.arg(("MKSTREAM", "ENTRIESREAD", entries_read(*cursor)));
         }
         let replies = self.redis.durable.run(&pipeline).await?.into_iter();
-        replies.filter(|reply| !reply.says("BUSYGROUP")).try_for_each(|reply| reply.ok().map(drop))
+        replies
+            .filter(|reply| !reply.is_refused(|it| it.code() == "BUSYGROUP"))
+            .try_for_each(|reply| reply.ok().map(drop))
     }
 
     async fn ack(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {

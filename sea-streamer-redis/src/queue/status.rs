@@ -111,7 +111,7 @@ impl WorkQueue {
             let mut pipeline = Pipeline::confirming(Confirm::Writes);
             self.script(&mut pipeline, &CORRECT, shard);
             pipeline.arg((id_before(*at), id_before(to), entries_read(to)));
-            if self.link.one(&pipeline).await?.number().is_ok_and(|moved| moved == 1) {
+            if self.redis.durable.one(&pipeline).await?.number().is_ok_and(|moved| moved == 1) {
                 found.push(Err(self.loss(shard, loss)));
             }
         }

@@ -3,13 +3,35 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
+use either::Either;
+use redis::Value;
 use sea_streamer_types::{Error, ErrorKind, Result, Sequence};
 
-use super::{Scanner, Token, parse_id};
+use super::{Refusal, Scanner, Token, parse_id};
 
-/// The bytes of one value, which is not an error.
+/// One value, or the server's refusal.
 #[derive(Clone)]
-pub(crate) struct Reply(Result<Bytes>);
+pub(crate) struct Reply(Result<Form>);
+
+#[derive(Clone)]
+enum Form {
+    Parsed(Value),
+    /// As it was sent, in reply to a [sieved](super::Pipeline::sieved) pipeline.
+    Encoded(Bytes),
+}
+
+impl From<Value> for Reply {
+    fn from(value: Value) -> Self {
+        match value {
+            Value::ServerError(error) => {
+                let refusal = Refusal::new(error.code(), error.details().unwrap_or_default());
+                Self::refused(refusal.into_error())
+            }
+            Value::Attribute { data, .. } => Self::from(*data),
+            value => Self(Ok(Form::Parsed(value))),
+        }
+    }
+}
 
 impl Default for Reply {
     fn default() -> Self {
@@ -20,8 +42,8 @@ impl Default for Reply {
 impl Reply {
     pub(crate) fn new(value: Bytes) -> Self {
         Self(match (Scanner { rest: &value }).token() {
-            Ok(Token::Error(words)) => Err(refusal(&lossy(words))),
-            _ => Ok(value),
+            Ok(Token::Error(words)) => Err(Refusal::parse(&lossy(words)).into_error()),
+            _ => Ok(Form::Encoded(value)),
         })
     }
 
@@ -30,7 +52,7 @@ impl Reply {
     }
 
     /// The `count` values that `values` consists of.
-    pub(crate) fn each_of(mut values: Bytes, count: usize) -> impl ExactSizeIterator<Item = Self> {
+    pub(crate) fn each_of(mut values: Bytes, count: usize) -> impl Iterator<Item = Self> {
         (0..count).map(move |place| {
             // The last value, which in a page of entries is the long one, needs no scanning.
             let length = match place + 1 == count {
@@ -53,31 +75,41 @@ impl Reply {
         self.0.as_ref().err()
     }
 
-    /// The server's own words, if it refused.
-    pub(crate) fn words(&self) -> Option<String> {
-        self.error().and_then(Error::detail).map(str::to_owned)
+    pub(crate) fn refusal(&self) -> Option<&Refusal> {
+        self.error()?.cause_as()
     }
 
-    /// Whether the server refused with these words.
-    pub(crate) fn says(&self, words: &str) -> bool {
-        self.words().is_some_and(|said| said.contains(words))
+    /// Whether the server refused for this reason.
+    pub(crate) fn is_refused(&self, is_the_reason: impl FnOnce(&Refusal) -> bool) -> bool {
+        self.refusal().is_some_and(is_the_reason)
     }
 
     pub(crate) fn is_nil(&self) -> bool {
-        self.0.as_ref().is_ok_and(|value| (Scanner { rest: value }).token() == Ok(Token::Nil))
+        match &self.0 {
+            Ok(Form::Parsed(value)) => *value == Value::Nil,
+            Ok(Form::Encoded(value)) => (Scanner { rest: value }).token() == Ok(Token::Nil),
+            Err(_) => false,
+        }
     }
 
-    /// The value as it was sent.
+    /// The value as it was sent, if its pipeline was sieved.
     pub(crate) fn encoded(self) -> Result<Bytes> {
-        self.0
+        match self.0? {
+            Form::Encoded(value) => Ok(value),
+            Form::Parsed(_) => Err(unexpected("entries")),
+        }
     }
 
     pub(crate) fn bytes(self) -> Result<Bytes> {
-        let value = self.0?;
-        match (Scanner { rest: &value }).token() {
-            Ok(Token::Text(text)) => Ok(value.slice_ref(text)),
-            _ => Err(unexpected("a string")),
+        match self.0? {
+            Form::Parsed(Value::BulkString(bytes)) => Some(bytes.into()),
+            Form::Parsed(value) => redis::from_redis_value::<String>(value).ok().map(Bytes::from),
+            Form::Encoded(value) => match (Scanner { rest: &value }).token() {
+                Ok(Token::Text(text)) => Some(value.slice_ref(text)),
+                _ => None,
+            },
         }
+        .ok_or_else(|| unexpected("a string"))
     }
 
     pub(crate) fn text(self) -> Result<String> {
@@ -96,9 +128,9 @@ impl Reply {
         parse_id(&self.bytes()?).ok_or_else(|| unexpected("an entry ID"))
     }
 
-    /// A list's values and their number. Nil is an empty list.
+    /// The values of a list as they were sent, and their number. Nil is an empty list.
     pub(crate) fn contents(self) -> Result<(Bytes, usize)> {
-        let value = self.0?;
+        let value = self.encoded()?;
         let mut scanner = Scanner { rest: &value };
         match scanner.token() {
             Ok(Token::List(count) | Token::Map(count)) => {
@@ -109,8 +141,21 @@ impl Reply {
         }
     }
 
-    pub(crate) fn list(self) -> Result<impl ExactSizeIterator<Item = Self>> {
-        self.contents().map(|(values, count)| Self::each_of(values, count))
+    /// A map is a list of names and values in turn, as under RESP2.
+    pub(crate) fn list(self) -> Result<impl Iterator<Item = Self>> {
+        let values = match self.0 {
+            Ok(Form::Parsed(Value::Array(values) | Value::Set(values))) => values,
+            Ok(Form::Parsed(Value::Map(pairs))) => {
+                pairs.into_iter().flat_map(<[Value; 2]>::from).collect()
+            }
+            Ok(Form::Parsed(Value::Nil)) => Vec::new(),
+            Ok(Form::Parsed(_)) => return Err(unexpected("a list")),
+            _ => {
+                let (values, count) = self.contents()?;
+                return Ok(Either::Left(Self::each_of(values, count)));
+            }
+        };
+        Ok(Either::Right(values.into_iter().map(Self::from)))
     }
 
     /// The first `N` elements of a list.
@@ -131,7 +176,7 @@ impl Reply {
 
     /// The entries for each key in the reply to `XREAD` or `XREADGROUP`.
     pub(crate) fn entries_by_key(self) -> Result<HashMap<String, Self>> {
-        if self.0.as_ref().is_ok_and(|value| value.starts_with(b"%")) {
+        if matches!(&self.0, Ok(Form::Encoded(value)) if value.starts_with(b"%")) {
             return self.pairs()?.map(|(key, entries)| Ok((key.text()?, entries))).collect();
         }
         let pair =
@@ -165,52 +210,3 @@ pub(crate) fn lossy(bytes: &[u8]) -> String {
 pub(crate) fn unexpected(expected: &str) -> Error {
     Error::new(ErrorKind::Backend, format!("the server's reply lacks {expected}"))
 }
-
-fn refusal(words: &str) -> Error {
-    let words = words.strip_prefix("EXECABORT Transaction discarded because of: ").unwrap_or(words);
-    let (code, details) = words.split_once(' ').unwrap_or((words, ""));
-    let (kind, message) = match code {
-        "NOAUTH" => {
-            (ErrorKind::Unauthorized, "Redis needs a password, as in redis://:PASSWORD@host")
-        }
-        "WRONGPASS" => (ErrorKind::Unauthorized, "Redis refused the credentials"),
-        "ERR" if details.contains("AUTH") => {
-            (ErrorKind::Unauthorized, "Redis refused the credentials")
-        }
-        "NOPERM" => (ErrorKind::Unauthorized, "this Redis user is not allowed to"),
-        "ERR"
-            if details.contains("ACL failure")
-                || details.contains("executing the script can't") =>
-        {
-            (ErrorKind::Unauthorized, "this Redis user is not allowed to")
-        }
-        "OOM" => (ErrorKind::Unavailable, "Redis is full; raise maxmemory, or trim streams"),
-        "MISCONF" => {
-            (ErrorKind::Unavailable, "Redis takes no writes while it cannot save to its disk")
-        }
-        "CROSSSLOT" => {
-            (ErrorKind::Config, "this endpoint keeps each command to one slot, so set proxy=true")
-        }
-        "WRONGTYPE" => (ErrorKind::Backend, "the key is not a stream"),
-        "LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "TRYAGAIN" | "CLUSTERDOWN" | "MOVED"
-        | "ASK" | "REDIRECT" | "NOREPLICAS" | "UNBLOCKED" => {
-            (ErrorKind::Unavailable, "Redis cannot serve this now")
-        }
-        "ERR" if PASSING.iter().any(|sign| details.contains(sign)) => {
-            (ErrorKind::Unavailable, "Redis cannot serve this now")
-        }
-        _ => (ErrorKind::Backend, "Redis refused"),
-    };
-    // A server that does not know AUTH quotes its arguments back.
-    Error::new(kind, message).with_source(words.split(", with args").next().unwrap_or_default())
-}
-
-/// Passing troubles that have no code of their own: a full server, a primary that has been demoted,
-/// and a script that meets a cluster in motion.
-const PASSING: &[&str] = &[
-    "max number of clients",
-    "with replica instances",
-    "non local key",
-    "cluster is down",
-    "slot that is being migrated",
-];

@@ -88,7 +88,6 @@ impl Writer for RedisWriter {
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
         let targets = Targets::of(&self.redis, batch.records());
         let mut pipeline = Pipeline::confirming(Confirm::Writes);
-        pipeline.bytes.reserve(targets.encoded_size());
         let guarded = match &mut self.guard {
             Some(guard) => Some(guard.write(&mut pipeline, batch, &targets, &mut self.encoder)),
             None => {

@@ -78,14 +78,6 @@ end";
         sizes
     }
 
-    /// An estimate, from a little above.
-    pub(crate) fn encoded_size(&self) -> usize {
-        let each = self.records.iter().zip(&self.places);
-        2048 + each
-            .map(|((_, record), &at)| record.size() + self.all[at].key.len() + 96)
-            .sum::<usize>()
-    }
-
     pub(super) fn xadd_all(&self, pipeline: &mut Pipeline, encoder: &mut Encoder) {
         for ((_, record), &place) in self.records.iter().zip(&self.places) {
             let Target { key, slot, .. } = &self.all[place];
@@ -104,13 +96,10 @@ end";
         records: impl IntoIterator<Item = usize>,
         key_of: impl Fn(usize) -> usize,
     ) {
-        pipeline.arg(encoder.field()).args(|each| {
-            for record in records {
-                let (_, payload, extras) = encoder.parts(&self.records[record].1);
-                each(itoa::Buffer::new().format(key_of(self.places[record])).as_bytes());
-                each(payload);
-                each(extras);
-            }
-        });
+        pipeline.arg(encoder.field());
+        for record in records {
+            let (_, payload, extras) = encoder.parts(&self.records[record].1);
+            pipeline.arg((key_of(self.places[record]), payload, extras));
+        }
     }
 }
