@@ -1,5 +1,5 @@
-//! The `redis://` and `rediss://` backend, on Redis Streams: standalone, behind Sentinel or as a
-//! cluster. It needs Redis 7.0 or later, or Valkey.
+//! The backend for Redis Streams, on Redis 7.0 or later and on Valkey: standalone, behind Sentinel or as
+//! a cluster. Its schemes are `redis://`, `rediss://` and `redis+unix://`, and the same with `valkey`.
 
 mod admin;
 mod check;

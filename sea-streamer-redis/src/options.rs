@@ -227,7 +227,7 @@ impl RedisOptions {
         self
     }
 
-    pub(crate) fn overridden_by(self, url: &StreamUrl) -> Result<Self> {
+    pub(crate) fn overridden_by(self, url: &StreamUrl, has_tls: bool) -> Result<Self> {
         let path = |name| Ok::<_, Error>(url.option::<String>(name)?.map(PathBuf::from));
         let options = Self {
             connect_timeout: url.option("connect_timeout")?.unwrap_or(self.connect_timeout),
@@ -258,8 +258,10 @@ impl RedisOptions {
         let has = |prefix| url.options().any(|(name, _)| name.starts_with(prefix));
         let problem = if options.field.is_empty() || options.field == RESERVED_FIELD {
             format!("field= needs a name, and {RESERVED_FIELD:?} is reserved")
-        } else if url.scheme() == "redis" && options.tls != Self::default().tls {
-            "redis:// is not encrypted, so it has no tls_ options; use rediss://".to_owned()
+        } else if !has_tls && options.tls != Self::default().tls {
+            let scheme = url.scheme();
+            let encrypted = if scheme.starts_with("valkey") { "valkeys" } else { "rediss" };
+            format!("{scheme}:// is not encrypted, so it has no tls_ options; use {encrypted}://")
         } else if has("sentinel_") && options.sentinel.is_none() {
             "the sentinels' credentials need sentinel=NAME, which names their primary".to_owned()
         } else if options.response_timeout < Duration::from_millis(100) {

@@ -10,10 +10,19 @@ const FEATURES: &[(&str, &str)] = &[
     ("kafka", "kafka"),
     ("memory", "sqlite"),
     ("redis", "redis"),
+    ("redis+unix", "redis"),
     ("rediss", "redis"),
     ("sqlite", "sqlite"),
     ("stdio", "stdio"),
+    ("valkey", "redis"),
+    ("valkey+unix", "redis"),
+    ("valkeys", "redis"),
 ];
+
+#[cfg(any(feature = "redis", feature = "sqlite"))]
+fn schemes_of(feature: &str) -> impl Iterator<Item = &'static str> {
+    FEATURES.iter().filter(move |(_, of)| *of == feature).map(|(scheme, _)| *scheme)
+}
 
 type Connect = dyn Fn(StreamUrl) -> BoxFuture<'static, Result<SeaStreamer>> + Send + Sync;
 
@@ -29,13 +38,13 @@ impl Default for Registry {
             sea_streamer_kafka::KafkaStreamer::connect_with(url, Default::default())
         });
         #[cfg(feature = "redis")]
-        let registry = ["redis", "rediss"].into_iter().fold(registry, |registry, scheme| {
+        let registry = schemes_of("redis").fold(registry, |registry, scheme| {
             registry.register(scheme, |url| {
                 sea_streamer_redis::RedisStreamer::connect_with(url, Default::default())
             })
         });
         #[cfg(feature = "sqlite")]
-        let registry = ["memory", "sqlite"].into_iter().fold(registry, |registry, scheme| {
+        let registry = schemes_of("sqlite").fold(registry, |registry, scheme| {
             registry.register(scheme, |url| {
                 sea_streamer_sqlite::SqliteStreamer::connect_with(url, Default::default())
             })

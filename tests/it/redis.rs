@@ -134,7 +134,7 @@ fn an_idle_consumer_neither_times_out_nor_shares_a_producers_connection() {
 }
 
 #[test]
-fn one_consumer_reads_a_thousand_streams_over_two_connections() {
+fn one_consumer_reads_a_thousand_streams_over_three_connections() {
     let server = RedisServer::start(&[]);
     let streams: Vec<_> = (0..1000).map(|number| format!("stream-{number}")).collect();
     with(&server.url(), async |redis| {
@@ -154,8 +154,8 @@ fn one_consumer_reads_a_thousand_streams_over_two_connections() {
                         && *message.stream() == *message.text().unwrap()
                 );
             }
-            // The third is the one that asks.
-            eventually(async || redis_cli(&server.url(), &["CLIENT", "LIST"]).lines().count() == 3)
+            // One is the consumer's, two are the streamer's, and the fourth is the one that asks.
+            eventually(async || redis_cli(&server.url(), &["CLIENT", "LIST"]).lines().count() == 4)
                 .await;
         }
     });

@@ -148,3 +148,40 @@ fn sentinels_have_a_password_of_their_own() {
     is_refused(&format!("{url}&sentinel_password={WRONG_PASSWORD}"), "sentinel_password=");
     is_refused(&url, "sentinel_password=");
 }
+
+#[test]
+fn valkey_schemes_and_unix_sockets_reach_the_same_server() {
+    let (certificates, directory) = (Certificates::generate(), tempfile::tempdir().unwrap());
+    let socket = directory.path().join("the server.sock").display().to_string();
+    let settings = ["--unixsocket", &socket, "--requirepass", PASSWORD, "--tls-auth-clients", "no"];
+    let (server, tls) = with_tls(&certificates, "server", &settings);
+    let (tls_host, _) = tls.trim_start_matches("rediss://").split_once('?').unwrap();
+    let (login, ca) = (format!(":{PASSWORD}@"), certificates.path("ca.crt"));
+    let urls = [
+        format!("valkey://{login}127.0.0.1:{}/2/orders", server.port()),
+        format!("valkeys://{login}{tls_host}/2/orders?tls_ca={ca}"),
+        format!("redis+unix://{login}{socket}/2/orders"),
+        format!("valkey+unix://{login}{}/2/orders?resp3=true", socket.replace('/', "%2F")),
+    ];
+    for (number, url) in (0..).zip(&urls) {
+        with(url, async |fixture| {
+            fixture.send_numbers("orders", number..number + 1).await;
+            let read = fixture.read_to_end("orders", ConsumerOptions::new()).await;
+            assert_eq!(read.len(), number as usize + 1, "{url}");
+        });
+    }
+    assert_eq!(server.ask(format!("-a {PASSWORD} -n 2 XLEN orders")), "4");
+
+    is_refused(&format!("redis+unix://{socket}?resp3=true"), "needs a password");
+    is_refused(&format!("redis+unix://{login}{socket}.sock?resp3=true"), "cannot connect to /");
+    is_refused(&format!("{}?tls_ca={ca}", urls[0]), "use valkeys://");
+}
+
+#[test]
+fn the_servers_refusal_is_a_typed_cause() {
+    let server = RedisServer::start(&["--requirepass", PASSWORD]);
+    with("memory://unused", async |_| {
+        let error = RedisStreamer::connect(&server.url()).await.unwrap_err();
+        assert_eq!(error.cause_as::<Refusal>().map(Refusal::code), Some("NOAUTH"));
+    });
+}

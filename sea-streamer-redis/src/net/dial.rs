@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use super::{
     BLOCK_MILLIS, Node, client,
     connection::{Connection, Parser},
-    socket::Socket,
+    socket::{Socket, Transport},
     tls::{self, Tls},
     topology::Routing,
 };
@@ -35,14 +35,12 @@ impl Dialer {
         let (limit, mut is_shaking_hands) = (self.options.connect_timeout, false);
         let connecting = async {
             let login = self.login().await?;
-            let socket = (TcpStream::connect((&*node.host, node.port)).await)
-                .and_then(|socket| socket.set_nodelay(true).map(|()| socket))
-                .map_err(|cause| {
-                    unavailable(format!("cannot connect to {node}")).with_source(cause.to_string())
-                })?;
+            let socket = open(node).await.map_err(|cause| {
+                unavailable(format!("cannot connect to {node}")).with_source(cause.to_string())
+            })?;
             let retired = self.routing.retirement_of(node);
             let socket = match &self.tls {
-                None => Socket::new(Box::new(socket)),
+                None => Socket::new(socket),
                 Some(tls) => {
                     is_shaking_hands = true;
                     let socket = tls.wrap(&node.host, socket).await?;
@@ -111,6 +109,20 @@ impl Dialer {
         error
             .unwrap_or(unavailable(format!("{node} did not greet us; {guess}")))
             .with_source(cause.to_string())
+    }
+}
+
+async fn open(node: &Node) -> io::Result<Box<dyn Transport>> {
+    match node.port {
+        Some(port) => {
+            let socket = TcpStream::connect((&*node.host, port)).await?;
+            socket.set_nodelay(true)?;
+            Ok(Box::new(socket))
+        }
+        #[cfg(unix)]
+        None => Ok(Box::new(tokio::net::UnixStream::connect(&*node.host).await?)),
+        #[cfg(not(unix))]
+        None => Err(io::Error::new(io::ErrorKind::Unsupported, "this system has no Unix sockets")),
     }
 }
 

@@ -6,6 +6,7 @@ mod connection;
 mod dial;
 mod durability;
 mod link;
+mod location;
 mod sentinel;
 mod server;
 mod sieving;
@@ -26,22 +27,24 @@ pub(crate) const BLOCK_MILLIS: u64 = 2000;
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Node {
     host: Arc<str>,
-    port: u16,
+    /// Without one, the host is the path of a Unix socket.
+    port: Option<u16>,
 }
 
 impl Node {
     /// A node as `self` names it. One that does not know its host means the one that we reached it at.
     fn names(&self, host: &str, port: u64) -> Option<Self> {
         let host = if matches!(host, "" | "?") { self.host.clone() } else { host.into() };
-        Some(Self { host, port: port.try_into().ok()? })
+        Some(Self { host, port: Some(port.try_into().ok()?) })
     }
 }
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
+        match self.port {
+            None => f.write_str(&self.host),
+            Some(port) if self.host.contains(':') => write!(f, "[{}]:{port}", self.host),
+            Some(port) => write!(f, "{}:{port}", self.host),
         }
     }
 }

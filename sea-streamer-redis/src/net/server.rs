@@ -8,6 +8,7 @@ use super::{
     Node,
     cluster::Cluster,
     dial::{Dialer, Pool, load_tls},
+    location::Location,
     sentinel::Sentinels,
     topology::{Authority, Routing, Topology, first_answer},
 };
@@ -34,27 +35,20 @@ fn wrong(message: impl Into<String>) -> Error {
 
 impl Server {
     pub(crate) async fn connect(url: StreamUrl, options: RedisOptions) -> Result<Self> {
-        if !matches!(url.scheme(), "redis" | "rediss") || url.hosts().is_empty() {
-            return Err(wrong("a Redis URL names a host, as in redis://localhost:6379/orders"));
-        }
-        let database = url.segments().into_iter().next();
-        let database = database.filter(|s| !s.is_empty() && s.bytes().all(|b| b.is_ascii_digit()));
-        let address =
-            Address::new(url, usize::from(database.is_some()), options::NAMES, |_| false)?;
-        let database = database.map(|number| number.parse().unwrap_or(u32::MAX)).filter(|&n| n > 0);
+        let location = Location::of(&url)?;
+        let (has_tls, database) = (location.has_tls, location.database);
+        let address = Address::new(url, location.segments, options::NAMES, |_| false)?;
         let url = address.url();
-        let options = options.overridden_by(url)?;
+        let options = options.overridden_by(url, has_tls)?;
 
         let usual_port = if options.sentinel.is_some() { 26379 } else { 6379 };
-        let seeds: Vec<_> = (url.hosts().iter())
-            .map(|host| Node { host: host.name().into(), port: host.port().unwrap_or(usual_port) })
-            .collect();
+        let seeds = location.seeds(url, usual_port);
         let hosts: Vec<_> = seeds.iter().map(Node::to_string).collect();
         let mut name = format!("{}://{}", url.scheme(), hosts.join(","));
         name.extend(database.map(|number| format!("/{number}")));
         name.extend(options.sentinel.as_ref().map(|primary| format!("?sentinel={primary}")));
 
-        let found = find(url.scheme() == "rediss", seeds, database, &options).await;
+        let found = find(has_tls, seeds, database, &options).await;
         let (dialer, topology) = found.map_err(|error| error.with_server(&name))?;
         Ok(Self { address: address.with_server(name), options, dialer, topology })
     }

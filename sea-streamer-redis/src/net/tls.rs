@@ -3,7 +3,6 @@
 use std::{io, path::Path, sync::Arc};
 
 use sea_streamer_types::{Error, ErrorKind, Result};
-use tokio::net::TcpStream;
 use tokio_rustls::{
     TlsConnector,
     client::TlsStream,
@@ -16,6 +15,7 @@ use tokio_rustls::{
     },
 };
 
+use super::socket::Transport;
 use crate::options::TlsOptions;
 
 /// Several times the size of a system's whole bundle of roots.
@@ -65,7 +65,7 @@ impl Tls {
         Ok(Self { connector: Arc::new(config).into(), server_name: options.server_name.clone() })
     }
 
-    pub(super) async fn wrap(&self, host: &str, socket: TcpStream) -> Result<TlsStream<TcpStream>> {
+    pub(super) async fn wrap<T: Transport>(&self, host: &str, socket: T) -> Result<TlsStream<T>> {
         let name = self.server_name.as_deref().unwrap_or(host);
         let name = ServerName::try_from(name.to_owned())
             .map_err(|_| wrong(format!("{name:?} is not a name that a certificate can have")))?;
