@@ -23,7 +23,8 @@ pub use sea_streamer_types::Capability;
 /// see what its producers send. It is evaluated once in each test, and the server may be shared.
 /// One test checks the list against the backend, and that what is not listed is refused.
 ///
-/// Grow the list in three steps: `Replay`; then `Shards`, `Positions` and `Admin` together, because their
+/// `Acknowledgements` stands alone. Otherwise, grow the list in three steps:
+/// `Replay`; then `Shards`, `Positions` and `Admin` together, because their
 /// tests use each other; then any of the rest.
 ///
 /// ```text
@@ -162,6 +163,13 @@ macro_rules! promises_of {
             a_deletion_is_reported_unless_it_is_behind_the_horizon
             a_recreated_stream_has_another_identity
             a_mirror_group_refuses_a_reset_and_resumes_at_a_checkpoint
+        );
+    };
+    (Acknowledgements, $connect:expr) => {
+        $crate::promises_in!(acknowledgements, $connect,
+            just_the_unacknowledged_messages_come_again
+            auto_ack_leaves_the_last_message_to_come_again
+            receiving_waits_for_acknowledgements_even_without_a_group
         );
     };
     (RetentionByCount, $connect:expr) => {

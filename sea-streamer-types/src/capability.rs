@@ -22,6 +22,8 @@ pub enum Capability {
     RetentionByCount,
     /// Writes to several streams and a table at once, all or nothing, with fencing.
     Transactions,
+    /// Cannot replay, but is told of each message that is done with, with or without a group.
+    Acknowledgements,
 }
 
 impl Capability {
@@ -36,6 +38,7 @@ impl Capability {
         Self::Replication,
         Self::RetentionByCount,
         Self::Transactions,
+        Self::Acknowledgements,
     ];
 }
 

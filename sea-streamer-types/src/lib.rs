@@ -1,10 +1,12 @@
 //! What every sea-streamer backend shares: messages, URLs, errors, and the [`Producer`] and
 //! [`Consumer`] that hold the send buffer, retries and acknowledgements.
 //!
-//! Programs depend on the `sea-streamer` crate, which re-exports this one. A new backend
-//! implements the traits in [`backend`]. This crate talks to no server.
+//! Programs depend on the `sea-streamer` crate, which re-exports this one. A source, a sink or a
+//! simple backend implements the four [`traits`], and one with replay those in [`backend`].
+//! This crate talks to no server.
 
 mod admin;
+mod annex;
 pub mod backend;
 mod capability;
 pub mod codec;
@@ -30,7 +32,9 @@ mod task;
 #[doc(hidden)]
 pub mod telemetry;
 mod timestamp;
+pub mod traits;
 mod url;
+mod wrappers;
 
 pub use admin::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, StreamOptions};
 pub use bytes::Bytes;
@@ -56,6 +60,7 @@ pub use url::{Host, StreamUrl};
 pub mod internal {
     pub use crate::{
         admin::only_assigned,
+        annex::Annex,
         consumer::{Tickets, subscription},
         health::{Beacon, watch_run},
         mirrors::Mirrors,

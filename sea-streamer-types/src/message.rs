@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::{
     Error, ErrorKind, Header, Record, Result, Sequence, ShardId, StreamName, Timestamp,
-    consumer::Ticket, record::Content,
+    annex::Attached, consumer::Ticket, record::Content, traits,
 };
 
 /// A received message. Cheap to clone.
@@ -17,6 +17,7 @@ pub struct Message {
     pub(crate) is_stamped: bool,
     pub(crate) content: Content,
     pub(crate) ticket: Ticket,
+    pub(crate) annex: Option<Attached>,
 }
 
 impl Message {
@@ -31,6 +32,7 @@ impl Message {
             is_stamped: true,
             content: record.content,
             ticket: Ticket::default(),
+            annex: None,
         }
     }
 
@@ -91,13 +93,7 @@ impl Message {
     /// # Errors
     /// [`ErrorKind::InvalidData`], naming the message, if the payload is null or not UTF-8.
     pub fn text(&self) -> Result<&str> {
-        let invalid = |problem| {
-            let message = format!("{} {problem}", self.describe());
-            Error::new(ErrorKind::InvalidData, message).with_stream(self.stream())
-        };
-        let payload = self.payload().ok_or_else(|| invalid("has a null payload"))?;
-        str::from_utf8(payload)
-            .map_err(|cause| invalid("is not text").with_source(cause.to_string()))
+        text_of(self)
     }
 
     /// The headers, in order.
@@ -108,7 +104,7 @@ impl Message {
 
     /// The value of the last header called `name`, unless there is none or it is null.
     pub fn header(&self, name: &str) -> Option<&[u8]> {
-        self.headers().iter().rfind(|h| h.name() == name)?.value()
+        last_header(self.headers(), name)
     }
 
     /// The bytes in the key, headers and payload together.
@@ -118,8 +114,25 @@ impl Message {
     }
 
     pub(crate) fn describe(&self) -> String {
-        format!("message {} of shard {}", self.sequence, self.shard())
+        describe(self)
     }
+}
+
+fn describe(message: &(impl traits::Message + ?Sized)) -> String {
+    format!("message {} of shard {}", message.sequence(), message.shard())
+}
+
+pub(crate) fn text_of(message: &(impl traits::Message + ?Sized)) -> Result<&str> {
+    let invalid = |problem| {
+        let words = format!("{} {problem}", describe(message));
+        Error::new(ErrorKind::InvalidData, words).with_stream(message.stream())
+    };
+    let payload = message.payload().ok_or_else(|| invalid("has a null payload"))?;
+    str::from_utf8(payload).map_err(|cause| invalid("is not text").with_source(cause.to_string()))
+}
+
+pub(crate) fn last_header<'a>(headers: &'a [Header], name: &str) -> Option<&'a [u8]> {
+    headers.iter().rfind(|header| header.name() == name)?.value()
 }
 
 impl PartialEq for Message {

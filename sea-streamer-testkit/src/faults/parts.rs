@@ -37,6 +37,10 @@ impl Writer for Part<Box<dyn Writer>> {
     async fn close(&mut self) {
         self.inner.close().await;
     }
+
+    fn finisher(&self) -> Option<futures::future::BoxFuture<'static, Result<()>>> {
+        self.inner.finisher()
+    }
 }
 
 #[async_trait]

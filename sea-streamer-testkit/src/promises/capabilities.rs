@@ -3,7 +3,9 @@ use super::prelude::*;
 pub async fn are(fixture: &Fixture, listed: &[Capability]) {
     let can = fixture.capabilities();
     assert_eq!(can, Capabilities::of(listed));
-    let needs: &[_] = match listed.iter().any(|&listed| listed != Capability::Replay) {
+    let stands_alone =
+        |listed: &_| matches!(listed, Capability::Replay | Capability::Acknowledgements);
+    let needs: &[_] = match !listed.iter().all(stands_alone) {
         true => &[Capability::Replay, Capability::Shards, Capability::Positions, Capability::Admin],
         false => &[],
     };
@@ -17,7 +19,7 @@ pub async fn are(fixture: &Fixture, listed: &[Capability]) {
         let consumer = fixture.reader(&stream, options()).await;
         assert_fails(consumer.seek(Position::Earliest).await, ErrorKind::Unsupported, "seek");
     }
-    if !can.has(Capability::Replay) {
+    if !can.has(Capability::Replay) && !can.has(Capability::Acknowledgements) {
         fixture.reader(&stream, options().group(&group)).await;
         fixture.logs("stores no positions").await;
     }

@@ -1,6 +1,7 @@
 //! One function for each promise. [`conformance_tests`](crate::conformance_tests) lists them.
 #![allow(missing_docs, reason = "each name is the promise")]
 
+pub mod acknowledgements;
 pub mod admin;
 pub mod balancing;
 pub mod capabilities;

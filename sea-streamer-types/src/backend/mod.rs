@@ -1,5 +1,7 @@
 //! The traits that a backend implements. Programs that only use streams need nothing from here.
 //!
+//! For a source or a sink without replay, the four [`traits`](crate::traits) are the easier way.
+//!
 //! A backend moves batches and stores positions. Buffers, routing to shards, retries,
 //! acknowledgements, seeks and handovers are written once, above it.
 //!
@@ -8,6 +10,7 @@
 //! | sending | [`Backend::writer`] |
 //! | [`Replay`](crate::Capability::Replay) | [`Backend::locate`], [`Backend::reader`] |
 //! | receiving without replay, or a [`WorkQueue`](crate::Capability::WorkQueue) | [`Backend::queue`] |
+//! | [`Acknowledgements`](crate::Capability::Acknowledgements) | [`Backend::queue`], with [`Queue::ack`] |
 //! | [`Positions`](crate::Capability::Positions) | [`Backend::positions`], and [`Backend::leases`] or else [`Backend::store_positions`] and [`Backend::join`] |
 //! | [`Transactions`](crate::Capability::Transactions) | [`Backend::open_task`], [`Backend::stream_identity`] |
 //! | [`Admin`](crate::Capability::Admin) | [`Backend::admin`] |
@@ -30,7 +33,7 @@ mod read;
 mod task;
 mod write;
 
-use std::{fmt::Debug, sync::Arc};
+use std::{any::Any, fmt::Debug, sync::Arc};
 
 pub use address::Address;
 pub use async_trait::async_trait;
@@ -190,6 +193,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
 
     /// The administrative calls, if the backend has them.
     fn admin(&self) -> Option<&dyn Admin> {
+        None
+    }
+
+    /// The built-in streamer that this is the backend of.
+    #[doc(hidden)]
+    fn streamer(&self) -> Option<Box<dyn Any + Send>> {
         None
     }
 }

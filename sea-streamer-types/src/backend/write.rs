@@ -1,6 +1,7 @@
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 
 use crate::{Record, Result, Sequence, ShardId, StreamName};
 
@@ -14,6 +15,8 @@ pub struct WriterSettings {
     pub producer: String,
     /// For a task, the streams that it is opened for, each with its `shards=`.
     pub streams: Vec<(StreamName, Option<u32>)>,
+    /// For a producer, the stream that it is opened for, with its `shards=`.
+    pub(crate) anchor: Option<(StreamName, Option<u32>)>,
 }
 
 impl WriterSettings {
@@ -22,6 +25,7 @@ impl WriterSettings {
             delivery_timeout,
             producer: uuid::Uuid::new_v4().simple().to_string(),
             streams: Vec::new(),
+            anchor: None,
         }
     }
 }
@@ -71,4 +75,10 @@ pub trait Writer: Send {
 
     /// Tidies up, once every batch has its answer. It is not called if the producer gives up.
     async fn close(&mut self) {}
+
+    /// What must succeed, after [`close`](Self::close), for closing the producer to succeed.
+    #[doc(hidden)]
+    fn finisher(&self) -> Option<BoxFuture<'static, Result<()>>> {
+        None
+    }
 }

@@ -1,33 +1,53 @@
 use std::collections::BTreeMap;
 
 use super::acks::{Epoch, Ticket};
-use crate::{Message, Sequence, ShardId};
+use crate::{Message, Sequence, ShardId, annex::Attached};
 
-/// The messages that a member holds from a work queue, where each is acknowledged by itself.
+/// Receiving waits while the originals of unacknowledged messages take this much memory.
+pub(super) const MOST_ORIGINAL_BYTES: usize = 64 << 20;
+
+struct Claim {
+    shard: ShardId,
+    sequence: Sequence,
+    /// What its source gave, and the bytes that this takes.
+    original: Option<(Attached, usize)>,
+}
+
+/// The messages that a member holds from a work queue or a source of the user's, where
+/// each is acknowledged by itself.
 pub(super) struct Claims {
     pub(super) epoch: Epoch,
     issued: u64,
     /// Tickets below this have reached the program.
     received: u64,
-    held: BTreeMap<u64, (ShardId, Sequence)>,
+    held: BTreeMap<u64, Claim>,
+    /// Whether the source hears of each acknowledgement, and judges by itself if one is too late.
+    pub(super) passes_acks_on: bool,
+    original_bytes: usize,
     /// Acknowledged, but the server does not know yet.
     pub(super) acked: Vec<(ShardId, Sequence)>,
 }
 
 impl Claims {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(passes_acks_on: bool) -> Self {
         Self {
             epoch: Epoch::fresh(),
             issued: 0,
             received: 0,
             held: BTreeMap::new(),
+            passes_acks_on,
+            original_bytes: 0,
             acked: Vec::new(),
         }
     }
 
     pub(super) fn hold(&mut self, message: &mut Message) {
         message.ticket = Ticket { epoch: self.epoch, number: self.issued, ..Ticket::default() };
-        self.held.insert(self.issued, (message.shard_id().clone(), message.sequence()));
+        let original = message.annex.take_if(|_| self.passes_acks_on);
+        let original = original.map(|original| (original, message.content.footprint()));
+        self.original_bytes += original.as_ref().map_or(0, |(_, bytes)| *bytes);
+        let (shard, sequence) = (message.shard_id().clone(), message.sequence());
+        self.held.insert(self.issued, Claim { shard, sequence, original });
         self.issued += 1;
     }
 
@@ -36,22 +56,40 @@ impl Claims {
     }
 
     pub(super) fn ack(&mut self, number: u64) {
-        self.acked.extend(self.held.remove(&number));
+        if let Some(claim) = self.held.remove(&number) {
+            self.settle(claim);
+        }
     }
 
     pub(super) fn ack_received(&mut self) {
         let waiting = self.held.split_off(&self.received);
-        self.acked.extend(std::mem::replace(&mut self.held, waiting).into_values());
+        std::mem::replace(&mut self.held, waiting)
+            .into_values()
+            .for_each(|claim| self.settle(claim));
+    }
+
+    fn settle(&mut self, Claim { shard, sequence, original }: Claim) {
+        if let Some((original, bytes)) = original {
+            original.0.ack();
+            self.original_bytes -= bytes;
+        }
+        self.acked.push((shard, sequence));
     }
 
     /// Forgets the shard's messages, whose sequences others may have taken.
     pub(super) fn void(&mut self, shard: &ShardId) {
-        self.held.retain(|_, (of, _)| of != shard);
-        self.acked.retain(|(of, _)| of != shard);
+        if !self.passes_acks_on {
+            self.held.retain(|_, claim| claim.shard != *shard);
+            self.acked.retain(|(of, _)| of != shard);
+        }
     }
 
     pub(super) fn held(&self) -> Vec<(ShardId, Sequence)> {
-        self.held.values().cloned().collect()
+        self.held.values().map(|claim| (claim.shard.clone(), claim.sequence)).collect()
+    }
+
+    pub(super) fn is_too_heavy(&self) -> bool {
+        self.original_bytes >= MOST_ORIGINAL_BYTES
     }
 
     /// Everything that takes memory here.

@@ -46,6 +46,11 @@ pub(super) trait Driver: Send + 'static {
     async fn stop_reading(&mut self) {}
 
     async fn leave(&mut self) -> Result<()>;
+
+    /// Whether acknowledgements may depend on leaving, and not just the other members' patience.
+    fn must_leave(&self) -> bool {
+        false
+    }
 }
 
 pub(super) async fn run(
@@ -161,6 +166,9 @@ async fn close(driver: &mut dyn Driver) -> Result<()> {
         }
     };
     if let Err(error) = driver.leave().await {
+        if driver.must_leave() {
+            return committed.and(Err(error));
+        }
         tracing::warn!(
             "could not leave the group, so its other members wait for the lease: {error}"
         );

@@ -17,16 +17,16 @@ use std::{fmt, sync::Arc};
 
 pub(crate) use acks::Ticket;
 pub use acks::Tickets;
+use async_trait::async_trait;
+use futures::future::{self, BoxFuture};
 pub use options::{AckMode, Balance, ConsumerOptions, Mode, subscription};
-use tokio::{
-    sync::{mpsc, oneshot},
-    task::JoinHandle,
-};
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Capabilities, Error, ErrorKind, Message, Position, Result, ShardId, StreamName,
     backend::{Backend, Cursor, Queue, Subscription},
+    traits,
 };
 use driver::{Reply, Request};
 use state::{ACK_ADVICE, Shared, Tracking};
@@ -38,7 +38,10 @@ use state::{ACK_ADVICE, Shared, Tracking};
 pub struct Consumer {
     shared: Arc<Shared>,
     requests: mpsc::Sender<Request>,
-    driver: Option<JoinHandle<Result<()>>>,
+    /// What came of the last commit, once the driver has ended.
+    closed: future::Shared<BoxFuture<'static, Result<()>>>,
+    /// The inbox wakes one receiver, so those that share the consumer take turns.
+    turn: tokio::sync::Mutex<()>,
     backend: Arc<dyn Backend>,
     subscription: Subscription,
     is_mirror: bool,
@@ -97,7 +100,8 @@ impl Consumer {
     /// Marks a message as done with. Any order will do: the stored position moves up to the first
     /// message that is not.
     ///
-    /// It has no effect without a group, or if the shard has moved or seeked since.
+    /// It has no effect if the shard has moved or seeked since. Nor has it without a group, unless the
+    /// backend takes [`Acknowledgements`](crate::Capability::Acknowledgements).
     pub fn ack(&self, message: &Message) {
         self.shared.ack([message]);
     }
@@ -232,12 +236,8 @@ impl Consumer {
     ///
     /// # Cancel safety
     /// Cancelling is the same as dropping the consumer.
-    pub async fn close(mut self) -> Result<()> {
-        self.shared.closing.cancel();
-        if let Some(driver) = self.driver.take() {
-            driver.await.unwrap_or_else(|_| Err(stopped()))?;
-        }
-        self.shared.lock().inbox.passed_loss().map_or(Ok(()), Err)
+    pub async fn close(self) -> Result<()> {
+        traits::Consumer::close(&self).await
     }
 
     async fn request(&self, request: impl FnOnce(Reply) -> Request) -> Result<()> {
@@ -245,6 +245,39 @@ impl Consumer {
         _ = self.requests.send(request(reply)).await;
         let failure = |_| Err(self.shared.lock().failure.clone().unwrap_or_else(stopped));
         answer.await.unwrap_or_else(failure)
+    }
+}
+
+#[async_trait]
+impl traits::Consumer for Consumer {
+    type Message = Message;
+
+    async fn receive(&self, max: usize) -> Result<Option<Vec<Message>>> {
+        let _turn = self.turn.lock().await;
+        self.take_batch(max, std::time::Duration::ZERO).await
+    }
+
+    fn ack(&self, message: &Message) {
+        self.ack(message);
+    }
+
+    fn ack_all(&self, messages: &[Message]) {
+        self.ack_all(messages);
+    }
+
+    async fn commit(&self) -> Result<()> {
+        self.commit().await
+    }
+
+    fn stop(&self) -> bool {
+        self.stop();
+        true
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.shared.closing.cancel();
+        self.closed.clone().await?;
+        self.shared.lock().inbox.passed_loss().map_or(Ok(()), Err)
     }
 }
 
@@ -258,10 +291,10 @@ impl Drop for Consumer {
         self.shared.beacon.lock().take();
         let state = self.shared.lock();
         if state.has_received && !state.has_acked && !matches!(state.tracking, Tracking::Nothing) {
+            let of = self.group().map(|group| format!(" of group {group:?}")).unwrap_or_default();
             tracing::warn!(
-                "a consumer of group {:?} closed without acknowledging anything, so its messages \
-                 will be delivered again; {ACK_ADVICE}",
-                self.subscription.group
+                "a consumer{of} closed without acknowledging anything, so its messages will be \
+                 delivered again; {ACK_ADVICE}"
             );
         }
     }

@@ -260,11 +260,35 @@ impl ConsumerOptions {
     pub(crate) fn subscription(
         &self,
         backend: &dyn Backend,
-        mut streams: Vec<StreamName>,
+        streams: Vec<StreamName>,
     ) -> Result<Subscription> {
+        streams.iter().try_for_each(|stream| check_stream(backend, stream))?;
+        let (subscription, can) = (self.filled_in(streams)?, backend.capabilities());
+        if subscription.work_queue && can.has(Capability::Replay) && !can.has(Capability::WorkQueue)
+        {
+            return Err(backend.address().cannot(
+                "do balance=messages; use balance=shards, with at least as many shards as members",
+            ));
+        }
+        if self.group.is_some() && can.has(Capability::Replay) && !can.has(Capability::Positions) {
+            return Err(backend.address().cannot("store positions; remove group="));
+        }
+        Ok(subscription)
+    }
+
+    /// What these options ask for, with the defaults filled in: for a
+    /// [streamer](crate::traits::Streamer) of your own to read.
+    ///
+    /// # Errors
+    /// A name is illegal, or the options contradict each other.
+    pub fn for_streams(&self, streams: &[&str]) -> Result<Subscription> {
+        streams.iter().try_for_each(|stream| check_name("stream", stream))?;
+        self.filled_in(streams.iter().map(|&stream| stream.into()).collect())
+    }
+
+    fn filled_in(&self, mut streams: Vec<StreamName>) -> Result<Subscription> {
         let mut seen = std::collections::HashSet::new();
         streams.retain(|stream| seen.insert(stream.clone()));
-        streams.iter().try_for_each(|stream| check_stream(backend, stream))?;
         if streams.is_empty() {
             return Err(Error::config("a consumer needs at least one stream"));
         }
@@ -275,18 +299,6 @@ impl ConsumerOptions {
         let mode = (self.mode).unwrap_or(if grouped { Mode::Balanced } else { Mode::RealTime });
         if let Some(problem) = self.contradiction(mode) {
             return Err(Error::config(problem));
-        }
-        let can = backend.capabilities();
-        if self.balance == Some(Balance::Messages)
-            && can.has(Capability::Replay)
-            && !can.has(Capability::WorkQueue)
-        {
-            return Err(backend.address().cannot(
-                "do balance=messages; use balance=shards, with at least as many shards as members",
-            ));
-        }
-        if grouped && can.has(Capability::Replay) && !can.has(Capability::Positions) {
-            return Err(backend.address().cannot("store positions; remove group="));
         }
         let reads_the_past = grouped || self.until.is_some();
         Ok(Subscription {
@@ -345,6 +357,24 @@ impl ConsumerOptions {
         ]
         .into_iter()
         .find_map(|(applies, problem)| applies.then_some(problem))
+    }
+}
+
+impl Subscription {
+    /// The options that ask a streamer underneath for the same. Acknowledging is left to this layer.
+    #[doc(hidden)]
+    pub fn options(&self) -> ConsumerOptions {
+        ConsumerOptions {
+            group: (self.mode != Mode::RealTime).then(|| self.group.clone()),
+            mode: Some(self.mode),
+            from: Some(self.from),
+            until: self.until,
+            balance: self.work_queue.then_some(Balance::Messages),
+            lease: self.lease,
+            assign: self.assign.clone(),
+            health: self.health.0.clone(),
+            ..ConsumerOptions::new()
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Drives a consumer whose backend hands out the messages: a work queue, or stdin.
+//! Drives a consumer whose backend hands out the messages: a work queue, stdin or a source of the user's.
 
 use std::{sync::Arc, time::Duration};
 
@@ -179,6 +179,10 @@ impl Driver for QueueDriver {
             Some(attendance) => attendance.end().await,
             None => Ok(()),
         }
+    }
+
+    fn must_leave(&self) -> bool {
+        matches!(&self.shared.lock().tracking, Tracking::Claims(claims) if claims.passes_acks_on)
     }
 }
 

@@ -44,7 +44,15 @@ impl Consumer {
         max: usize,
         linger: Duration,
     ) -> Result<Option<Vec<Message>>> {
-        Ok(match self.receive(max.max(1), linger, false).await? {
+        self.take_batch(max, linger).await
+    }
+
+    pub(super) async fn take_batch(
+        &self,
+        max: usize,
+        linger: Duration,
+    ) -> Result<Option<Vec<Message>>> {
+        Ok(match self.take_event(max.max(1), linger, false).await? {
             Some(Event::Messages(messages)) => Some(messages),
             _ => None,
         })
@@ -59,11 +67,11 @@ impl Consumer {
     /// # Cancel safety
     /// Safe: no message or event is lost.
     pub async fn next_event(&mut self, max: usize, linger: Duration) -> Result<Option<Event>> {
-        self.receive(max, linger, true).await
+        self.take_event(max, linger, true).await
     }
 
-    async fn receive(
-        &mut self,
+    async fn take_event(
+        &self,
         max: usize,
         linger: Duration,
         events: bool,

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     AckMode, ConsumerOptions, Event,
     acks::Ticket,
-    claims::Claims,
+    claims::{Claims, MOST_ORIGINAL_BYTES},
     inbox::{Inbox, Item, Run},
     lanes::Lanes,
 };
@@ -212,6 +212,7 @@ impl State {
     pub(super) fn room_for_unacked(&self) -> usize {
         match &self.tracking {
             Tracking::Nothing => usize::MAX,
+            Tracking::Claims(claims) if claims.is_too_heavy() => 0,
             _ => self.max_unacked.saturating_sub(self.unacked()),
         }
     }
@@ -354,9 +355,14 @@ impl State {
         let patience = Duration::from_secs(if self.has_acked { 30 } else { 1 });
         let (since, warned) = self.stall.get_or_insert((Instant::now(), false));
         if since.elapsed() >= patience && !std::mem::replace(warned, true) {
+            let limit = match &self.tracking {
+                Tracking::Claims(claims) if claims.is_too_heavy() => {
+                    format!("{} MiB of", MOST_ORIGINAL_BYTES >> 20)
+                }
+                _ => format!("max_unacked={}", self.max_unacked),
+            };
             tracing::warn!(
-                "the consumer is stalled at max_unacked={} unacknowledged messages; {ACK_ADVICE}",
-                self.max_unacked
+                "the consumer is stalled at {limit} unacknowledged messages; {ACK_ADVICE}"
             );
         }
     }

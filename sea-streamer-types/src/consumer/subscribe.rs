@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -59,9 +60,12 @@ impl Consumer {
         let can = backend.capabilities();
         let reads_shards = can.has(Capability::Replay) && !subscription.work_queue;
         let tracking = match subscription.mode {
+            _ if !reads_shards && can.has(Capability::Acknowledgements) => {
+                Tracking::Claims(Claims::new(true))
+            }
             Mode::RealTime => Tracking::Nothing,
             _ if reads_shards => Tracking::Positions,
-            _ if can.has(Capability::WorkQueue) => Tracking::Claims(Claims::new()),
+            _ if can.has(Capability::WorkQueue) => Tracking::Claims(Claims::new(false)),
             _ => Tracking::Nothing,
         };
         let traffic = Traffic::received(backend.address().server(), &subscription.group);
@@ -90,9 +94,13 @@ impl Consumer {
         let consumer = Self {
             is_mirror: options.mirror,
             _watch: AbortOnDropHandle::new(tokio::spawn(watch.run().in_current_span())),
-            driver: Some(tokio::spawn(
+            closed: tokio::spawn(
                 driver::run(driver, shared.clone(), options, inbox).in_current_span(),
-            )),
+            )
+            .map(|ended| ended.unwrap_or_else(|_| Err(super::stopped())))
+            .boxed()
+            .shared(),
+            turn: Default::default(),
             shared,
             requests,
             backend,

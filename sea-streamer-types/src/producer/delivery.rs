@@ -5,6 +5,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::failures::Failures;
@@ -18,6 +19,11 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// A receipt, for a [producer](crate::traits::Producer) of your own to give.
+    pub fn new(shard: ShardId, sequence: Option<Sequence>) -> Self {
+        Self { shard, sequence }
+    }
+
     /// The stream that the message went to.
     pub fn stream(&self) -> &StreamName {
         self.shard.stream()
@@ -28,8 +34,8 @@ impl Receipt {
         self.shard.index()
     }
 
-    /// Its sequence. `None` only where the server does not tell: on Kafka with `acks=0`, and at
-    /// times when a retry finds that the message had arrived after all.
+    /// Its sequence. `None` only where the server does not tell: on Kafka with `acks=0`, at
+    /// times when a retry finds that the message had arrived after all, and in a sink that has none.
     pub fn sequence(&self) -> Option<Sequence> {
         self.sequence
     }
@@ -80,7 +86,15 @@ impl Outcome {
 ///
 /// # Cancel safety
 /// Safe: the message is still sent. If it then fails, nobody has awaited it, so `flush` and `close` fail.
-pub struct Delivery {
+pub struct Delivery(Way);
+
+enum Way {
+    Buffered(Buffered),
+    /// The lock is never contended; it makes the delivery `Sync`.
+    Own(Box<Mutex<BoxFuture<'static, Result<Receipt>>>>),
+}
+
+struct Buffered {
     outcome: Arc<Outcome>,
     index: usize,
     waker_slot: Option<usize>,
@@ -89,7 +103,19 @@ pub struct Delivery {
 
 impl Delivery {
     pub(super) fn new(outcome: Arc<Outcome>, index: usize) -> Self {
-        Self { outcome, index, waker_slot: None, reported: false }
+        Self(Way::Buffered(Buffered { outcome, index, waker_slot: None, reported: false }))
+    }
+
+    /// For a [producer](crate::traits::Producer) of your own that has no more to tell than its `flush`
+    /// does. The receipt has no sequence, and its stream's name is empty.
+    pub fn done() -> Self {
+        Self::from_future(async { Ok(Receipt::new(ShardId::new("", 0), None)) })
+    }
+
+    /// For a [producer](crate::traits::Producer) of your own. Nobody need await a delivery, so
+    /// `outcome` must only watch the write, and not do it.
+    pub fn from_future(outcome: impl Future<Output = Result<Receipt>> + Send + 'static) -> Self {
+        Self(Way::Own(Box::new(Mutex::new(Box::pin(outcome)))))
     }
 }
 
@@ -97,7 +123,10 @@ impl Future for Delivery {
     type Output = Result<Receipt>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.get_mut();
+        let this = match &mut self.get_mut().0 {
+            Way::Buffered(buffered) => buffered,
+            Way::Own(outcome) => return outcome.get_mut().as_mut().poll(cx),
+        };
         match (&mut *this.outcome.state.lock(), this.waker_slot) {
             (State::Known(results), _) => {
                 let result = results[this.index].clone();

@@ -13,12 +13,14 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 pub use delivery::{Delivery, Receipt};
 use futures::{Sink, future::BoxFuture};
 pub use options::ProducerOptions;
 use parking_lot::Mutex;
 pub(crate) use router::Router;
-use tokio::task::JoinHandle;
+use tokio::task::AbortHandle;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::{
@@ -28,6 +30,7 @@ use crate::{
     stream::check_expected_shards,
     streamer::check_stream,
     telemetry::Traffic,
+    traits,
     url::CONSUMER_OPTIONS,
 };
 use buffer::Buffer;
@@ -52,7 +55,9 @@ struct Shared {
     backend: Arc<dyn Backend>,
     buffer: Arc<Buffer>,
     close_timeout: Duration,
-    pump: JoinHandle<()>,
+    pump: AbortHandle,
+    pump_ended: CancellationToken,
+    finisher: Mutex<Option<BoxFuture<'static, Result<()>>>>,
     _beacon: Beacon,
 }
 
@@ -85,18 +90,28 @@ impl Producer {
                 check_expected_shards(stream, count, options.shards)?;
             }
         }
-        let writer = backend.writer(&WriterSettings::new(options.delivery_timeout)).await?;
+        let mut settings = WriterSettings::new(options.delivery_timeout);
+        settings.anchor = anchor.clone().map(|stream| (stream, options.shards));
+        let writer = backend.writer(&settings).await?;
+        let (finisher, pump_ended) = (Mutex::new(writer.finisher()), CancellationToken::new());
         let router = Router::new(options.shards, backend.capabilities().has(Capability::Shards));
         let (server, stream) = (backend.address().server(), anchor.as_deref().unwrap_or_default());
         let span = tracing::info_span!(parent: None, "producer", server, stream);
         let buffer = Arc::new(Buffer::new(&options, &[("server", server), ("stream", stream)]));
         let pump = Pump::new(buffer.clone(), writer, router, Traffic::sent(server), &options);
+        let ending = pump_ended.clone().drop_guard();
+        let pump = async move {
+            pump.run().await;
+            drop(ending);
+        };
         beacon.set(Status::Ready);
         let shared = Arc::new(Shared {
             backend,
             buffer,
             close_timeout: options.close_timeout,
-            pump: tokio::spawn(pump.run().instrument(span)),
+            pump: tokio::spawn(pump.instrument(span)).abort_handle(),
+            pump_ended,
+            finisher,
             _beacon: beacon,
         });
         let anchor = anchor.as_ref().map(StreamName::kept);
@@ -170,23 +185,11 @@ impl Producer {
     /// # Cancel safety
     /// Cancelling is the same as dropping the producer.
     pub async fn close(self) -> Result<()> {
-        let mut result = self.shared.flush_by_deadline().await;
-        if let Some(mut shared) = Arc::into_inner(self.shared) {
-            if result.is_ok() {
-                // Another clone may have sent more, and gone, while this one was waiting.
-                result = shared.flush_by_deadline().await;
-            }
-            if shared.buffer.unconfirmed() == 0 {
-                shared.buffer.abandon();
-                _ = tokio::time::timeout(TIME_TO_TIDY_UP, &mut shared.pump).await;
-            }
-            // The caller has the whole story, so dropping has nothing to send or to warn of.
-            let closed = Error::new(ErrorKind::Closed, "the producer was closed");
-            shared.pump.abort();
-            shared.buffer.stop(&closed.clone().with_kind(ErrorKind::OutcomeUnknown), &closed);
-            shared.buffer.failures.lock().clear();
+        let flushed = self.shared.flush_by_deadline().await;
+        match Arc::into_inner(self.shared) {
+            Some(shared) => shared.end(flushed).await,
+            None => flushed,
         }
-        result
     }
 
     #[inline]
@@ -243,7 +246,50 @@ fn messages(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
+#[async_trait]
+impl traits::Producer for Producer {
+    async fn send_record(&self, record: Record) -> Result<Delivery> {
+        self.send(record).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.flush().await
+    }
+
+    async fn close(&self) -> Result<()> {
+        let flushed = self.shared.flush_by_deadline().await;
+        if Arc::strong_count(&self.shared) == 1 { self.shared.end(flushed).await } else { flushed }
+    }
+}
+
 impl Shared {
+    /// Closes the last clone, which has just been flushed.
+    async fn end(&self, mut result: Result<()>) -> Result<()> {
+        if result.is_ok() {
+            // Another clone may have sent more, and gone, while this one was waiting.
+            result = self.flush_by_deadline().await;
+        }
+        if self.buffer.unconfirmed() == 0 {
+            self.buffer.abandon();
+            _ = tokio::time::timeout(TIME_TO_TIDY_UP, self.pump_ended.cancelled()).await;
+            result = result.and(self.finish().await);
+        }
+        // The caller has the whole story, so dropping has nothing to send or to warn of.
+        let closed = Error::new(ErrorKind::Closed, "the producer was closed");
+        self.pump.abort();
+        self.buffer.stop(&closed.clone().with_kind(ErrorKind::OutcomeUnknown), &closed);
+        self.buffer.failures.lock().clear();
+        result
+    }
+
+    async fn finish(&self) -> Result<()> {
+        let Some(finisher) = self.finisher.lock().take() else { return Ok(()) };
+        tokio::time::timeout(self.close_timeout, finisher).await.unwrap_or_else(|_| {
+            let message = format!("the sink did not close within {:?}", self.close_timeout);
+            Err(self.backend.address().error(ErrorKind::OutcomeUnknown, message))
+        })
+    }
+
     async fn flush_by_deadline(&self) -> Result<()> {
         if let Ok(result) = tokio::time::timeout(self.close_timeout, self.buffer.flush()).await {
             return result;
