@@ -42,6 +42,7 @@ pub(crate) struct Assignment {
     arena: BytesMut,
     /// The next read likely begins with as many messages of one partition.
     last_run: usize,
+    keeps_provenance: bool,
 }
 
 struct Partition {
@@ -56,7 +57,7 @@ struct Partition {
 }
 
 impl Assignment {
-    pub(crate) fn new(fetcher: Arc<Fetcher>) -> Self {
+    pub(crate) fn new(fetcher: Arc<Fetcher>, keeps_provenance: bool) -> Self {
         Self {
             inbox: Arc::new(Inbox::new(fetcher.clone())),
             fetcher,
@@ -65,6 +66,7 @@ impl Assignment {
             suspects: HashSet::new(),
             arena: BytesMut::new(),
             last_run: 0,
+            keeps_provenance,
         }
     }
 
@@ -195,7 +197,11 @@ impl Assignment {
                 }
                 let size: usize = message.parts().iter().flatten().map(|part| part.len()).sum();
                 bytes.set(bytes.get() + size);
-                runs[want].push(message.to_message(&wants[want].shard, &mut self.arena));
+                let ours = message.to_message(&wants[want].shard, &mut self.arena);
+                runs[want].push(match self.keeps_provenance {
+                    true => ours.with_annex(message.provenance()),
+                    false => ours,
+                });
             }
             Ok(())
         };
@@ -244,7 +250,7 @@ impl Assignment {
     }
 
     /// librdkafka recovers from most errors by itself, but passes over a batch that it cannot decode.
-    fn note(&mut self, Failure { error, shard }: Failure, wants: &[Want]) -> Result<()> {
+    pub(crate) fn note(&mut self, Failure { error, shard }: Failure, wants: &[Want]) -> Result<()> {
         let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_));
         let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
         let has_stopped = is_unknown_topic(code)

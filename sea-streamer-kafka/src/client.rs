@@ -18,7 +18,7 @@ use rdkafka::{
 use sea_streamer_types::{Error, ErrorKind, Result};
 use tokio::sync::{Notify, oneshot};
 
-use crate::{OAuthToken, config::Config, ffi, security::diagnose};
+use crate::{OAuthToken, config::Config, ffi, security::diagnose, statistics::Latest};
 
 const QUIET_AFTER_WARNING: Duration = Duration::from_secs(20);
 
@@ -124,6 +124,13 @@ pub(crate) struct Journal {
     is_silent: bool,
     last_cause: Mutex<Option<String>>,
     warned: Mutex<Option<Instant>>,
+    statistics: Option<Latest>,
+}
+
+impl Journal {
+    pub(crate) fn reporting_to(statistics: Option<Latest>) -> Self {
+        Self { statistics, ..Self::default() }
+    }
 }
 
 impl ClientContext for Journal {
@@ -135,6 +142,14 @@ impl ClientContext for Journal {
                 tracing::debug!(target: "librdkafka", "{facility} {message}");
             }
             _ => tracing::warn!(target: "librdkafka", "{facility} {message}"),
+        }
+    }
+
+    fn stats_raw(&self, json: &[u8]) {
+        let json = String::from_utf8_lossy(json);
+        match &self.statistics {
+            Some(latest) => latest.set(json.into_owned()),
+            None => tracing::info!(target: "librdkafka", "statistics: {json}"),
         }
     }
 
@@ -160,12 +175,16 @@ impl ClientContext for Journal {
 
 impl ConsumerContext for Journal {}
 
-/// Makes a context hand its log and errors to its `journal` field.
+/// Makes a context hand its log, statistics and errors to its `journal` field.
 macro_rules! keeps_a_journal {
     ($context:ty) => {
         impl rdkafka::ClientContext for $context {
             fn log(&self, level: rdkafka::config::RDKafkaLogLevel, facility: &str, message: &str) {
                 rdkafka::ClientContext::log(&self.journal, level, facility, message);
+            }
+
+            fn stats_raw(&self, json: &[u8]) {
+                rdkafka::ClientContext::stats_raw(&self.journal, json);
             }
 
             fn error(&self, error: rdkafka::error::KafkaError, reason: &str) {

@@ -141,7 +141,10 @@ impl Config {
     }
 
     pub(crate) fn for_control(&self) -> ClientConfig {
-        outside_the_group(self.with_defaults(&[]))
+        let mut config = outside_the_group(self.with_defaults(&[]));
+        // Nobody would take its reports, so they would pile up.
+        config.remove(crate::statistics::INTERVAL);
+        config
     }
 
     pub(crate) fn for_writing(&self, settings: &WriterSettings) -> ClientConfig {

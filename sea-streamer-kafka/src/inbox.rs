@@ -19,6 +19,7 @@ use crate::{
     client::Fetcher,
     ffi::{NO_ERROR, lossy},
     offsets::cursor,
+    own_types::{Provenance, TimestampType},
     queue::Queue,
 };
 
@@ -63,6 +64,22 @@ impl<'a> Raw<'a> {
         // SAFETY: the message is alive, and the kind of timestamp need not be asked for.
         Some(unsafe { sys::rd_kafka_message_timestamp(self.0, ptr::null_mut()) })
             .filter(|&millis| millis != -1)
+    }
+
+    pub(crate) fn provenance(self) -> Provenance {
+        use sys::rd_kafka_timestamp_type_t::*;
+        let mut kind = RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
+        // SAFETY: the message is alive.
+        let epoch = unsafe {
+            sys::rd_kafka_message_timestamp(self.0, &mut kind);
+            sys::rd_kafka_message_leader_epoch(self.0)
+        };
+        let timestamp_type = self.millis().and(match kind {
+            RD_KAFKA_TIMESTAMP_CREATE_TIME => Some(TimestampType::CreateTime),
+            RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME => Some(TimestampType::LogAppendTime),
+            RD_KAFKA_TIMESTAMP_NOT_AVAILABLE => None,
+        });
+        Provenance { timestamp_type, leader_epoch: epoch.try_into().ok() }
     }
 
     /// Copies into a shared block, which spares an allocation for each message.

@@ -16,12 +16,14 @@ mod membership;
 mod oauth;
 mod offsets;
 mod options;
+mod own_types;
 mod probe;
 mod queue;
 mod reader;
 mod scan;
 mod seam;
 mod security;
+mod statistics;
 mod table;
 mod task;
 mod topics;
@@ -29,6 +31,7 @@ mod transaction;
 mod writer;
 
 use std::{
+    any::Any,
     collections::HashMap,
     fmt,
     sync::{Arc, Weak},
@@ -36,6 +39,7 @@ use std::{
 
 pub use oauth::OAuthToken;
 pub use options::KafkaOptions;
+pub use own_types::{KafkaConsumer, KafkaMessage, KafkaProducer, TimestampType};
 use parking_lot::Mutex;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use sea_streamer_types::{
@@ -46,9 +50,11 @@ use sea_streamer_types::{
         WriterSettings, async_trait,
     },
 };
+pub use statistics::{BrokerStatistics, Statistics};
 
 use client::{Fetcher, blocking};
 use config::Config;
+use statistics::Latest;
 
 const LONGEST_TOPIC_NAME: usize = 249;
 
@@ -86,6 +92,7 @@ impl KafkaStreamer {
             tables: Arc::default(),
             group_clients: Arc::default(),
             without_previous: Arc::default(),
+            statistics: None,
         })))
     }
 }
@@ -107,6 +114,8 @@ struct Kafka {
     group_clients: Arc<Mutex<HashMap<String, Weak<Fetcher>>>>,
     /// The text of each shard's latest cursor whose previous message was trimmed or compacted away.
     without_previous: Arc<Mutex<HashMap<ShardId, String>>>,
+    /// Only behind one [`KafkaProducer`] or [`KafkaConsumer`], which pays for what it tells beyond the rest.
+    statistics: Option<Latest>,
 }
 
 impl Kafka {
@@ -115,7 +124,8 @@ impl Kafka {
         if let Some(client) = live {
             return Ok(client);
         }
-        let (config, settings) = (self.config.clone(), self.config.for_reading(group));
+        let (config, mut settings) = (self.config.clone(), self.config.for_reading(group));
+        settings.remove(statistics::INTERVAL);
         let client = blocking(move || Fetcher::new(&config, &settings)).await?;
         self.share_client(group, &client);
         Ok(client)
@@ -124,6 +134,9 @@ impl Kafka {
     async fn reading_client(&self, group: &str) -> Result<Arc<Fetcher>> {
         let (config, mut settings) = (self.config.clone(), self.config.for_reading(group));
         lookout::Lookout::prepare(&mut settings);
+        if self.statistics.is_some() {
+            Latest::ask_for(&mut settings);
+        }
         // Asking for a previous message that has been trimmed holds its partition up for so long.
         if settings.get("fetch.error.backoff.ms").is_none() {
             settings.set("fetch.error.backoff.ms", "100");
@@ -200,7 +213,7 @@ impl Backend for Kafka {
     }
 
     async fn writer(&self, settings: &WriterSettings) -> Result<Box<dyn Writer>> {
-        Ok(Box::new(writer::KafkaWriter::open(self.topics.clone(), settings).await?))
+        Ok(Box::new(writer::KafkaWriter::open(self, settings).await?))
     }
 
     async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
@@ -263,5 +276,9 @@ impl Backend for Kafka {
 
     fn admin(&self) -> Option<&dyn Admin> {
         Some(self)
+    }
+
+    fn streamer(&self) -> Option<Box<dyn Any + Send>> {
+        Some(Box::new(KafkaStreamer(Arc::new(self.clone()))))
     }
 }

@@ -17,12 +17,14 @@ use std::{
 
 use parking_lot::Mutex;
 use rdkafka::{
-    ClientConfig, ClientContext, bindings as sys, config::RDKafkaLogLevel as Level,
+    ClientConfig, ClientContext, bindings as sys,
+    config::RDKafkaLogLevel as Level,
     consumer::Consumer,
+    error::{KafkaError, RDKafkaErrorCode as Code},
 };
 use tokio::task::JoinHandle;
 
-use crate::{client::Fetcher, ffi::lossy, queue::Queue};
+use crate::{client::Fetcher, ffi::lossy, queue::Queue, statistics::Latest};
 
 /// A client that lacks a partition's leader asks for metadata about once a second.
 const CALM_AFTER: Duration = Duration::from_secs(3);
@@ -44,6 +46,7 @@ struct Log {
     queue: Queue,
     /// Whether the user has asked for debug lines too.
     is_verbose: bool,
+    statistics: Option<Latest>,
     notes: Mutex<Notes>,
 }
 
@@ -52,6 +55,15 @@ struct Notes {
     signs: Signs,
     /// The first and the last of the latest run of requests for metadata.
     asking: Option<(Instant, Instant)>,
+    /// The client's own errors, each once, if they come here with its statistics.
+    errors: Vec<KafkaError>,
+}
+
+enum Event {
+    Line(Level, String, String),
+    Statistics(String),
+    Error(Code, String),
+    Other,
 }
 
 impl Lookout {
@@ -64,12 +76,24 @@ impl Lookout {
     }
 
     /// Takes over the log of a client that was [prepared](Self::prepare) and has no partitions yet.
-    pub(crate) fn new(fetcher: Arc<Fetcher>) -> Self {
+    ///
+    /// With `statistics`, it takes the client's main queue too. That is otherwise emptied only while
+    /// messages are wanted, so the reports would go stale and pile up.
+    pub(crate) fn new(fetcher: Arc<Fetcher>, statistics: Option<Latest>) -> Self {
         let is_verbose = fetcher.config.properties.contains_key("debug");
         let queue = Queue::new(fetcher, Arc::default());
         // SAFETY: both are alive, and the log is moved back before the queue is destroyed.
         unsafe { sys::rd_kafka_set_log_queue(queue.native_client(), queue.native()) };
-        let log = Arc::new(Log { queue, is_verbose, notes: Mutex::default() });
+        if statistics.is_some() {
+            // SAFETY: both are alive, the main queue counts its reference to ours, and its handle is
+            // destroyed after use.
+            unsafe {
+                let main = sys::rd_kafka_queue_get_main(queue.native_client());
+                sys::rd_kafka_queue_forward(main, queue.native());
+                sys::rd_kafka_queue_destroy(main);
+            }
+        }
+        let log = Arc::new(Log { queue, is_verbose, statistics, notes: Mutex::default() });
         let drained = log.clone();
         let draining = tokio::spawn(async move {
             loop {
@@ -88,6 +112,11 @@ impl Lookout {
         std::mem::take(&mut notes.signs)
     }
 
+    /// The errors that the client's poll would have returned.
+    pub(crate) fn take_errors(&self) -> Vec<KafkaError> {
+        std::mem::take(&mut self.log.notes.lock().errors)
+    }
+
     /// For how long the client has been asking for metadata over and over.
     pub(crate) fn restless_for(&self) -> Duration {
         let asking = self.log.notes.lock().asking;
@@ -97,36 +126,69 @@ impl Lookout {
 
 impl Log {
     fn drain(&self, notes: &mut Notes) {
-        while let Some((level, facility, text)) = self.next_line() {
-            match facility.as_str() {
-                "METADATA" => {
-                    let run = notes.asking.filter(|(_, last)| last.elapsed() < CALM_AFTER);
-                    let now = Instant::now();
-                    notes.asking = Some((run.map_or(now, |(first, _)| first), now));
-                    notes.signs.has_metadata = true;
+        while let Some(event) = self.next_event() {
+            match event {
+                Event::Line(level, facility, text) => {
+                    self.note_line(notes, level, &facility, &text)
                 }
-                "APIVERSION" => notes.signs.has_connected = true,
-                _ => {}
-            }
-            if self.is_verbose || !matches!(level, Level::Debug) {
-                self.queue.fetcher.client.context().log(level, &facility, text.trim());
+                Event::Statistics(json) => {
+                    self.statistics.iter().for_each(|latest| latest.set(json.clone()))
+                }
+                Event::Error(code, reason) => {
+                    self.queue.fetcher.client.context().error(KafkaError::Global(code), &reason);
+                    let error = KafkaError::MessageConsumption(code);
+                    if !notes.errors.contains(&error) {
+                        notes.errors.push(error);
+                    }
+                }
+                Event::Other => {}
             }
         }
     }
 
-    fn next_line(&self) -> Option<(Level, String, String)> {
-        let (mut facility, mut text, mut level) = (ptr::null(), ptr::null(), 7);
-        // SAFETY: the queue is alive. The event owns both strings, which are copied before it is destroyed.
+    fn note_line(&self, notes: &mut Notes, level: Level, facility: &str, text: &str) {
+        match facility {
+            "METADATA" => {
+                let run = notes.asking.filter(|(_, last)| last.elapsed() < CALM_AFTER);
+                let now = Instant::now();
+                notes.asking = Some((run.map_or(now, |(first, _)| first), now));
+                notes.signs.has_metadata = true;
+            }
+            "APIVERSION" => notes.signs.has_connected = true,
+            _ => {}
+        }
+        if self.is_verbose || !matches!(level, Level::Debug) {
+            self.queue.fetcher.client.context().log(level, facility, text.trim());
+        }
+    }
+
+    fn next_event(&self) -> Option<Event> {
+        // SAFETY: the queue is alive. The event owns its strings, which are copied before it is destroyed,
+        // and each accessor is used on its own type of event.
         unsafe {
-            let event = sys::rd_kafka_queue_poll(self.queue.native(), 0);
-            if event.is_null() {
+            let native = sys::rd_kafka_queue_poll(self.queue.native(), 0);
+            if native.is_null() {
                 return None;
             }
-            sys::rd_kafka_event_log(event, &mut facility, &mut text, &mut level);
-            let level = if level <= Level::Warning as i32 { Level::Warning } else { Level::Debug };
-            let line = (level, lossy(facility), lossy(text));
-            sys::rd_kafka_event_destroy(event);
-            Some(line)
+            let event = match sys::rd_kafka_event_type(native) {
+                sys::RD_KAFKA_EVENT_LOG => {
+                    let (mut facility, mut text, mut level) = (ptr::null(), ptr::null(), 7);
+                    sys::rd_kafka_event_log(native, &mut facility, &mut text, &mut level);
+                    let level =
+                        if level <= Level::Warning as i32 { Level::Warning } else { Level::Debug };
+                    Event::Line(level, lossy(facility), lossy(text))
+                }
+                sys::RD_KAFKA_EVENT_STATS => {
+                    Event::Statistics(lossy(sys::rd_kafka_event_stats(native)))
+                }
+                sys::RD_KAFKA_EVENT_ERROR => Event::Error(
+                    sys::rd_kafka_event_error(native).into(),
+                    lossy(sys::rd_kafka_event_error_string(native)),
+                ),
+                _ => Event::Other,
+            };
+            sys::rd_kafka_event_destroy(native);
+            Some(event)
         }
     }
 }

@@ -15,8 +15,8 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    Kafka, assignment::Assignment, client::blocking, identity::Identities, lookout::Lookout,
-    offsets::NEWS_SPREADS_IN, probe,
+    Kafka, assignment::Assignment, client::blocking, identity::Identities, inbox::Failure,
+    lookout::Lookout, offsets::NEWS_SPREADS_IN, probe,
 };
 
 /// How long after its last event the client is asked whether it has passed a gap.
@@ -48,10 +48,10 @@ impl KafkaReader {
         let (fetcher, now) = (kafka.reading_client(group).await?, Instant::now());
         kafka.share_client(group, &fetcher);
         Ok(Self {
-            kafka,
             group: group.to_owned(),
-            lookout: Lookout::new(fetcher.clone()),
-            assignment: Assignment::new(fetcher),
+            lookout: Lookout::new(fetcher.clone(), kafka.statistics.clone()),
+            assignment: Assignment::new(fetcher, kafka.statistics.is_some()),
+            kafka,
             topics: Identities::default(),
             doubts_topics: false,
             looked_up: now,
@@ -146,8 +146,8 @@ impl KafkaReader {
         let (new, topic) = (fetcher.clone(), want.shard.stream().clone());
         if blocking(move || new.shard_count(&topic)).await.is_ok() {
             self.kafka.share_client(&self.group, &fetcher);
-            self.lookout = Lookout::new(fetcher.clone());
-            self.assignment = Assignment::new(fetcher);
+            self.lookout = Lookout::new(fetcher.clone(), self.kafka.statistics.clone());
+            self.assignment = Assignment::new(fetcher, self.kafka.statistics.is_some());
             self.doubts_topics = true;
         }
         Ok(())
@@ -166,6 +166,9 @@ impl KafkaReader {
         loop {
             if self.heed_signs() {
                 return Ok(Vec::new());
+            }
+            for error in self.lookout.take_errors() {
+                self.assignment.note(Failure { error, shard: None }, wants)?;
             }
             let mut fetched = self.assignment.drain(wants)?;
             if std::mem::take(&mut is_time_for_gaps) {

@@ -68,7 +68,8 @@ impl KafkaTask {
         let id = format!("sea-streamer:{application}:{task}:{}", task.len());
         let client_settings = config.for_transactions(&id, settings);
         let millis = client_settings.get("transaction.timeout.ms").and_then(|ms| ms.parse().ok());
-        let writer = KafkaWriter::with_settings(topics.clone(), client_settings, limits).await?;
+        let writer =
+            KafkaWriter::with_settings(topics.clone(), client_settings, limits, None).await?;
 
         let (client, topic) = (writer.client.clone(), partition.stream().clone());
         blocking(move || {

@@ -16,10 +16,12 @@ use sea_streamer_types::{
 use tokio::sync::oneshot;
 
 use crate::{
+    Kafka,
     client::{Journal, OffThread, blocking, keeps_a_journal},
     config::Config,
     limits::Limits,
     offsets::{await_leaders, partitions},
+    statistics::Latest,
     topics::{NewTopic, Topics, WHILE_IN_USE},
 };
 
@@ -39,6 +41,7 @@ pub(crate) struct KafkaWriter {
     batch_bytes: usize,
     /// Numbers every message, so that a report finds its batch without an allocation.
     sent: usize,
+    statistics: Option<Latest>,
 }
 
 pub(crate) struct Reports {
@@ -110,12 +113,13 @@ async fn new_client(
     config: &Arc<Config>,
     settings: &ClientConfig,
     batch_bytes: usize,
+    statistics: Option<Latest>,
 ) -> Result<Client> {
     let (config, mut settings) = (config.clone(), settings.clone());
     settings.set("batch.size", batch_bytes.to_string());
     blocking(move || {
         let reports = Reports {
-            journal: Journal::default(),
+            journal: Journal::reporting_to(statistics),
             config: config.clone(),
             batches: Mutex::default(),
         };
@@ -125,19 +129,24 @@ async fn new_client(
 }
 
 impl KafkaWriter {
-    pub(crate) async fn open(topics: Arc<Topics>, settings: &WriterSettings) -> Result<Self> {
-        let (settings, limits) = (topics.config().for_writing(settings), Limits::new(&topics));
-        Self::with_settings(topics, settings, limits).await
+    pub(crate) async fn open(kafka: &Kafka, settings: &WriterSettings) -> Result<Self> {
+        let (mut settings, limits) =
+            (kafka.config.for_writing(settings), Limits::new(&kafka.topics));
+        if kafka.statistics.is_some() {
+            Latest::ask_for(&mut settings);
+        }
+        Self::with_settings(kafka.topics.clone(), settings, limits, kafka.statistics.clone()).await
     }
 
     pub(crate) async fn with_settings(
         topics: Arc<Topics>,
         settings: ClientConfig,
         limits: Limits,
+        statistics: Option<Latest>,
     ) -> Result<Self> {
         let (config, batch_bytes) = (topics.config().clone(), limits.batch_bytes());
-        let client = new_client(&config, &settings, batch_bytes).await?;
-        Ok(Self { config, topics, settings, client, limits, batch_bytes, sent: 0 })
+        let client = new_client(&config, &settings, batch_bytes, statistics.clone()).await?;
+        Ok(Self { config, topics, settings, client, limits, batch_bytes, sent: 0, statistics })
     }
 
     /// Asking through the producer itself teaches it the partitions that it will be sent to.
@@ -149,7 +158,8 @@ impl KafkaWriter {
 
     async fn replace_client(&mut self) -> Result<()> {
         let batch_bytes = self.limits.batch_bytes();
-        self.client = new_client(&self.config, &self.settings, batch_bytes).await?;
+        self.client =
+            new_client(&self.config, &self.settings, batch_bytes, self.statistics.clone()).await?;
         self.batch_bytes = batch_bytes;
         Ok(())
     }

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, Bytes};
 use sea_streamer_types::{
     Error, ErrorKind, Header, Message, Record, Result, Sequence, ShardId, Timestamp,
+    internal::Annex,
 };
 
 use crate::wire::{self, Reply, Token, lossy, parse_id, unexpected};
@@ -107,6 +108,27 @@ impl Scanner {
     }
 }
 
+/// An entry as the server sent it: `[id, [name, value, …]]`.
+pub(crate) struct AsWritten {
+    encoded: Bytes,
+    pub(crate) delivery_count: Option<u64>,
+}
+
+impl Annex for AsWritten {}
+
+impl AsWritten {
+    pub(crate) fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let mut scanner = wire::Scanner { rest: &self.encoded };
+        let texts =
+            std::iter::from_fn(move || scanner.token().ok()).filter_map(|token| match token {
+                Token::Text(text) => Some(text),
+                _ => None,
+            });
+        let mut fields = texts.skip(1);
+        std::iter::from_fn(move || fields.next().zip(fields.next()))
+    }
+}
+
 /// The messages in a list of `[id, [name, value, …]]`. They share the reply's buffer.
 /// They end before the first entry that a [`Sieve`](wire::Sieve) has made hollow.
 pub(crate) struct Entries<'a> {
@@ -115,18 +137,29 @@ pub(crate) struct Entries<'a> {
     bytes: Bytes,
     scanned: usize,
     left: usize,
+    /// If the messages are to carry their entries, the delivery counts that are left.
+    counts: Option<Box<dyn Iterator<Item = u64> + Send + Sync>>,
 }
 
 impl<'a> Entries<'a> {
     pub(crate) fn new(shard: &'a ShardId, field: &'a str, entries: Reply) -> Result<Self> {
         let (bytes, left) = entries.contents()?;
-        Ok(Self { shard, field, bytes, scanned: 0, left })
+        Ok(Self { shard, field, bytes, scanned: 0, left, counts: None })
     }
 
     /// For a single entry. Nil or an error is none.
     pub(crate) fn one(shard: &'a ShardId, field: &'a str, entry: Reply) -> Self {
         let bytes = if entry.is_nil() { Bytes::new() } else { entry.encoded().unwrap_or_default() };
-        Self { shard, field, left: usize::from(!bytes.is_empty()), bytes, scanned: 0 }
+        Self { shard, field, left: usize::from(!bytes.is_empty()), bytes, scanned: 0, counts: None }
+    }
+
+    /// If `is_wanted`, has each message carry its entry [as written](AsWritten), with the next of `counts`.
+    pub(crate) fn keeping(
+        self,
+        is_wanted: bool,
+        counts: impl Iterator<Item = u64> + Send + Sync + 'static,
+    ) -> Self {
+        Self { counts: is_wanted.then(|| Box::new(counts) as _), ..self }
     }
 
     /// How many entries are left, with the hollow ones.
@@ -179,13 +212,17 @@ impl<'a> Entries<'a> {
         .fuse();
         let record = record(self.field, &mut fields);
         fields.for_each(drop);
-        self.scanned = self.bytes.len() - scanner.rest.len();
+        let start = std::mem::replace(&mut self.scanned, self.bytes.len() - scanner.rest.len());
         let named = |error: Error| {
             let error = error.context(format_args!("entry {id} of shard {}", self.shard.index()));
             error.with_stream(self.shard.stream())
         };
         let message = |record| Message::new(self.shard.clone(), id, arrival(id), record);
-        (pairs == 0).then(|| record.map(message).map_err(named))
+        let message = (pairs == 0).then(|| record.map(message).map_err(named))?;
+        let Some(counts) = &mut self.counts else { return Some(message) };
+        let encoded = self.bytes.slice(start..self.scanned);
+        let entry = AsWritten { encoded, delivery_count: counts.next() };
+        Some(message.map(|message| message.with_annex(entry)))
     }
 }
 

@@ -13,6 +13,7 @@ mod layout;
 mod loss;
 mod net;
 mod options;
+mod own_types;
 mod page;
 mod queue;
 mod reader;
@@ -22,6 +23,7 @@ mod wire;
 mod writer;
 
 use std::{
+    any::Any,
     collections::{HashMap, HashSet},
     fmt,
     ops::Deref,
@@ -29,6 +31,7 @@ use std::{
 };
 
 pub use options::RedisOptions;
+pub use own_types::{PendingEntry, RedisConsumer, RedisMessage, RedisProducer};
 use parking_lot::{Mutex, RwLock};
 use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
@@ -73,14 +76,15 @@ impl RedisStreamer {
         let control = Link::new(server.clone());
         let waits = server.options.wait_replicas > 0 || server.options.wait_fsync;
         let durable = if waits { Link::new(server.clone()) } else { control.clone() };
-        Ok(Self(Redis(Arc::new(Client {
+        let client = Arc::new(Client {
             server,
             control,
             durable,
             sharded: RwLock::default(),
             with_large_entry: Mutex::default(),
             lacks_scripts: false.into(),
-        }))))
+        });
+        Ok(Self(Redis { client, keeps_entries: false }))
     }
 }
 
@@ -91,7 +95,12 @@ impl Streamer for RedisStreamer {
 }
 
 #[derive(Clone)]
-struct Redis(Arc<Client>);
+struct Redis {
+    client: Arc<Client>,
+    /// Whether messages carry their entries as written. That costs an allocation for each, so only a
+    /// [`RedisConsumer`]'s do.
+    keeps_entries: bool,
+}
 
 struct Client {
     server: Arc<Server>,
@@ -112,7 +121,7 @@ impl Deref for Redis {
     type Target = Client;
 
     fn deref(&self) -> &Client {
-        &self.0
+        &self.client
     }
 }
 
@@ -216,5 +225,9 @@ impl Backend for Redis {
 
     fn admin(&self) -> Option<&dyn Admin> {
         Some(self)
+    }
+
+    fn streamer(&self) -> Option<Box<dyn Any + Send>> {
+        Some(Box::new(RedisStreamer(self.clone())))
     }
 }

@@ -145,7 +145,8 @@ impl RedisReader {
     /// Returns whether some entries did not fit. A bad entry is an error only once it is first.
     fn decode(&mut self, part: &mut Part<'_>, entries: Reply, count: usize) -> Result<bool> {
         let (shard, page) = (&part.want.shard, &mut part.page);
-        let mut entries = Entries::new(shard, &self.redis.server.options.field, entries)?;
+        let mut entries = Entries::new(shard, &self.redis.server.options.field, entries)?
+            .keeping(self.redis.keeps_entries, std::iter::empty());
         let sent = entries.left();
         page.messages.reserve(sent.min(count));
         for entry in entries.by_ref() {

@@ -1,9 +1,12 @@
 //! Chooses a backend by its URL's scheme, at run time.
 
+mod own_types;
+mod pair;
 mod registry;
 
 use std::sync::Arc;
 
+pub use own_types::{SeaConsumer, SeaMessage, SeaProducer};
 pub use registry::Registry;
 use sea_streamer_types::{
     Consumer, ConsumerOptions, Producer, ProducerOptions, Result, Streamer, backend::Backend,

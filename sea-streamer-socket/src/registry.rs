@@ -1,9 +1,13 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use futures::future::BoxFuture;
-use sea_streamer_types::{Error, ErrorKind, Result, StreamUrl, Streamer, backend::nearest};
+use sea_streamer_types::{
+    Error, ErrorKind, Result, StreamName, StreamUrl, Streamer,
+    backend::{Address, Subscription, nearest},
+    traits::{Adapter, Consumer, Producer},
+};
 
-use crate::SeaStreamer;
+use crate::{SeaStreamer, pair::Pair};
 
 /// Each built-in scheme, and the cargo feature that compiles it in.
 const FEATURES: &[(&str, &str)] = &[
@@ -80,6 +84,38 @@ impl Registry {
         };
         self.0.insert(scheme.to_ascii_lowercase(), Arc::new(erased));
         self
+    }
+
+    /// Adds a source and a sink of your own under `scheme`, as in `scheme://host/stream`.
+    ///
+    /// `source` opens a consumer for what a program has asked for, and `sink` a producer for one
+    /// stream. Either may refuse with an error. `options` are the URL options that they read, beside
+    /// the library's own; any other is refused.
+    #[must_use]
+    pub fn register_pair<C, P, OpeningC, OpeningP>(
+        self,
+        scheme: &str,
+        options: &'static [&'static str],
+        source: impl Fn(StreamUrl, Subscription) -> OpeningC + Send + Sync + 'static,
+        sink: impl Fn(StreamUrl, StreamName) -> OpeningP + Send + Sync + 'static,
+    ) -> Self
+    where
+        C: Consumer + 'static,
+        P: Producer + 'static,
+        OpeningC: Future<Output = Result<C>> + Send + 'static,
+        OpeningP: Future<Output = Result<P>> + Send + 'static,
+    {
+        let open = Arc::new((source, sink));
+        self.register(scheme, move |url| {
+            let pair = Pair { url: url.clone(), open: open.clone() };
+            let address = Address::new(url, 0, options, |_| false);
+            std::future::ready(address.map(|address| Adapter::new(address, pair)))
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn has(&self, scheme: &str) -> bool {
+        self.0.contains_key(scheme)
     }
 
     /// Connects to `url` with the backend of its scheme.

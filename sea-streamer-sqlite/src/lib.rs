@@ -11,6 +11,7 @@ mod group;
 mod headers;
 mod location;
 mod log;
+mod own_types;
 mod page;
 mod queue;
 mod reader;
@@ -19,9 +20,10 @@ mod task;
 mod worker;
 mod writer;
 
-use std::{fmt, sync::Arc};
+use std::{any::Any, fmt, sync::Arc};
 
 pub use location::{Durability, SqliteOptions};
+pub use own_types::{SqliteConsumer, SqliteMessage, SqliteProducer};
 use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
     StreamName, StreamUrl, Streamer,
@@ -214,5 +216,9 @@ impl Backend for Sqlite {
 
     fn admin(&self) -> Option<&dyn Admin> {
         Some(self)
+    }
+
+    fn streamer(&self) -> Option<Box<dyn Any + Send>> {
+        Some(Box::new(SqliteStreamer(self.clone())))
     }
 }

@@ -8,10 +8,12 @@ mod input;
 mod lines;
 mod options;
 mod output;
+mod own_types;
 mod queue;
 mod terminal;
 
 use std::{
+    any::Any,
     fmt,
     fs::File,
     io::{Read, Write},
@@ -20,6 +22,7 @@ use std::{
 
 pub use format::Format;
 pub use options::StdioOptions;
+pub use own_types::{StdioConsumer, StdioMessage, StdioProducer};
 use sea_streamer_types::{
     Capabilities, Error, ErrorKind, Mode, Result, StreamName, StreamUrl, Streamer,
     backend::{
@@ -40,11 +43,14 @@ static STDOUT: LazyLock<Arc<Output>> = LazyLock::new(|| Output::new(terminal::st
 #[derive(Clone, Debug)]
 pub struct StdioStreamer(Arc<Stdio>);
 
+#[derive(Clone)]
 struct Stdio {
     address: Address,
     options: StdioOptions,
     input: Arc<Input>,
     output: Arc<Output>,
+    /// That costs an allocation for each message, so only a [`StdioConsumer`] does it.
+    numbers_lines: bool,
 }
 
 impl StdioStreamer {
@@ -105,7 +111,7 @@ impl StdioStreamer {
         }
         let address = Address::new(url, 0, options::NAMES, |_| false)?;
         let options = options.overridden_by(address.url())?;
-        Ok(Self(Arc::new(Stdio { address, options, input, output })))
+        Ok(Self(Arc::new(Stdio { address, options, input, output, numbers_lines: false })))
     }
 }
 
@@ -150,7 +156,11 @@ impl Backend for Stdio {
                 subscription.group
             );
         }
-        Ok(Box::new(LineQueue::new(&self.input, &self.options, subscription)))
+        Ok(Box::new(LineQueue::new(self, subscription)))
+    }
+
+    fn streamer(&self) -> Option<Box<dyn Any + Send>> {
+        Some(Box::new(StdioStreamer(Arc::new(self.clone()))))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns the input's lines into one consumer's messages.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -12,10 +12,11 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    Format, StdioOptions,
+    Format, Stdio, StdioOptions,
     format::{Decoder, Line},
-    input::{Input, Share, Tap},
+    input::{Share, Tap},
     lines::{Piece, each_line},
+    own_types::LineNumber,
 };
 
 const WARNED_STREAMS: usize = 20;
@@ -36,14 +37,12 @@ struct Sieve {
     /// Room for the messages of the last piece, and a few more.
     last_count: usize,
     skipped: HashSet<StreamName>,
+    numbers_lines: bool,
 }
 
 impl LineQueue {
-    pub(crate) fn new(
-        input: &Arc<Input>,
-        options: &StdioOptions,
-        subscription: &Subscription,
-    ) -> Self {
+    pub(crate) fn new(stdio: &Stdio, subscription: &Subscription) -> Self {
+        let Stdio { input, options, numbers_lines, .. } = stdio;
         let team = (subscription.mode == Mode::Balanced).then(|| {
             let mut streams = subscription.streams.clone();
             streams.sort();
@@ -62,6 +61,7 @@ impl LineQueue {
                 lines_seen: 0,
                 last_count: 0,
                 skipped: HashSet::new(),
+                numbers_lines: *numbers_lines,
             }),
         }
     }
@@ -95,7 +95,7 @@ impl Sieve {
             Piece::Lines(first, lines) => {
                 let mut messages = Vec::with_capacity(self.last_count);
                 for (number, line) in (first..).zip(each_line(lines)) {
-                    if let Err(error) = self.add(&mut messages, line, share, now) {
+                    if let Err(error) = self.add(&mut messages, (number, line), share, now) {
                         messages.push(Err(BadLine::error(number, error)));
                     }
                 }
@@ -115,7 +115,7 @@ impl Sieve {
     fn add(
         &mut self,
         messages: &mut Vec<Result<Message>>,
-        line: Bytes,
+        (number, line): (u64, Bytes),
         share: Share,
         now: Timestamp,
     ) -> Result<()> {
@@ -150,12 +150,11 @@ impl Sieve {
         if rank == share.rank
             && self.is_in_range(shard, sequence, record.timestamp().unwrap_or(now))
         {
-            messages.push(Ok(Message::unstamped(
-                ShardId::new(stream, shard),
-                sequence,
-                now,
-                record,
-            )));
+            let message = Message::unstamped(ShardId::new(stream, shard), sequence, now, record);
+            messages.push(Ok(match self.numbers_lines {
+                true => message.with_annex(LineNumber(number)),
+                false => message,
+            }));
         }
         Ok(())
     }

@@ -122,14 +122,15 @@ impl WorkQueue {
             scanned.into_iter().zip(self.link.once(pipeline).await?)
         {
             let taken = async {
-                let [resume, entries, gone] = reply.tuple()?;
+                let [resume, entries, gone, counts] = reply.tuple()?;
                 if let Ok(resume) = resume.id()
                     && end.is_none_or(|end| resume < end.next)
                 {
                     self.scan_from(shard, resume);
                 }
                 found.extend(self.unacknowledged(shard, gone.number()?));
-                self.take(source, entries, found).await
+                let counts = counts.list()?.map(Reply::number).collect::<Result<Vec<_>>>()?;
+                self.take(source, entries, counts.into_iter(), found).await
             };
             outcome = outcome.and(taken.await);
         }
@@ -180,7 +181,7 @@ impl WorkQueue {
                 for entries in
                     read.map(Reply::entries_by_key).transpose()?.unwrap_or_default().into_values()
                 {
-                    self.take(source, entries, found).await?;
+                    self.take(source, entries, std::iter::repeat(1), found).await?;
                 }
                 Ok(())
             };
@@ -204,16 +205,18 @@ impl WorkQueue {
     }
 
     /// Keeps the entries before the shard's end. It gives the others back, and those that did not fit
-    /// into the reply, which the next scan then starts with.
+    /// into the reply, which the next scan then starts with. `counts` are the entries' delivery counts.
     async fn take(
         &self,
         (shard, end): &Source,
         entries: Reply,
+        counts: impl Iterator<Item = u64> + Send + Sync + 'static,
         found: &mut Vec<Result<Message>>,
     ) -> Result<()> {
         let is_beyond = |id: Sequence| end.is_some_and(|end| id >= end.next);
         let (mut unwanted, earlier) = (Vec::new(), found.len());
-        let mut entries = Entries::new(shard, &self.redis.server.options.field, entries)?;
+        let mut entries = Entries::new(shard, &self.redis.server.options.field, entries)?
+            .keeping(self.redis.keeps_entries, counts);
         for entry in entries.by_ref() {
             match entry {
                 Ok(message) if is_beyond(message.sequence()) => {

@@ -86,25 +86,27 @@ lost('ahead')
 return 1";
 
 /// Claims entries that have been idle for ARGV[3] milliseconds, from the ID in ARGV[4] on, up to
-/// ARGV[5] of them or ARGV[6] bytes. Returns where to go on or nil, the entries, and how many are gone.
+/// ARGV[5] of them or ARGV[6] bytes. Returns where to go on or nil, the entries, how many are gone, and
+/// each entry's delivery count.
 ///
 /// `XAUTOCLAIM` has no bound in bytes, and also drops removed entries that a live member is working on.
 pub(super) const RECOVER: &str = "
 local idle = redis.pcall('XPENDING', KEYS[1], ARGV[1], 'IDLE', ARGV[3], ARGV[4], '+', ARGV[5] + 1)
 if idle.err and not string.find(idle.err, 'NOGROUP') then return idle end
-local entries, gone, bytes = {}, 0, 0
+local entries, gone, counts, bytes = {}, 0, {}, 0
 for i, pending in ipairs(idle) do
-  if i > tonumber(ARGV[5]) or bytes > tonumber(ARGV[6]) then return {pending[1], entries, gone} end
+  if i > tonumber(ARGV[5]) or bytes > tonumber(ARGV[6]) then return {pending[1], entries, gone, counts} end
   local entry = redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, pending[1])[1]
   if entry then
     entries[#entries + 1] = entry
+    counts[#entries] = pending[4] + 1
     for _, part in ipairs(entry[2]) do bytes = bytes + #part end
   else
     gone = gone + 1
     redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed')
   end
 end
-return {false, entries, gone}";
+return {false, entries, gone, counts}";
 
 /// Returns the verdicts that are on record, and with ARGV[3] = 1 removes them.
 ///
