@@ -5,7 +5,9 @@ pub use sea_streamer_kafka as kafka;
 pub use sea_streamer_processor::*;
 #[cfg(feature = "redis")]
 pub use sea_streamer_redis as redis;
-pub use sea_streamer_socket::{Registry, SeaStreamer, consumer, producer};
+pub use sea_streamer_socket::{
+    Registry, SeaConsumer, SeaMessage, SeaProducer, SeaStreamer, consumer, producer,
+};
 #[cfg(feature = "sqlite")]
 pub use sea_streamer_sqlite as sqlite;
 #[cfg(feature = "stdio")]
@@ -16,7 +18,7 @@ pub use sea_streamer_types::{
     Host, IntoBytes, Loss, MemberInfo, Message, Mode, Position, Producer, ProducerOptions, Receipt,
     Record, Result, Row, Secret, Sequence, ShardId, ShardInfo, Status, StreamInfo, StreamName,
     StreamOptions, StreamUrl, Streamer, Task, TaskOptions, Timestamp, Transaction, TrySendError,
-    Until, backend, codec, shard_for_key,
+    Until, backend, codec, shard_for_key, traits,
 };
 
 /// Compiles and runs the code in the manual.
@@ -38,4 +40,6 @@ mod manual {
     mod security {}
     #[doc = include_str!("../docs/state.md")]
     mod state {}
+    #[doc = include_str!("../docs/traits.md")]
+    mod traits {}
 }

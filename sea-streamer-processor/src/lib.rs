@@ -11,6 +11,7 @@ mod failure;
 pub mod fuzzing;
 mod handler;
 mod meters;
+mod own;
 mod plan;
 mod processor;
 mod reset;

@@ -25,12 +25,15 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) async fn make(processor: &Processor) -> Result<Self> {
+        let outputs = processor.outputs.iter().map(|(_, url)| url);
+        let registry =
+            processor.own.added_to(&processor.registry, processor.inputs.iter(), outputs)?;
         let mut guarantees = Vec::new();
         let mut inputs = Vec::new();
         for url in &processor.inputs {
             let url: StreamUrl = url.parse()?;
             guarantees.extend(url.option::<Guarantee>("guarantee")?);
-            let streamer = processor.registry.connect_url(url).await?;
+            let streamer = registry.connect_url(url).await?;
             let subscription = Subscription::of(&*streamer.backend(), processor.options.clone())?;
             if subscription.auto_ack {
                 return Err(wrong(
@@ -48,7 +51,7 @@ impl Plan {
 
         let (mut outputs, mut output_streamers) = (Vec::<Output>::new(), Vec::new());
         for (name, url) in &processor.outputs {
-            let streamer = processor.registry.connect(url).await?;
+            let streamer = registry.connect(url).await?;
             let streams = if name.is_some() {
                 vec![streamer.url_stream()?]
             } else {
@@ -68,7 +71,7 @@ impl Plan {
             }
         }
         if let OnFailure::DeadLetter(url) = &processor.settings.on_failure {
-            let streamer = processor.registry.connect(url).await?;
+            let streamer = registry.connect(url).await?;
             outputs.push(Output {
                 name: None,
                 stream: streamer.url_stream()?,
@@ -177,5 +180,7 @@ pub(crate) fn share_a_connection(one: &SeaStreamer, other: &SeaStreamer) -> bool
         let own: BTreeSet<_> = own.map(|(name, value)| format!("{name}={value}")).collect();
         (own, url.user().map(str::to_owned), url.password().map(str::to_owned))
     };
-    one.server() == other.server() && settings(one) == settings(other)
+    one.capabilities().has(Capability::Transactions)
+        && one.server() == other.server()
+        && settings(one) == settings(other)
 }

@@ -1,12 +1,17 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use sea_streamer_socket::Registry;
-use sea_streamer_types::{ConsumerOptions, Health, Message, Position, Result, codec::Decoder};
+use sea_streamer_types::{
+    ConsumerOptions, Health, Message, Position, Result,
+    codec::Decoder,
+    traits::{Consumer, Producer},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Emitter, Failure, Guarantee, OnFailure, Summary, engine,
     handler::{PerBatch, PerMessage, PerValue},
+    own::Own,
     settings::Settings,
 };
 
@@ -27,6 +32,7 @@ pub struct Processor {
     group: Option<String>,
     pub(crate) guarantee: Option<Guarantee>,
     pub(crate) registry: Registry,
+    pub(crate) own: Own,
     pub(crate) shutdown: Option<CancellationToken>,
     pub(crate) health: Health,
     pub(crate) settings: Settings,
@@ -54,6 +60,35 @@ impl Processor {
     /// Adds an output under a name of the program's own, which stays when the URL changes.
     pub fn named_output(mut self, name: impl Into<String>, url: impl Into<String>) -> Self {
         self.outputs.push((Some(name.into()), url.into()));
+        self
+    }
+
+    /// Adds any [`Consumer`] as input, at least once. Each of its messages is acknowledged when its
+    /// output is durable, and it is closed at the end. It serves one run.
+    pub fn input_from(mut self, consumer: impl Consumer + 'static) -> Self {
+        let name = format!("input-{}", self.inputs.len() + 1);
+        self.own.add_consumer(&name, consumer);
+        self.input(Own::url(&name))
+    }
+
+    /// Adds any [`Producer`] as an output, at least once. It is closed at the end, and serves one run.
+    pub fn output_to(self, producer: impl Producer + 'static) -> Self {
+        self.own_output(None, producer)
+    }
+
+    /// [`output_to`](Self::output_to), under a name for [`Emitter::send_to`].
+    pub fn named_output_to(
+        self,
+        name: impl Into<String>,
+        producer: impl Producer + 'static,
+    ) -> Self {
+        self.own_output(Some(name.into()), producer)
+    }
+
+    fn own_output(mut self, name: Option<String>, producer: impl Producer + 'static) -> Self {
+        let stream = format!("output-{}", self.outputs.len() + 1);
+        self.own.add_producer(&stream, producer);
+        self.outputs.push((name, Own::url(&stream)));
         self
     }
 

@@ -137,6 +137,13 @@ mod memory {
     );
 }
 
+mod the_four_traits_alone {
+    super::conformance_tests!(
+        async { crate::traits::Broker::default().adapted() },
+        [Acknowledgements]
+    );
+}
+
 /// The first step of a new backend, at which the suite must already be passable.
 mod replay_alone {
     use sea_streamer::{

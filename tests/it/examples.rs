@@ -86,3 +86,33 @@ fn the_database_example_stores_each_message_once() {
     );
     assert_eq!(count, Ok(1200));
 }
+
+#[test]
+fn the_compressing_decorators_shrink_a_stream_and_restore_it() {
+    let (packed, text) = (fresh_url(&redis_url()), format!("{}\nshort\n", "tea ".repeat(1000)));
+    example("compress", &["--input", "stdio:///in?format=raw", "--output", &packed])
+        .output_for(&text)
+        .text();
+    with(&packed, async |redis| {
+        let stored = redis.read_to_end(&redis.url_stream().unwrap(), Default::default()).await;
+        assert!(stored.len() == 2 && stored[0].size() < 100, "{stored:?}");
+    });
+    let input = format!("{packed}?group=g&until=end");
+    let arguments = ["--restore", "--input", &input, "--output", "stdio:///out?format=raw"];
+    for expected in [&*text, ""] {
+        assert_eq!(example("compress", &arguments).output_for("").text(), expected);
+    }
+}
+
+#[test]
+fn the_spool_example_deletes_just_the_files_that_it_has_relayed() {
+    let directory = tempfile::tempdir().unwrap();
+    let files = || std::fs::read_dir(&directory).unwrap().count();
+    let run =
+        |url: &str| example("spool", &[directory.path().to_str().unwrap(), url]).output_for("");
+    std::fs::write(directory.path().join("order"), vec![0; 2 << 20]).unwrap();
+    run(&fresh_url(&kafka_url())).failed_with("too large");
+    assert_eq!(files(), 1);
+    std::fs::write(directory.path().join("order"), "tea").unwrap();
+    assert_eq!((&*run("stdio:///files?format=raw").text(), files()), ("tea\n", 0));
+}

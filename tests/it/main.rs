@@ -33,3 +33,4 @@ mod sqlite;
 mod support;
 mod terminal;
 mod topology;
+mod traits;

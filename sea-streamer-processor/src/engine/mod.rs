@@ -22,7 +22,7 @@ use crate::{
     plan::Plan,
     settings::Settings,
     sink::Sink,
-    stop::Stop,
+    stop::{LEAST_TIME_TO_CLOSE, Stop},
     window::{Done, JobId, Window},
 };
 use inputs::Inputs;
@@ -30,8 +30,6 @@ use lanes::Lanes;
 
 /// How long handlers that never wait may run before writes, inputs and signals get their turn.
 const TIME_SLICE: Duration = Duration::from_millis(1);
-/// Even after the deadline, acknowledgements get this long to be committed.
-const LEAST_TIME_TO_CLOSE: Duration = Duration::from_secs(2);
 
 struct Engine {
     settings: Settings,

@@ -2,14 +2,18 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use sea_streamer_socket::Registry;
 use sea_streamer_types::{
-    ConsumerOptions, Health, Position, Result, StreamUrl, backend::OptionValue,
-    internal::watch_run, shard_for_key,
+    ConsumerOptions, Health, Position, Result, StreamUrl,
+    backend::OptionValue,
+    internal::watch_run,
+    shard_for_key,
+    traits::{Consumer, Producer},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connections;
 use crate::{
     Guarantee, OnFailure, Summary,
+    own::Own,
     settings::Settings,
     topology::{StateReader, Topology},
     wrong,
@@ -32,6 +36,7 @@ pub struct Application {
     pub(super) options: ConsumerOptions,
     pub(super) on_failure: OnFailure,
     pub(super) registry: Registry,
+    pub(super) own: Own,
     pub(super) shutdown: Option<CancellationToken>,
     pub(super) health: Health,
     pub(super) reader: StateReader,
@@ -53,6 +58,7 @@ impl Application {
             options: ConsumerOptions::new(),
             on_failure: OnFailure::Stop,
             registry: Registry::default(),
+            own: Own::default(),
             shutdown: None,
             health: Health::new(),
             reader: StateReader::default(),
@@ -127,6 +133,20 @@ impl Application {
     /// The backends that URLs may name. Default: the built-in ones.
     pub fn registry(self, registry: Registry) -> Self {
         Self { registry, ..self }
+    }
+
+    /// Makes any [`Consumer`] the topology's source `own:///NAME`, at least once. Each of its messages
+    /// is acknowledged when its effects are committed, and it is closed at the end. It serves one run.
+    pub fn input_from(mut self, name: &str, consumer: impl Consumer + 'static) -> Self {
+        self.own.add_consumer(name, consumer);
+        self
+    }
+
+    /// Makes any [`Producer`] the topology's output `own:///NAME`, at least once. It is closed at the
+    /// end, and serves one run.
+    pub fn output_to(mut self, name: &str, producer: impl Producer + 'static) -> Self {
+        self.own.add_producer(name, producer);
+        self
     }
 
     /// A handle that reads the stores while this application runs.

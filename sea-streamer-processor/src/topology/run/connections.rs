@@ -58,8 +58,14 @@ impl Connected {
         !self.streamer.capabilities().has(Capability::Replay)
     }
 
+    /// Whether it is a pipe that is told of each message whose effects are committed.
+    pub(super) fn takes_acks(&self) -> bool {
+        self.is_pipe() && self.streamer.capabilities().has(Capability::Acknowledgements)
+    }
+
     pub(super) fn is_stdin(&self) -> bool {
         self.is_pipe()
+            && !self.takes_acks()
             && self.streamer.backend().address().url().options().all(|(name, _)| name != "file")
     }
 
@@ -97,6 +103,10 @@ impl Connected {
             Some(
                 "a topology reads whole streams in order; remove balance=messages, ack=auto and assign=",
             )
+        } else if self.is_global() && self.takes_acks() {
+            Some(
+                "a global table is read whole at each start, and this source forgets what has been read",
+            )
         } else if matches!(until, Some(Until::Time(time)) if !time.remaining().is_zero())
             && !self.is_pipe()
         {
@@ -109,24 +119,34 @@ impl Connected {
 
 impl Connections {
     pub(super) async fn make(graph: &Graph, application: &mut Application) -> Result<Self> {
-        let (mut wanted, mut outputs) = (Vec::new(), Vec::new());
+        let (mut inputs, mut sinks) = (Vec::new(), Vec::new());
         for (id, node) in graph.nodes.iter().enumerate() {
             match &node.role {
-                Role::Source(url, kind) => wanted.push((id, *kind, url.parse::<StreamUrl>()?)),
-                Role::Sink(url) => {
-                    outputs.push((id, application.registry.connect(url).await?, false))
-                }
+                Role::Source(url, kind) => inputs.push((id, *kind, url)),
+                Role::Sink(url) => sinks.push((id, url)),
                 _ => {}
             }
         }
         if let OnFailure::DeadLetter(url) = &application.on_failure {
-            outputs.push((DEAD_LETTERS, application.registry.connect(url).await?, false));
+            sinks.push((DEAD_LETTERS, url));
+        }
+        let registry = application.own.added_to(
+            &application.registry,
+            inputs.iter().map(|(.., url)| *url),
+            sinks.iter().map(|(_, url)| *url),
+        )?;
+        let (mut wanted, mut outputs) = (Vec::new(), Vec::new());
+        for (id, kind, url) in inputs {
+            wanted.push((id, kind, url.parse::<StreamUrl>()?));
+        }
+        for (id, url) in sinks {
+            outputs.push((id, registry.connect(url).await?, false));
         }
         application
             .take_options_of(&wanted.iter().map(|(.., url)| url.clone()).collect::<Vec<_>>())?;
         let mut sources = Vec::new();
         for (node, kind, url) in wanted {
-            let streamer = application.registry.connect_url(url).await?;
+            let streamer = registry.connect_url(url).await?;
             let options = application
                 .name
                 .iter()
@@ -149,7 +169,9 @@ impl Connections {
         }
         let mut connections = Self { sources, outputs, home: None };
         connections.check_sources()?;
-        connections.find_home(application).await?;
+        connections
+            .find_home(application, graph.nodes.iter().any(|node| node.store.is_some()))
+            .await?;
         if let Some(obstacle) = connections
             .obstacle_to_exactly_once()
             .filter(|_| application.guarantee == Guarantee::ExactlyOnce)
@@ -189,7 +211,7 @@ impl Connections {
         Ok(())
     }
 
-    async fn find_home(&mut self, application: &Application) -> Result<()> {
+    async fn find_home(&mut self, application: &Application, has_stores: bool) -> Result<()> {
         let has_transactions =
             |streamer: &SeaStreamer| streamer.capabilities().has(Capability::Transactions);
         let streamer = match &application.state {
@@ -213,7 +235,11 @@ impl Connections {
             }
             (Some(source), Some(streamer)) => (source.subscription.group.clone(), streamer),
             _ => {
-                if self.sources.iter().any(|source| !source.is_global() && !source.is_pipe()) {
+                let is_missed = |source: &Connected| match source.takes_acks() {
+                    true => has_stores,
+                    false => !source.is_global() && !source.is_pipe(),
+                };
+                if self.sources.iter().any(is_missed) {
                     let remedy = if grouped.is_some() {
                         "no output can keep them; add state=URL"
                     } else {

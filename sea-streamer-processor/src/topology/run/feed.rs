@@ -2,12 +2,12 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Error, Loss, Message, ShardId,
+    Acker, Consumer, Error, Loss, Message, ShardId,
     backend::{Cursor, Fetched, Want},
     telemetry::Level,
 };
@@ -49,6 +49,8 @@ pub(super) struct Feed {
     pub(super) redirect: Notify,
     /// Some shard's end is unknown.
     pub(super) curiosity: Notify,
+    /// A queue's consumer, which takes acknowledgements after the reading has ended.
+    pub(super) queue: OnceLock<Arc<Consumer>>,
 }
 
 #[derive(Default)]
@@ -247,6 +249,10 @@ impl Tap {
             None if !has_more => Flow::CaughtUp,
             _ => Flow::Behind,
         })
+    }
+
+    pub(super) fn acker(&self) -> Option<Acker> {
+        self.feed.queue.get().map(|consumer| consumer.acker())
     }
 
     /// Whether `cursor` is where the shard finishes, or beyond.

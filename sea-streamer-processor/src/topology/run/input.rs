@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use sea_streamer_types::{
-    BadLine, Error, Loss, Message, Result, ShardId, Streamer, backend::Cursor,
+    Acker, BadLine, Error, Loss, Message, Result, ShardId, Streamer, backend::Cursor,
+    internal::Tickets,
 };
 use tokio::time::Instant;
 
@@ -62,6 +63,8 @@ pub(super) struct Input {
     pub(super) cursor: Cursor,
     /// That message, until then. Only the last one before a commit is worth a fingerprint.
     last: Option<Message>,
+    /// For a queue, the messages that have had their effect since the last commit.
+    passed: Option<(Acker, Tickets)>,
     unread: std::vec::IntoIter<Message>,
     head: Option<Head>,
     flow: Flow,
@@ -95,6 +98,7 @@ impl Input {
         }
         let (now, unread) = (Instant::now(), Vec::new().into_iter());
         Self {
+            passed: tap.acker().map(|acker| (acker, Tickets::default())),
             tap,
             origin,
             shard,
@@ -125,6 +129,9 @@ impl Input {
 
     #[inline]
     fn pass(&mut self, message: Message) {
+        if let Some((_, tickets)) = &mut self.passed {
+            tickets.add(&message);
+        }
         if let Some(earlier) = self.last.replace(message) {
             self.cursor = self.cursor.past(earlier.sequence());
         }
@@ -134,6 +141,13 @@ impl Input {
     pub(super) fn settle(&mut self) {
         if let Some(last) = self.last.take() {
             self.cursor = self.cursor.past_message(&last);
+        }
+    }
+
+    /// Call it when all that has been delivered is committed.
+    pub(super) fn ack(&mut self) {
+        if let Some((acker, tickets)) = &mut self.passed {
+            std::mem::take(tickets).redeem(acker);
         }
     }
 

@@ -1,6 +1,9 @@
 //! Divides a topology into stages and tasks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
@@ -22,6 +25,8 @@ pub(super) enum Nature {
     Log,
     Stdin,
     File,
+    /// A source without replay, which is told of each message whose effects are committed.
+    Queue,
     /// A repartitioning, with the stage that writes it and that stage's number of tasks.
     Link {
         from: usize,
@@ -44,7 +49,7 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) fn is_pipe(&self) -> bool {
-        matches!(self.nature, Nature::Stdin | Nature::File)
+        matches!(self.nature, Nature::Stdin | Nature::File | Nature::Queue)
     }
 
     pub(super) fn shard(&self, index: u32) -> ShardId {
@@ -96,7 +101,7 @@ impl StagePlan {
 pub(super) struct Destination {
     pub(super) stream: StreamName,
     /// Absent if the state's transactions write it.
-    pub(super) producer: Option<Producer>,
+    pub(super) producer: Option<Arc<Producer>>,
 }
 
 pub(super) struct Layout {
@@ -104,7 +109,7 @@ pub(super) struct Layout {
     pub(super) stages: Vec<StagePlan>,
     pub(super) destinations: BTreeMap<NodeId, Destination>,
     /// Global tables are read outside any transaction.
-    pub(super) global_dead_letters: Option<Producer>,
+    pub(super) global_dead_letters: Option<Arc<Producer>>,
     pub(super) outputs: usize,
     /// Whether the end of the sources closes all windows.
     pub(super) finishes: bool,
@@ -122,7 +127,10 @@ impl Layout {
         let (globals, streams): (Vec<_>, Vec<_>) =
             counted.into_iter().partition(|(source, _)| source.is_global());
         let has_pipe = streams.iter().any(|(source, _)| source.is_pipe());
-        let finishes = application.finish || has_pipe;
+        // A queue's next run goes on with the windows, if there is a server to keep them.
+        let is_last_run =
+            |source: &Connected| source.is_pipe() && (!source.takes_acks() || home.is_none());
+        let finishes = application.finish || streams.iter().any(|(source, _)| is_last_run(source));
         let mut layout = Self {
             home,
             stages: Vec::new(),
@@ -133,8 +141,8 @@ impl Layout {
         };
         for (node, streamer, is_at_home) in outputs {
             // This also finds a bad name or shard count before any input is taken.
-            let producer =
-                streamer.url_producer(ProducerOptions::new().health(&application.health)).await?;
+            let options = ProducerOptions::new().health(&application.health);
+            let producer = Arc::new(streamer.url_producer(options).await?);
             if node == DEAD_LETTERS && !globals.is_empty() {
                 layout.global_dead_letters = Some(producer.clone());
             }
@@ -282,7 +290,7 @@ impl Layout {
     }
 
     pub(super) fn producers(&self) -> impl Iterator<Item = &Producer> {
-        self.destinations.values().filter_map(|destination| destination.producer.as_ref())
+        self.destinations.values().filter_map(|destination| destination.producer.as_deref())
     }
 }
 
@@ -295,6 +303,7 @@ fn stage(
     let (mut origins, mut lead) = (Vec::<Origin>::new(), None);
     for &(source, shards) in sources {
         let nature = match (source.is_stdin(), source.is_pipe()) {
+            _ if source.takes_acks() => Nature::Queue,
             (true, _) => Nature::Stdin,
             (_, true) => Nature::File,
             _ => Nature::Log,

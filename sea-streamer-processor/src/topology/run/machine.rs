@@ -249,6 +249,11 @@ impl Machine {
         })
     }
 
+    /// Tells the queues of the messages that went into the last commit. Call it before working again.
+    pub(super) fn ack(&mut self) {
+        self.inputs.iter_mut().for_each(Input::ack);
+    }
+
     /// The losses by trimming that it has passed since it was last asked.
     pub(super) fn take_missed(&mut self) -> Vec<Error> {
         self.inputs.iter_mut().flat_map(|input| input.missed.drain(..)).collect()

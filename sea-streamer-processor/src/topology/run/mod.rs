@@ -19,16 +19,20 @@ mod start;
 mod stash;
 mod task;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 pub use application::Application;
+use futures::future::join_all;
 use layout::Layout;
 pub(crate) use manifest::{has_state, reset};
 use parking_lot::Mutex;
 #[cfg(any(test, fuzzing))]
 pub(super) use restore::{Checkpoint, from_json};
 use sea_streamer_types::{
-    Error, ErrorKind, Result, Status, backend::off_runtime, internal::Beacon,
+    Error, ErrorKind, Result, Status,
+    backend::off_runtime,
+    internal::Beacon,
+    traits::{Consumer, Producer},
 };
 use stage::Stage;
 use tokio::task::JoinSet;
@@ -39,7 +43,7 @@ use super::{program::Program, query::Holdings, state::Disk};
 use crate::{
     Summary,
     meters::{Meters, log_loss},
-    stop::Stop,
+    stop::{LEAST_TIME_TO_CLOSE, Stop},
 };
 
 /// What all tasks of one run share.
@@ -177,7 +181,19 @@ impl Run {
                 "stopped before the last commits, because draining took too long or was interrupted",
             )
         };
-        is_drained.then_some(()).ok_or_else(late)
+        let served = is_drained.then_some(()).ok_or_else(late);
+        let is_clean = is_drained && self.failure.lock().is_none();
+        let patience = if is_drained { self.application.drain_timeout } else { Duration::ZERO };
+        let closing = tokio::time::timeout(patience.max(LEAST_TIME_TO_CLOSE), self.close(is_clean));
+        served.and(closing.await.unwrap_or_else(|_| Err(late())))
+    }
+
+    /// Ends the use of the queues and the outputs. After a failure, the outputs are just dropped.
+    async fn close(&self, is_clean: bool) -> Result<()> {
+        let feeds = self.stages.iter().flat_map(|stage| &stage.feeds);
+        let queues = feeds.filter_map(|feed| feed.queue.get()).map(Consumer::close);
+        let outputs = self.layout.producers().filter(|_| is_clean).map(Producer::close);
+        join_all(outputs.chain(queues).collect::<Vec<_>>()).await.into_iter().collect()
     }
 }
 

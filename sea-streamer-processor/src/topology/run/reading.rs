@@ -9,6 +9,7 @@ use sea_streamer_types::{
     backend::{Cursor, Fetched, Reader},
     internal::{Backoff, Beacon, persist},
     telemetry::{Level, Traffic},
+    traits::Consumer as _,
 };
 use tokio::time::timeout;
 
@@ -24,7 +25,7 @@ const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_LOOK: Duration = Duration::from_secs(5);
 const LOOKS_PER_SHARD_COUNT: u32 = 10;
-/// Stdin counts as caught up when it has been silent for this long.
+/// Stdin or a queue counts as caught up when it has been silent for this long.
 const QUIET: Duration = Duration::from_millis(500);
 
 pub(super) fn start_of_pipe() -> Cursor {
@@ -40,15 +41,19 @@ pub(super) async fn open(
     if origin.is_pipe() {
         let streams: Vec<_> =
             origin.subscription.streams.iter().map(|stream| stream.as_str()).collect();
-        let options = ConsumerOptions::new().from(origin.subscription.from).prefetch(1 << 20);
-        let consumer = origin
-            .streamer
-            .consumer(
-                &streams,
-                origin.subscription.until.into_iter().fold(options, ConsumerOptions::until),
-            )
-            .await?;
-        return Ok(Box::pin(async move { read_pipe(&run, consumer, &feed, origin.nature).await }));
+        let options = match origin.nature {
+            Nature::Queue => origin.subscription.options(),
+            _ => {
+                let options = ConsumerOptions::new().from(origin.subscription.from);
+                origin.subscription.until.into_iter().fold(options, ConsumerOptions::until)
+            }
+        };
+        let consumer =
+            Arc::new(origin.streamer.consumer(&streams, options.prefetch(1 << 20)).await?);
+        if origin.nature == Nature::Queue {
+            _ = feed.queue.set(consumer.clone());
+        }
+        return Ok(Box::pin(async move { read_pipe(&run, &consumer, &feed, origin.nature).await }));
     }
     let (backend, shards) = (
         origin.streamer.backend(),
@@ -205,7 +210,7 @@ async fn end_link(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
     Ok(())
 }
 
-async fn read_pipe(run: &Run, mut consumer: Consumer, feed: &Feed, nature: Nature) -> Result<()> {
+async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, nature: Nature) -> Result<()> {
     let mut is_stopped = false;
     loop {
         while feed.state.lock().queues.is_empty() {
@@ -219,12 +224,16 @@ async fn read_pipe(run: &Run, mut consumer: Consumer, feed: &Feed, nature: Natur
                 is_stopped = true;
                 continue;
             }
-            batch = consumer.next_batch(2000, Duration::ZERO) => match batch {
+            batch = consumer.receive(2000) => match batch {
                 Ok(Some(messages)) => (Some(Item::Messages(messages)), None),
                 Ok(None) => break,
+                Err(error) if error.kind() == ErrorKind::DataLoss => {
+                    run.report_loss(error);
+                    continue;
+                }
                 Err(error) => (Some(Item::Error(error)), None),
             },
-            () = tokio::time::sleep(QUIET), if nature == Nature::Stdin => (None, Some(start_of_pipe())),
+            () = tokio::time::sleep(QUIET), if nature != Nature::File => (None, Some(start_of_pipe())),
         };
         if let Some(queue) = feed.state.lock().queues.values_mut().next() {
             queue.end = end;

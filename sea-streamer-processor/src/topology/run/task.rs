@@ -150,6 +150,7 @@ async fn live(
                 }
                 producer.flush().await?;
             }
+            machine.ack();
             run.count(if stage.plan.is_global {
                 Summary { processed: 0, ..summary }
             } else {
