@@ -126,5 +126,11 @@ async fn main() -> Result<()> {
             .input_from(Restoring(sea_streamer::consumer(&input).await?))
             .output(output),
     };
-    processor.run(async |message, out| Ok(out.send(message))).await.map(drop)
+    processor
+        .run(async |message, out| {
+            out.send(message);
+            Ok(())
+        })
+        .await
+        .map(drop)
 }

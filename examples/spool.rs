@@ -12,24 +12,20 @@ impl traits::Consumer for Spool {
     type Message = Message;
 
     async fn receive(&self, _max: usize) -> Result<Option<Vec<Message>>> {
-        let Some(file) = self.0.lock().await.next_entry().await.map_err(io)? else {
-            return Ok(None);
-        };
-        let record = Record::new(fs::read(file.path()).await.map_err(io)?);
-        let record = record.with_key(file.path().display().to_string());
-        Ok(Some(vec![Message::new(ShardId::new("spool", 0), 0.into(), Timestamp::now(), record)]))
+        let next = self.0.lock().await.next_entry().await.map_err(io)?;
+        let Some(path) = next.map(|file| file.path()) else { return Ok(None) };
+        let file = Record::new(fs::read(&path).await.map_err(io)?);
+        let file = file.with_key(path.display().to_string());
+        Ok(Some(vec![Message::new(ShardId::new("spool", 0), 0.into(), Timestamp::now(), file)]))
     }
 
-    fn ack(&self, message: &Message) {
-        self.1.lock().unwrap().push(String::from_utf8_lossy(message.key().unwrap()).into());
+    fn ack(&self, file: &Message) {
+        self.1.lock().unwrap().push(String::from_utf8_lossy(file.key().unwrap()).into());
     }
 
     async fn commit(&self) -> Result<()> {
         let done = std::mem::take(&mut *self.1.lock().unwrap());
-        for path in done {
-            fs::remove_file(path).await.map_err(io)?;
-        }
-        Ok(())
+        futures::future::try_join_all(done.iter().map(fs::remove_file)).await.map(drop).map_err(io)
     }
 }
 
@@ -39,11 +35,12 @@ fn io(cause: std::io::Error) -> Error {
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let [_, directory, output] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("give a directory and a URL".into());
+    let argument = |place| std::env::args().nth(place).ok_or("give a directory and a URL");
+    let spool = Spool(fs::read_dir(argument(1)?).await?.into(), Default::default());
+    let relay = async |file: &Message, out: &mut Emitter| {
+        out.send(file);
+        Ok(())
     };
-    let spool = Spool(fs::read_dir(directory).await?.into(), Default::default());
-    let processor = Processor::new().input_from(spool).output(output);
-    processor.run(async |file, out| Ok(out.send(file))).await?;
+    Processor::new().input_from(spool).output(argument(2)?).run(relay).await?;
     Ok(())
 }

@@ -363,8 +363,13 @@ fn a_registered_pair_serves_urls_and_refuses_unknown_options() {
             assert_eq!(soon(output.next()).await.unwrap().unwrap().text().unwrap(), "tea");
             stop.cancel();
         };
-        let (summary, ()) =
-            tokio::join!(processor.run(async |message, out| Ok(out.send(message))), watching);
+        let (summary, ()) = tokio::join!(
+            processor.run(async |message, out| {
+                out.send(message);
+                Ok(())
+            }),
+            watching
+        );
         assert_eq!((summary.unwrap().emitted, broker.owed("g")), (1, vec![]));
     });
 }
