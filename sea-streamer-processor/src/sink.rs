@@ -5,9 +5,8 @@ use std::{collections::HashMap, sync::Arc};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Error, Health, Position, Producer, ProducerOptions, Result, ShardId, Status, Streamer, Task,
-    TaskOptions,
     backend::{Backend, Cursor},
-    internal::Beacon,
+    internal::{Beacon, Session},
 };
 
 use crate::{
@@ -24,7 +23,6 @@ pub(crate) enum Sink {
 
 pub(crate) struct Transactions {
     server: SeaStreamer,
-    options: TaskOptions,
     health: Health,
     outputs: Arc<[Output]>,
     inputs: Vec<Input>,
@@ -33,6 +31,8 @@ pub(crate) struct Transactions {
 struct Input {
     backend: Arc<dyn Backend>,
     group: String,
+    /// Inputs with the same group share one.
+    session: Arc<Session>,
     /// The group's positions when the processor started.
     stored: HashMap<ShardId, Cursor>,
 }
@@ -57,21 +57,21 @@ impl Sink {
         else {
             return Ok(Self::Producers(producers));
         };
-        let mut inputs = Vec::new();
+        let options = plan.task_options()?.health(health);
+        let (mut inputs, mut sessions) = (Vec::new(), HashMap::new());
         for (streamer, subscription) in &plan.inputs {
             let (backend, group) = (streamer.backend(), subscription.group.clone());
             let shards = existing_shards(&*backend).await?;
             let positions = shards.iter().zip(backend.positions(&group, &shards).await?);
             let stored = positions.filter_map(|(shard, at)| Some((shard.clone(), at?))).collect();
-            inputs.push(Input { stored, backend, group });
+            let new_session = || Arc::new(Session::new(server.backend(), &group, options.clone()));
+            let session = sessions.entry(group.clone()).or_insert_with(new_session).clone();
+            inputs.push(Input { stored, backend, group, session });
         }
-        let (server, options, outputs) =
-            (server.clone(), plan.task_options()?.health(health), plan.outputs.clone());
         Ok(Self::Transactions(Transactions {
-            server,
-            options,
+            server: server.clone(),
             health: health.clone(),
-            outputs,
+            outputs: plan.outputs.clone(),
             inputs,
         }))
     }
@@ -129,13 +129,10 @@ impl Transactions {
         input: usize,
         shard: &ShardId,
     ) -> Result<(Holding, Option<Cursor>)> {
-        let Input { backend, group, stored } = &self.inputs[input];
+        let Input { backend, group, stored, session } = &self.inputs[input];
         let beacon = Beacon::helper(&self.health);
         beacon.set(Status::Starting);
-        let mut task = self
-            .server
-            .open_task(group, &checkpoint::task_name(shard), self.options.clone())
-            .await?;
+        let mut task = session.open_task(&checkpoint::task_name(shard)).await?;
         let row = task.table().await?.remove(checkpoint::KEY.as_bytes());
         let identity = checkpoint::identity_of(&**backend, shard, row.is_some()).await?;
         let cursor = match row {

@@ -37,7 +37,7 @@ use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
     StreamName, StreamUrl, Streamer,
     backend::{
-        Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, Subscription, TaskStore,
+        Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, SessionStore, Subscription,
         Writer, WriterSettings, async_trait,
     },
 };
@@ -214,13 +214,12 @@ impl Backend for Redis {
         self.home_of(streams).await.map(drop)
     }
 
-    async fn open_task(
+    async fn open_session(
         &self,
         application: &str,
-        task: &str,
         settings: &WriterSettings,
-    ) -> Result<Box<dyn TaskStore>> {
-        Ok(Box::new(task::RedisTask::open(self.clone(), application, task, settings).await?))
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        Ok(Some(Arc::new(task::RedisSession::open(self.clone(), application, settings).await?)))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

@@ -2,15 +2,19 @@
 
 use std::{collections::HashSet, sync::LazyLock};
 
-use bytes::Bytes;
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, Row, ShardId, StreamName,
-    backend::{REMEMBERED_VERSIONS, TaskStore, Writer, WriterSettings, async_trait},
+    Error, ErrorKind, Result, Row, StreamName,
+    backend::{
+        Committed, REMEMBERED_VERSIONS, SessionStore, TaskWrite, Writer, WriterSettings,
+        async_trait,
+    },
 };
+use tokio::sync::Mutex;
 
 use crate::{
     Redis, keys,
     layout::shard_keys,
+    net::Link,
     slot::{self, Slot},
     wire::{Confirm, Pipeline, Reply},
     writer::{RedisWriter, Targets, answer, gone},
@@ -34,9 +38,9 @@ for i = 1, #found, 2 do
 end
 return rows";
 
-/// KEYS: the task's three, then the streams'. ARGV: the holder, the commits that it knows of, the
-/// number of changes, and a digit for each stream that is 1 if it is new to this holder; for each change
-/// its key, 1 or 0 for set or delete, and value; then the entries.
+/// KEYS: three for each task, then the streams'. ARGV: the number of tasks, and a digit for each stream that
+/// is 1 if it is new to this session. Then for each task its holder, the commits that it knows of and the
+/// number of its changes, with each change's key, 1 or 0 for set or delete, and value. Then the entries.
 ///
 /// A script does not roll back, so all that could fail is checked first: the holder, each key's
 /// type, room for more IDs, and permissions. A lack of memory stops only a script's first write.
@@ -45,69 +49,82 @@ static COMMIT: LazyLock<String> = LazyLock::new(|| {
     format!("local REMEMBERED = {REMEMBERED_VERSIONS}{}{CHECK_AND_COMMIT}", Targets::APPEND)
 });
 const CHECK_AND_COMMIT: &str = "
-if redis.call('HGET', KEYS[1], 'holder') ~= ARGV[1] then return {'fenced', 0} end
-if (redis.call('HGET', KEYS[1], 'commits') or '0') ~= ARGV[2] then return {'behind', 0} end
-local version = tonumber(redis.call('HGET', KEYS[1], 'last') or 0)
-redis.call('HLEN', KEYS[2])
-redis.call('ZCARD', KEYS[3])
 local function need(...)
   if not redis.acl_check_cmd(...) then
     error({err = 'NOPERM this user may not run ' .. table.concat({...}, ' ', 1, 2)})
   end
 end
-need('HSET', KEYS[1], 'f', 'v')
-need('HSET', KEYS[2], 'f', 'v')
-need('HDEL', KEYS[2], 'f')
-need('HEXISTS', KEYS[2], 'f')
-need('ZRANGEBYSCORE', KEYS[3], '0', '0')
-need('ZADD', KEYS[3], '1', 'f')
-need('ZREM', KEYS[3], 'f')
-for i = 4, #KEYS do
-  if redis.call('EXISTS', KEYS[i]) == 0 then return {'gone', 0} end
+local tasks, at = {}, 3
+for t = 1, tonumber(ARGV[1]) do
+  local task, rows, versions = KEYS[3 * t - 2], KEYS[3 * t - 1], KEYS[3 * t]
+  local found = redis.call('HMGET', task, 'holder', 'commits', 'last', 'swept')
+  if found[1] ~= ARGV[at] then return {'fenced'} end
+  if (found[2] or '0') ~= ARGV[at + 1] then return {'behind'} end
+  redis.call('HLEN', rows)
+  redis.call('ZCARD', versions)
+  need('HSET', task, 'f', 'v')
+  need('HSET', rows, 'f', 'v')
+  need('HDEL', rows, 'f')
+  need('HEXISTS', rows, 'f')
+  need('ZRANGEBYSCORE', versions, '0', '0')
+  need('ZADD', versions, '1', 'f')
+  need('ZREM', versions, 'f')
+  tasks[t] = {at, tonumber(found[3] or 0), tonumber(found[4] or 0)}
+  at = at + 3 + 3 * tonumber(ARGV[at + 2])
+end
+for i = 3 * #tasks + 1, #KEYS do
+  if redis.call('EXISTS', KEYS[i]) == 0 then return {'gone'} end
   need('XADD', KEYS[i], '*', 'f', 'v')
-  if #redis.call('XRANGE', KEYS[i], '18446744073709551615', '+', 'COUNT', 1) > 0 then return {'exhausted', 0} end
-  local is_unseen = string.sub(ARGV[4], i - 3, i - 3) == '1' or redis.call('XLEN', KEYS[i]) == 0
+  if #redis.call('XRANGE', KEYS[i], '18446744073709551615', '+', 'COUNT', 1) > 0 then return {'exhausted'} end
+  local place = i - 3 * #tasks
+  local is_unseen = string.sub(ARGV[2], place, place) == '1' or redis.call('XLEN', KEYS[i]) == 0
   local info = is_unseen and redis.call('XINFO', 'STREAM', KEYS[i]) or {}
   for j = 1, #info, 2 do
     if info[j] == 'last-generated-id' and string.find(info[j + 1], '^18446744073709551615%-') then
-      return {'exhausted', 0}
+      return {'exhausted'}
     end
   end
 end
 
-local changes = tonumber(ARGV[3])
-redis.call('HSET', KEYS[1], 'last', string.format('%.0f', version + changes), 'commits', string.format('%.0f', ARGV[2] + 1))
-local swept = tonumber(redis.call('HGET', KEYS[1], 'swept') or 0)
-if version - REMEMBERED > swept then
-  local old = string.format('%.0f', version - REMEMBERED)
-  for _, key in ipairs(redis.call('ZRANGEBYSCORE', KEYS[3], string.format('(%.0f', swept), old)) do
-    if redis.call('HEXISTS', KEYS[2], key) == 0 then
-      redis.call('ZREM', KEYS[3], key)
-      redis.call('HSET', KEYS[1], 'horizon', old)
+local reply = {'committed'}
+for t = 1, #tasks do
+  local task, rows, versions = KEYS[3 * t - 2], KEYS[3 * t - 1], KEYS[3 * t]
+  local first, version, swept = unpack(tasks[t])
+  local changes = tonumber(ARGV[first + 2])
+  redis.call('HSET', task, 'last', string.format('%.0f', version + changes), 'commits', string.format('%.0f', ARGV[first + 1] + 1))
+  if version - REMEMBERED > swept then
+    local old = string.format('%.0f', version - REMEMBERED)
+    for _, key in ipairs(redis.call('ZRANGEBYSCORE', versions, string.format('(%.0f', swept), old)) do
+      if redis.call('HEXISTS', rows, key) == 0 then
+        redis.call('ZREM', versions, key)
+        redis.call('HSET', task, 'horizon', old)
+      end
     end
+    redis.call('HSET', task, 'swept', old)
   end
-  redis.call('HSET', KEYS[1], 'swept', old)
-end
-for i = 5, 4 + 3 * changes, 3 do
-  version = version + 1
-  if ARGV[i + 1] == '1' then
-    redis.call('HSET', KEYS[2], ARGV[i], ARGV[i + 2])
-  else
-    redis.call('HDEL', KEYS[2], ARGV[i])
+  for i = first + 3, first + 2 + 3 * changes, 3 do
+    version = version + 1
+    if ARGV[i + 1] == '1' then
+      redis.call('HSET', rows, ARGV[i], ARGV[i + 2])
+    else
+      redis.call('HDEL', rows, ARGV[i])
+    end
+    redis.call('ZADD', versions, string.format('%.0f', version), ARGV[i])
   end
-  redis.call('ZADD', KEYS[3], string.format('%.0f', version), ARGV[i])
+  reply[t + 1] = version
 end
-append(5 + 3 * changes, redis.call)
-return {'committed', version}";
+append(at, redis.call)
+return reply";
 
-pub(crate) struct RedisTask {
-    writer: RedisWriter,
-    keys: [String; 3],
-    holder: String,
-    /// A server that knows of fewer has lost some, and what follows them must not be written.
-    commits: u64,
-    /// The keys that it has written to.
-    written: HashSet<String>,
+/// A claim's revision is the number of its task's commits.
+pub(crate) struct RedisSession {
+    redis: Redis,
+    application: String,
+    /// In a cluster, the slot that the tasks are kept in.
+    home: Option<Slot>,
+    link: Link,
+    /// With the keys that it has written to.
+    writer: Mutex<(RedisWriter, HashSet<String>)>,
 }
 
 impl Redis {
@@ -144,113 +161,121 @@ impl Redis {
     }
 }
 
-impl RedisTask {
+impl RedisSession {
     pub(crate) async fn open(
         redis: Redis,
         application: &str,
-        task: &str,
         settings: &WriterSettings,
     ) -> Result<Self> {
-        let keys = keys::task(application, task, redis.home_of(&settings.streams).await?);
-        let holder = settings.producer.clone();
-        let mut open = Pipeline::confirming(Confirm::Writes);
-        let [version, commits] =
-            redis.durable.one(open.eval(OPEN, &keys[..1]).arg(&holder)).await?.tuple()?;
-        match (version.number()?, commits.number()) {
-            (1, commits) => Ok(Self {
-                commits: commits?,
-                writer: RedisWriter::unguarded(redis),
-                keys,
-                holder,
-                written: HashSet::new(),
-            }),
-            (version, _) => {
-                let message =
-                    format!("task {task:?} has format version {version}; upgrade this program");
-                Err(redis.server.address.error(ErrorKind::Unsupported, message))
+        let home = redis.home_of(&settings.streams).await?;
+        let writer = RedisWriter::unguarded(redis.clone());
+        Ok(Self {
+            redis,
+            application: application.to_owned(),
+            home,
+            link: writer.link.clone(),
+            writer: Mutex::new((writer, HashSet::new())),
+        })
+    }
+
+    fn keys_of(&self, task: &str) -> [String; 3] {
+        keys::task(&self.application, task, self.home)
+    }
+
+    /// The script's call, and the streams' keys that are new to this session.
+    async fn transaction(&self, mut writes: Vec<TaskWrite>) -> Result<(Pipeline, Vec<String>)> {
+        let task_keys: Vec<_> =
+            writes.iter().flat_map(|write| self.keys_of(&write.claim.task)).collect();
+        let mut records = Vec::new();
+        writes.iter_mut().for_each(|write| records.append(&mut write.records));
+        let targets = Targets::of(&self.redis, &records);
+        let home =
+            task_keys.first().filter(|_| self.redis.server.has_slots()).map(|key| slot::of(key));
+        if let Some(stray) =
+            targets.all.iter().find(|target| home.is_some_and(|home| target.slot != home))
+        {
+            let problem = format!(
+                "{:?} is not in that of the streams that the task was opened for",
+                stray.key
+            );
+            return Err(self.redis.across_slots(problem, stray.shard.stream()));
+        }
+
+        let (writer, written) = &mut *self.writer.lock().await;
+        let keys: Vec<_> = task_keys.iter().map(String::as_str).chain(targets.keys()).collect();
+        let is_new = |key: &&str| !written.contains(*key);
+        let digits: String =
+            targets.keys().map(|key| if is_new(&key) { '1' } else { '0' }).collect();
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
+        pipeline.eval(&COMMIT, &keys).arg((writes.len(), digits));
+        for TaskWrite { claim, changes, .. } in &writes {
+            pipeline.arg((&claim.holder, claim.revision, changes.len()));
+            for (key, value) in changes {
+                pipeline.arg((&key[..], value.is_some(), value.as_deref().unwrap_or_default()));
             }
         }
+        let key_of = |target| task_keys.len() + 1 + target;
+        targets.script_arguments(&mut pipeline, &mut writer.encoder, 0..records.len(), key_of);
+        writer.retention.apply(&mut pipeline, &targets);
+        Ok((pipeline, targets.keys().filter(is_new).map(str::to_owned).collect()))
     }
 }
 
 #[async_trait]
-impl TaskStore for RedisTask {
-    fn writer(&mut self) -> &mut dyn Writer {
-        &mut self.writer
+impl SessionStore for RedisSession {
+    async fn claim(&self, task: &str, holder: &str) -> Result<u64> {
+        let mut open = Pipeline::confirming(Confirm::Writes);
+        open.eval(OPEN, &self.keys_of(task)[..1]).arg(holder);
+        let [version, commits] = self.redis.durable.one(&open).await?.tuple()?;
+        match version.number()? {
+            1 => commits.number(),
+            version => {
+                let message =
+                    format!("task {task:?} has format version {version}; upgrade this program");
+                Err(self.redis.server.address.error(ErrorKind::Unsupported, message))
+            }
+        }
     }
 
-    async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
+    async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
+        self.writer.lock().await.0.prepare(stream, shards).await
+    }
+
+    async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>> {
         let row = |row: Reply| {
             let [key, version, value] = row.tuple()?;
             let value = (!value.is_nil()).then(|| value.bytes()).transpose()?;
             Ok(Row::new(key.bytes()?, value, version.number()?))
         };
         let page =
-            self.writer.link.one(Pipeline::new().eval(ROWS, &self.keys).arg(version)).await?;
+            self.link.one(Pipeline::new().eval(ROWS, &self.keys_of(task)).arg(version)).await?;
         page.list()?.map(row).collect()
     }
 
-    async fn horizon(&mut self) -> Result<u64> {
-        let horizon = self
-            .writer
-            .link
-            .one(Pipeline::new().cmd("HGET").key(&self.keys[0]).arg("horizon"))
-            .await?;
+    async fn horizon(&self, task: &str) -> Result<u64> {
+        let [key, ..] = self.keys_of(task);
+        let horizon = self.link.one(Pipeline::new().cmd("HGET").key(&key).arg("horizon")).await?;
         if horizon.is_nil() { Ok(0) } else { horizon.number() }
     }
 
-    async fn commit(
-        &mut self,
-        records: Vec<(ShardId, Record)>,
-        changes: Vec<(Bytes, Option<Bytes>)>,
-    ) -> Result<Option<u64>> {
-        let (redis, home) = (self.writer.redis.clone(), slot::of(&self.keys[0]));
-        let targets = Targets::of(&redis, &records);
-        if let Some(stray) =
-            targets.all.iter().find(|target| redis.server.has_slots() && target.slot != home)
-        {
-            let problem = format!(
-                "{:?} is not in that of the streams that the task was opened for",
-                stray.key
-            );
-            return Err(redis.across_slots(problem, stray.shard.stream()));
-        }
-
-        let keys: Vec<_> = self.keys.iter().map(String::as_str).chain(targets.keys()).collect();
-        let mut pipeline = Pipeline::confirming(Confirm::Writes);
-        let is_new = |key: &&str| !self.written.contains(*key);
-        let digits: String =
-            targets.keys().map(|key| if is_new(&key) { '1' } else { '0' }).collect();
-        let new_keys: Vec<_> = targets.keys().filter(is_new).map(str::to_owned).collect();
-        pipeline.eval(&COMMIT, &keys).arg((&self.holder, self.commits, changes.len(), digits));
-        for (key, value) in &changes {
-            pipeline.arg((&key[..], value.is_some(), value.as_deref().unwrap_or_default()));
-        }
-        targets.script_arguments(
-            &mut pipeline,
-            &mut self.writer.encoder,
-            0..records.len(),
-            |target| 4 + target,
-        );
-        self.writer.retention.apply(&mut pipeline, &targets);
-        // The pipeline has a copy, and these may hold on to large replies.
-        drop(keys);
-        drop(targets);
-        drop(records);
-
-        let mut replies = answer(self.writer.link.start(pipeline).await?, 1, false).await?;
-        let [verdict, version] = replies.pop().unwrap_or_default().tuple()?;
-        let address = &redis.server.address;
-        match verdict.text()?.as_str() {
+    async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
+        let revisions: Vec<_> = writes.iter().map(|write| write.claim.revision + 1).collect();
+        // The pipeline has a copy of the records, which may hold on to large replies and go here.
+        let (pipeline, new_keys) = self.transaction(writes).await?;
+        let mut replies = answer(self.link.start(pipeline).await?, 1, false).await?;
+        let mut reply = replies.pop().unwrap_or_default().list()?;
+        let address = &self.redis.server.address;
+        match reply.next().unwrap_or_default().text()?.as_str() {
             "committed" => {
-                self.commits += 1;
-                self.written.extend(new_keys);
-                Ok(Some(version.number()?).filter(|_| !changes.is_empty()))
+                self.writer.lock().await.1.extend(new_keys);
+                let committed = |(revision, version): (_, Reply)| {
+                    Ok(Committed { revision, version: version.number()? })
+                };
+                revisions.into_iter().zip(reply).map(committed).collect()
             }
             "fenced" => Err(address.fenced()),
             "behind" => {
-                let message =
-                    "Redis has lost this task's latest commits, in a failover or a restart";
+                let message = "Redis has lost a task's latest commits, in a failover or a restart";
                 Err(address.error(ErrorKind::OutcomeUnknown, message))
             }
             "gone" => Err(gone()),

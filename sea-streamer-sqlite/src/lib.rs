@@ -28,7 +28,7 @@ use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
     StreamName, StreamUrl, Streamer,
     backend::{
-        Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, Subscription, TaskStore,
+        Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, SessionStore, Subscription,
         Writer, WriterSettings, async_trait,
     },
 };
@@ -205,13 +205,12 @@ impl Backend for Sqlite {
         found.into_iter().next().flatten().ok_or_else(|| self.address.no_such_stream(stream))
     }
 
-    async fn open_task(
+    async fn open_session(
         &self,
         application: &str,
-        task: &str,
-        settings: &WriterSettings,
-    ) -> Result<Box<dyn TaskStore>> {
-        Ok(Box::new(task::SqliteTask::open(self.clone(), application, task, settings).await?))
+        _: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        Ok(Some(Arc::new(task::SqliteSession::new(self.clone(), application))))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

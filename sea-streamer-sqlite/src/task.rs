@@ -1,51 +1,60 @@
 //! Transactions, which are SQLite's own.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use rusqlite::Connection;
 use sea_streamer_types::{
-    ErrorKind, Record, Result, Row, ShardId,
-    backend::{REMEMBERED_VERSIONS, TaskStore, Writer, WriterSettings, async_trait},
+    ErrorKind, Result, Row, StreamName,
+    backend::{
+        Address, Committed, REMEMBERED_VERSIONS, SessionStore, TaskWrite, Writer, async_trait,
+    },
 };
 
-use crate::{Sqlite, database::Sql, log, reader::READ_BYTES, writer::SqliteWriter};
+use crate::{
+    Sqlite, database::Sql, log, reader::READ_BYTES, worker::Outcome, writer::SqliteWriter,
+};
 
-pub(crate) struct SqliteTask {
-    writer: SqliteWriter,
-    id: i64,
-    holder: String,
-    /// The table's version as this holder left it. Another one means that a backup has been restored.
-    version: i64,
+/// A claim's revision is the table's version. Another one means that a backup has been restored.
+pub(crate) struct SqliteSession {
+    sqlite: Sqlite,
+    application: Arc<str>,
 }
 
-impl SqliteTask {
-    pub(crate) async fn open(
-        sqlite: Sqlite,
-        application: &str,
-        task: &str,
-        settings: &WriterSettings,
-    ) -> Result<Self> {
-        let sql = "INSERT INTO tasks (application, name, holder) VALUES (?, ?, ?)
-                   ON CONFLICT DO UPDATE SET holder = excluded.holder RETURNING id, version";
-        let values = [application, task, &settings.producer].map(str::to_owned);
-        let opened = sqlite.database.write(move |db| db.all(sql, values.clone())).await?;
-        let (id, version) = opened.first().copied().unwrap_or_default();
-        let holder = settings.producer.clone();
-        Ok(Self { writer: SqliteWriter::new(sqlite), id, holder, version })
+impl SqliteSession {
+    pub(crate) fn new(sqlite: Sqlite, application: &str) -> Self {
+        Self { sqlite, application: application.into() }
+    }
+
+    fn name_of(&self, task: &str) -> (Arc<str>, String) {
+        (self.application.clone(), task.to_owned())
     }
 }
 
 #[async_trait]
-impl TaskStore for SqliteTask {
-    fn writer(&mut self) -> &mut dyn Writer {
-        &mut self.writer
+impl SessionStore for SqliteSession {
+    async fn claim(&self, task: &str, holder: &str) -> Result<u64> {
+        let sql = "INSERT INTO tasks (application, name, holder) VALUES (?, ?, ?)
+                   ON CONFLICT DO UPDATE SET holder = excluded.holder RETURNING version";
+        let values = [&*self.application, task, holder].map(str::to_owned);
+        let version = self.sqlite.database.write(move |db| db.value::<i64>(sql, values.clone()));
+        Ok(version.await?.unwrap_or(0).unsigned_abs())
     }
 
-    async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
-        let after = (self.id, i64::try_from(version).unwrap_or(i64::MAX));
+    async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
+        SqliteWriter::new(self.sqlite.clone()).prepare(stream, shards).await
+    }
+
+    async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>> {
+        let (application, task) = self.name_of(task);
+        let after = i64::try_from(version).unwrap_or(i64::MAX);
         let page = move |db: &Connection| {
-            let sql = "SELECT key, value, version FROM task_rows WHERE task_id = ? AND version > ? ORDER BY version";
+            let sql = "SELECT key, value, version FROM task_rows
+                       WHERE task_id = (SELECT id FROM tasks WHERE application = ? AND name = ?) AND version > ?
+                       ORDER BY version";
             let mut statement = db.prepare_cached(sql)?;
-            let (mut found, mut rows, mut bytes) = (statement.query(after)?, Vec::new(), 0);
+            let mut found = statement.query((&*application, &task, after))?;
+            let (mut rows, mut bytes) = (Vec::new(), 0);
             while bytes < READ_BYTES
                 && let Some(row) = found.next()?
             {
@@ -55,55 +64,55 @@ impl TaskStore for SqliteTask {
             }
             Ok(rows)
         };
-        self.writer.sqlite.database.read(page).await
+        self.sqlite.database.read(page).await
     }
 
-    async fn horizon(&mut self) -> Result<u64> {
-        let id = self.id;
-        let horizon = self
-            .writer
-            .sqlite
-            .database
-            .read(move |db| db.value::<i64>("SELECT horizon FROM tasks WHERE id = ?", [id]));
+    async fn horizon(&self, task: &str) -> Result<u64> {
+        let (application, task) = self.name_of(task);
+        let sql = "SELECT horizon FROM tasks WHERE application = ? AND name = ?";
+        let horizon =
+            self.sqlite.database.read(move |db| db.value::<i64>(sql, (&*application, &task)));
         Ok(horizon.await?.unwrap_or(0).unsigned_abs())
     }
 
-    async fn commit(
-        &mut self,
-        records: Vec<(ShardId, Record)>,
-        changes: Vec<(Bytes, Option<Bytes>)>,
-    ) -> Result<Option<u64>> {
-        let (id, holder, address) =
-            (self.id, self.holder.clone(), self.writer.sqlite.address.clone());
-        let expected = self.version;
+    async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
+        let (application, address) = (self.application.clone(), self.sqlite.address.clone());
         let commit = move |db: &Connection| {
-            let version =
-                db.value("SELECT version FROM tasks WHERE id = ? AND holder = ?", (id, &holder))?;
-            let mut version: i64 = version.ok_or_else(|| address.fenced())?;
-            if version != expected {
-                let message =
-                    "the file has lost this task's latest commits, as when a backup is restored";
-                return Err(address.error(ErrorKind::OutcomeUnknown, message).into());
-            }
-            if let Some(gone) = log::append(db, &records)?.into_iter().find_map(Result::err) {
-                return Err(gone.with_retryable(true).into());
-            }
-            let old = (id, version - REMEMBERED_VERSIONS as i64);
-            let sql = "DELETE FROM task_rows INDEXED BY deletions WHERE task_id = ? AND version <= ? AND value IS NULL";
-            if db.run(sql, old)? > 0 {
-                db.run("UPDATE tasks SET horizon = ?2 WHERE id = ?1", old)?;
-            }
-            for (key, value) in &changes {
-                version += 1;
-                db.run(
-                    "REPLACE INTO task_rows VALUES (?, ?, ?, ?)",
-                    (id, &key[..], value.as_deref(), version),
-                )?;
-            }
-            db.run("UPDATE tasks SET version = ? WHERE id = ?", (version, id))?;
-            Ok(version)
+            writes.iter().map(|write| write_task(db, &address, &application, write)).collect()
         };
-        self.version = self.writer.sqlite.database.write(commit).await?;
-        Ok((self.version > expected).then_some(self.version.unsigned_abs()))
+        self.sqlite.database.write(commit).await
     }
+}
+
+fn write_task(
+    db: &Connection,
+    address: &Address,
+    application: &str,
+    write: &TaskWrite,
+) -> Outcome<Committed> {
+    let TaskWrite { claim, records, changes } = write;
+    let sql = "SELECT id, version FROM tasks WHERE application = ? AND name = ? AND holder = ?";
+    let held: Vec<(i64, i64)> = db.all(sql, (application, &claim.task, &claim.holder))?;
+    let (id, mut version) = *held.first().ok_or_else(|| address.fenced())?;
+    if version.unsigned_abs() != claim.revision {
+        let message = "the file has lost this task's latest commits, as when a backup is restored";
+        return Err(address.error(ErrorKind::OutcomeUnknown, message).into());
+    }
+    if let Some(gone) = log::append(db, records)?.into_iter().find_map(Result::err) {
+        return Err(gone.with_retryable(true).into());
+    }
+    let old = (id, version - REMEMBERED_VERSIONS as i64);
+    let sql = "DELETE FROM task_rows INDEXED BY deletions WHERE task_id = ? AND version <= ? AND value IS NULL";
+    if db.run(sql, old)? > 0 {
+        db.run("UPDATE tasks SET horizon = ?2 WHERE id = ?1", old)?;
+    }
+    for (key, value) in changes {
+        version += 1;
+        db.run(
+            "REPLACE INTO task_rows VALUES (?, ?, ?, ?)",
+            (id, &key[..], value.as_deref(), version),
+        )?;
+    }
+    db.run("UPDATE tasks SET version = ? WHERE id = ?", (version, id))?;
+    Ok(Committed { revision: version.unsigned_abs(), version: version.unsigned_abs() })
 }

@@ -159,6 +159,7 @@ macro_rules! promises_of {
             a_commit_writes_several_streams_and_the_table
             an_aborted_or_failed_transaction_writes_nothing
             opening_a_task_fences_its_earlier_holder_and_no_other_task
+            tasks_that_commit_together_are_fenced_and_refused_alone
             a_table_is_read_in_pages_from_a_version
             a_deletion_is_reported_unless_it_is_behind_the_horizon
             a_recreated_stream_has_another_identity

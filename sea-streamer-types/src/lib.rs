@@ -67,5 +67,6 @@ pub mod internal {
         renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         retry::{Backoff, persist},
         simulation::simulate,
+        task::Session,
     };
 }

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use crate::{
     Capabilities, Consumer, ConsumerOptions, Error, GroupInfo, Position, Producer, ProducerOptions,
     Result, StreamInfo, StreamName, StreamOptions, Task, TaskOptions, admin, backend::Backend,
-    stream::check_name,
+    stream::check_name, task::Session,
 };
 
 pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -96,7 +96,7 @@ pub trait Streamer: Debug + Send + Sync {
     /// Takes over a task of an application, to read its table and make transactions. Whoever held
     /// it before can commit nothing from now on.
     async fn open_task(&self, application: &str, task: &str, options: TaskOptions) -> Result<Task> {
-        Task::open(self.backend(), application, task, options).await
+        Session::new(self.backend(), application, options).open_task(task).await
     }
 
     /// Creates a stream.

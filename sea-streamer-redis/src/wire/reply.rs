@@ -125,7 +125,12 @@ impl Reply {
     }
 
     pub(crate) fn id(self) -> Result<Sequence> {
-        parse_id(&self.bytes()?).ok_or_else(|| unexpected("an entry ID"))
+        let id = match &self.0 {
+            // Every message that is sent has one.
+            Ok(Form::Parsed(Value::BulkString(text))) => parse_id(text),
+            _ => parse_id(&self.bytes()?),
+        };
+        id.ok_or_else(|| unexpected("an entry ID"))
     }
 
     /// The values of a list as they were sent, and their number. Nil is an empty list.

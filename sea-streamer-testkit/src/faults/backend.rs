@@ -5,8 +5,8 @@ use std::sync::Arc;
 use sea_streamer_types::{
     Capabilities, Loss, Position, Record, Result, ShardId, StreamName, Streamer,
     backend::{
-        Address, Admin, Backend, Cursor, LeaseStore, Membership, Queue, Reader, Subscription,
-        TaskStore, Writer, WriterSettings, async_trait,
+        Address, Admin, Backend, Cursor, LeaseStore, Membership, Queue, Reader, SessionStore,
+        Subscription, TaskStore, Writer, WriterSettings, async_trait,
     },
 };
 
@@ -118,6 +118,15 @@ impl Backend for Wrapped {
     ) -> Result<Box<dyn TaskStore>> {
         let opening = self.inner.open_task(application, task, settings);
         Ok(Box::new(self.part(self.faults.around(Call::OpenTask, opening).await?)))
+    }
+
+    async fn open_session(
+        &self,
+        application: &str,
+        settings: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        let store = self.inner.open_session(application, settings).await?;
+        Ok(store.map(|store| Arc::new(self.part(store)) as _))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

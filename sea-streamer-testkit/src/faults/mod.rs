@@ -28,7 +28,7 @@ pub enum Call {
     Lease,
     /// Taking over a task.
     OpenTask,
-    /// Committing a transaction.
+    /// Committing a transaction, which may be that of several tasks.
     Transaction,
     /// Asking for shard counts, positions, identities or a task's rows.
     Lookup,

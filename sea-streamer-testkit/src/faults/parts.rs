@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Bytes, Error, Message, Record, Result, Row, Sequence, ShardId, StreamName,
     backend::{
-        Batch, Change, Cursor, Fetched, LeaseStore, Membership, OnLoss, Pending, Queue, Reader,
-        TaskStore, Want, Writer, async_trait,
+        Batch, Change, Committed, Cursor, Fetched, LeaseStore, Membership, OnLoss, Pending, Queue,
+        Reader, SessionStore, TaskStore, TaskWrite, Want, Writer, async_trait,
     },
 };
 
@@ -193,5 +193,28 @@ impl TaskStore for Part<Box<dyn TaskStore>> {
         changes: Vec<(Bytes, Option<Bytes>)>,
     ) -> Result<Option<u64>> {
         self.faults.around(Call::Transaction, self.inner.commit(records, changes)).await
+    }
+}
+
+#[async_trait]
+impl SessionStore for Part<Arc<dyn SessionStore>> {
+    async fn claim(&self, task: &str, holder: &str) -> Result<u64> {
+        self.faults.around(Call::OpenTask, self.inner.claim(task, holder)).await
+    }
+
+    async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
+        self.faults.around(Call::Lookup, self.inner.prepare(stream, shards)).await
+    }
+
+    async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>> {
+        self.faults.around(Call::Lookup, self.inner.rows_after(task, version)).await
+    }
+
+    async fn horizon(&self, task: &str) -> Result<u64> {
+        self.faults.around(Call::Lookup, self.inner.horizon(task)).await
+    }
+
+    async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
+        self.faults.around(Call::Transaction, self.inner.commit(writes)).await
     }
 }

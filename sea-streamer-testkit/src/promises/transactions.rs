@@ -160,3 +160,37 @@ pub async fn a_mirror_group_refuses_a_reset_and_resumes_at_a_checkpoint(fixture:
     assert_fails(reset, ErrorKind::Unsupported, "sea-streamer reset");
     assert_fails(fixture.delete_group(&group).await, ErrorKind::Unsupported, "sea-streamer reset");
 }
+
+pub async fn tasks_that_commit_together_are_fenced_and_refused_alone(fixture: &Fixture) {
+    let (application, stream) = (unique_name("app"), fixture.new_stream(1).await);
+    let options = TaskOptions::new().stream(&*stream);
+    let session = internal::Session::new(fixture.backend(), &application, options.clone());
+    let mut tasks = Vec::new();
+    for number in 0..6 {
+        tasks.push(session.open_task(&number.to_string()).await.unwrap());
+    }
+    let mut usurper = fixture.open_task(&application, "2", options).await.unwrap();
+
+    for round in 0..2 {
+        let commit = async |(number, task): (u32, &mut Task)| {
+            let mut transaction = task.begin();
+            let shard = u32::from(number == 4 && round == 0);
+            transaction
+                .send(&*stream, Record::new((10 * round + number).to_string()).with_shard(shard))
+                .unwrap();
+            (0..=number)
+                .for_each(|row| transaction.put(row.to_string(), round.to_string()).unwrap());
+            transaction.commit().await.map_err(|error| error.kind()).err()
+        };
+        let refusals = futures::future::join_all((0..).zip(&mut tasks).map(commit)).await;
+        let no_such_shard = (round == 0).then_some(ErrorKind::NotFound);
+        assert_eq!(refusals, [None, None, Some(ErrorKind::Fenced), None, no_such_shard, None]);
+    }
+    let written = numbers(&fixture.read_to_end(&stream, earliest()).await);
+    assert_eq!(sorted(written), [0, 1, 3, 5, 10, 11, 13, 14, 15]);
+    assert!(usurper.table().await.unwrap().is_empty());
+    for number in [0, 5] {
+        let rows = tasks[number].table().await.unwrap();
+        assert_eq!(rows.into_values().collect::<Vec<_>>(), vec!["1"; number + 1]);
+    }
+}

@@ -7,7 +7,7 @@ use sea_streamer_types::{
     StreamOptions, Streamer,
     backend::{
         Address, Admin, Backend, Batch, Cursor, Fetched, LeaseStore, Pending, Queue, Reader,
-        Subscription, TaskStore, Want, Writer, WriterSettings, async_trait,
+        SessionStore, Subscription, Want, Writer, WriterSettings, async_trait,
     },
 };
 
@@ -15,7 +15,7 @@ use super::{
     Server,
     data::{Data, number},
     queue::WorkQueue,
-    task::Holder,
+    task::Session,
 };
 
 /// Small, so that a backlog takes many reads.
@@ -141,14 +141,15 @@ impl Backend for Connection {
         found.ok_or_else(|| self.address.no_such_stream(stream))
     }
 
-    async fn open_task(
+    async fn open_session(
         &self,
         application: &str,
-        task: &str,
-        settings: &WriterSettings,
-    ) -> Result<Box<dyn TaskStore>> {
-        let writer = SimWriter { connection: self.clone(), producer: settings.producer.clone() };
-        Ok(Box::new(Holder::open(writer, application, task)))
+        _: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        Ok(Some(Arc::new(Session {
+            connection: self.clone(),
+            application: application.to_owned(),
+        })))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

@@ -1,44 +1,44 @@
 //! Transactions on a simulated server.
 
 use sea_streamer_types::{
-    Bytes, ErrorKind, Record, Result, Row, ShardId,
-    backend::{REMEMBERED_VERSIONS, TaskStore, Writer, async_trait},
+    Bytes, ErrorKind, Result, Row, StreamName,
+    backend::{Committed, REMEMBERED_VERSIONS, SessionStore, TaskWrite, Writer, async_trait},
 };
 
-use super::backend::{SimWriter, gone};
+use super::backend::{Connection, SimWriter, gone};
 
 /// Small, so that a restore takes several calls, any of which can fail.
 const ROWS_PER_PAGE: usize = 4;
 
-pub(super) struct Holder {
-    writer: SimWriter,
-    name: (String, String),
-    /// A table that knows of another number has been restored from a backup.
-    commits: u64,
+/// A claim's revision is the number of its table's commits.
+pub(super) struct Session {
+    pub(super) connection: Connection,
+    pub(super) application: String,
 }
 
-impl Holder {
-    pub(super) fn open(writer: SimWriter, application: &str, task: &str) -> Self {
-        let name = (application.to_owned(), task.to_owned());
-        let commits = {
-            let mut data = writer.connection.data();
-            let table = data.tasks.entry(name.clone()).or_default();
-            table.holder.clone_from(&writer.producer);
-            table.commits
-        };
-        Self { writer, name, commits }
+impl Session {
+    fn name_of(&self, task: &str) -> (String, String) {
+        (self.application.clone(), task.to_owned())
     }
 }
 
 #[async_trait]
-impl TaskStore for Holder {
-    fn writer(&mut self) -> &mut dyn Writer {
-        &mut self.writer
+impl SessionStore for Session {
+    async fn claim(&self, task: &str, holder: &str) -> Result<u64> {
+        let mut data = self.connection.data();
+        let table = data.tasks.entry(self.name_of(task)).or_default();
+        table.holder = holder.to_owned();
+        Ok(table.commits)
     }
 
-    async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
-        let data = self.writer.connection.data();
-        let table = data.tasks.get(&self.name).into_iter();
+    async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
+        let mut writer = SimWriter { connection: self.connection.clone(), producer: String::new() };
+        writer.prepare(stream, shards).await
+    }
+
+    async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>> {
+        let data = self.connection.data();
+        let table = data.tasks.get(&self.name_of(task)).into_iter();
         let rows = table.flat_map(|table| table.rows.range(version.saturating_add(1)..));
         let row = |(&version, (key, value)): (_, &(Bytes, Option<Bytes>))| {
             Row::new(key.clone(), value.clone(), version)
@@ -46,41 +46,42 @@ impl TaskStore for Holder {
         Ok(rows.take(ROWS_PER_PAGE).map(row).collect())
     }
 
-    async fn horizon(&mut self) -> Result<u64> {
-        Ok(self.writer.connection.data().tasks.get(&self.name).map_or(0, |table| table.horizon))
+    async fn horizon(&self, task: &str) -> Result<u64> {
+        Ok(self.connection.data().tasks.get(&self.name_of(task)).map_or(0, |table| table.horizon))
     }
 
-    async fn commit(
-        &mut self,
-        records: Vec<(ShardId, Record)>,
-        changes: Vec<(Bytes, Option<Bytes>)>,
-    ) -> Result<Option<u64>> {
-        let (server, address) = (&self.writer.connection.server, &self.writer.connection.address);
-        let version = server.change(|data| {
-            let table =
-                data.tasks.get(&self.name).filter(|table| table.holder == self.writer.producer);
-            if table.ok_or_else(|| address.fenced())?.commits != self.commits {
-                let message = "the server has lost this task's latest commits";
-                return Err(address.error(ErrorKind::OutcomeUnknown, message));
-            }
-            data.append(&records, server.0.marks).ok_or_else(gone)?;
-            let table = data.tasks.entry(self.name.clone()).or_default();
-            table.commits += 1;
-            let old = table.version.saturating_sub(REMEMBERED_VERSIONS);
-            if table.rows.range(..=old).any(|(_, (_, value))| value.is_none()) {
-                table.rows.retain(|&version, (_, value)| version > old || value.is_some());
-                table.horizon = old;
-            }
-            for (key, value) in &changes {
-                table.version += 1;
-                if let Some(earlier) = table.versions.insert(key.clone(), table.version) {
-                    table.rows.remove(&earlier);
+    async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
+        let (server, address) = (&self.connection.server, &self.connection.address);
+        server.change(|data| {
+            for TaskWrite { claim, .. } in &writes {
+                let table = data.tasks.get(&self.name_of(&claim.task));
+                let table = table.filter(|table| table.holder == claim.holder);
+                if table.ok_or_else(|| address.fenced())?.commits != claim.revision {
+                    let message = "the server has lost a task's latest commits";
+                    return Err(address.error(ErrorKind::OutcomeUnknown, message));
                 }
-                table.rows.insert(table.version, (key.clone(), value.clone()));
             }
-            Ok(table.version)
-        })?;
-        self.commits += 1;
-        Ok((!changes.is_empty()).then_some(version))
+            let records: Vec<_> = writes.iter().flat_map(|write| write.records.clone()).collect();
+            data.append(&records, server.0.marks).ok_or_else(gone)?;
+            let mut committed = Vec::new();
+            for TaskWrite { claim, changes, .. } in &writes {
+                let table = data.tasks.entry(self.name_of(&claim.task)).or_default();
+                table.commits += 1;
+                let old = table.version.saturating_sub(REMEMBERED_VERSIONS);
+                if table.rows.range(..=old).any(|(_, (_, value))| value.is_none()) {
+                    table.rows.retain(|&version, (_, value)| version > old || value.is_some());
+                    table.horizon = old;
+                }
+                for (key, value) in changes {
+                    table.version += 1;
+                    if let Some(earlier) = table.versions.insert(key.clone(), table.version) {
+                        table.rows.remove(&earlier);
+                    }
+                    table.rows.insert(table.version, (key.clone(), value.clone()));
+                }
+                committed.push(Committed { revision: table.commits, version: table.version });
+            }
+            Ok(committed)
+        })
     }
 }

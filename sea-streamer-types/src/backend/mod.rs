@@ -30,6 +30,7 @@ mod cursor;
 mod group;
 mod lease;
 mod read;
+mod session;
 mod task;
 mod write;
 
@@ -42,6 +43,8 @@ pub use group::{Change, Membership, OnLoss, Queue, Subscription};
 pub use lease::LeaseStore;
 pub(crate) use lease::{Attendance, describe_members};
 pub use read::{Fetched, Reader, Want};
+#[doc(hidden)]
+pub use session::{Claim, Committed, SessionStore, TaskWrite};
 pub use task::{REMEMBERED_VERSIONS, TaskStore};
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
@@ -50,6 +53,7 @@ pub use crate::url::OptionValue;
 pub use crate::url::nearest;
 use crate::{
     Capabilities, Loss, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
+    task::Committer,
 };
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.
@@ -184,11 +188,25 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Fences the task's earlier holder, and settles any transaction that it left open.
     async fn open_task(
         &self,
-        _application: &str,
-        _task: &str,
-        _settings: &WriterSettings,
+        application: &str,
+        task: &str,
+        settings: &WriterSettings,
     ) -> Result<Box<dyn TaskStore>> {
-        Err(self.address().cannot("do transactions"))
+        match self.open_session(application, settings).await? {
+            Some(store) => Committer::new(store).open_task(task).await,
+            None => Err(self.address().cannot("do transactions")),
+        }
+    }
+
+    /// For a backend that can commit several tasks in one transaction. It then needs no
+    /// [`open_task`](Self::open_task) of its own.
+    #[doc(hidden)]
+    async fn open_session(
+        &self,
+        _application: &str,
+        _settings: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        Ok(None)
     }
 
     /// The administrative calls, if the backend has them.

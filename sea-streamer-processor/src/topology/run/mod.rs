@@ -29,9 +29,9 @@ use parking_lot::Mutex;
 #[cfg(any(test, fuzzing))]
 pub(super) use restore::{Checkpoint, from_json};
 use sea_streamer_types::{
-    Error, ErrorKind, Result, Status,
+    Error, ErrorKind, Result, Status, Streamer,
     backend::off_runtime,
-    internal::Beacon,
+    internal::{Beacon, Session},
     traits::{Consumer, Producer},
 };
 use stage::Stage;
@@ -52,6 +52,8 @@ struct Run {
     layout: Layout,
     /// Those of the repartitioning streams, when the run began.
     link_identities: Vec<String>,
+    /// Absent if the state is thrown away.
+    session: Option<Session>,
     program: Program,
     disk: Arc<Disk>,
     stages: Vec<Stage>,
@@ -98,7 +100,12 @@ impl Run {
             .destinations
             .iter()
             .map(|(node, destination)| (*node, destination.stream.clone()));
+        let session = layout.home.as_ref().map(|home| {
+            let options = home.task_options().health(&application.health);
+            Session::new(home.streamer.backend(), &home.name, options)
+        });
         Ok(Self {
+            session,
             meters: Meters::new(application.label()),
             program: Program::wire(&graph, destinations.collect()),
             disk: disk.await?,

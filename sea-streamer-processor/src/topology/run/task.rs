@@ -234,12 +234,8 @@ async fn open(
     let budget = (STAGE_BUDGET / stage.plan.tasks as usize).clamp(TASK_BUDGET.0, TASK_BUDGET.1);
     let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index, budget));
     let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
-    if let Some(home) = home {
-        let task = task.insert(
-            home.streamer
-                .open_task(&home.name, &name, home.task_options().health(&run.application.health))
-                .await?,
-        );
+    if let Some((home, session)) = home.zip(run.session.as_ref()) {
+        let task = task.insert(session.open_task(&name).await?);
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
         lineage = Some(match restore(task, &local, count).await? {
             Some((Checkpoint { lineage, time, serial, inputs, .. }, version)) => {

@@ -1,25 +1,28 @@
 //! Fenced transactions.
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+mod committer;
+mod session;
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use bytes::Bytes;
+pub(crate) use committer::Committer;
 use metrics::Histogram;
+pub use session::Session;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use crate::{
     Error, ErrorKind, Health, IntoBytes, Record, Result, ShardId, StreamName,
-    backend::{Backend, TaskStore, WriterSettings},
+    backend::{Backend, TaskStore},
     health::Beacon,
     producer::{Router, address},
-    stream::{check_name, check_shard_count},
     streamer::check_stream,
     telemetry::{self, Traffic},
 };
 
 /// A transaction is held in memory until it commits.
 const LARGEST_TRANSACTION: usize = 256 << 20;
-const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How a [`Task`] writes.
 #[derive(Clone, Debug, Default)]
@@ -92,43 +95,6 @@ pub struct Task {
 }
 
 impl Task {
-    pub(crate) async fn open(
-        backend: Arc<dyn Backend>,
-        application: &str,
-        name: &str,
-        options: TaskOptions,
-    ) -> Result<Self> {
-        check_name("application", application)?;
-        check_name("task", name)?;
-        let address = backend.address();
-        let in_url = address.url().option("shards")?;
-        let mut router = Router::new(in_url.filter(|_| address.streams().is_empty()), true);
-        let mut streams = options.streams;
-        for stream in address.streams() {
-            let shards = streams.entry(stream.clone()).or_default();
-            *shards = in_url.or(*shards);
-        }
-        let counted =
-            streams.iter().filter_map(|(stream, shards)| Some((stream.clone(), (*shards)?)));
-        router.expected_by_stream = counted.collect();
-        router.expected_by_stream.values().try_for_each(|&shards| check_shard_count(shards))?;
-        let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
-        settings.streams = streams.into_iter().collect();
-        let store = backend.open_task(application, name, &settings).await?;
-        let labels =
-            [("server", address.server()), ("group", application), ("kind", "transaction")];
-        Ok(Self {
-            health: options.health,
-            traffic: Traffic::sent(address.server()),
-            commit_time: telemetry::COMMIT_TIME.histogram(&labels),
-            backend,
-            store,
-            router,
-            name: format!("{name:?} of {application:?}"),
-            spent: None,
-        })
-    }
-
     /// One page of the rows that changed after `version`, oldest first; empty when there are no
     /// more. Start at 0, and go on from the last row's version. A key may come more than once, and
     /// then its last row counts.
