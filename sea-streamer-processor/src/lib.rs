@@ -22,6 +22,7 @@ mod stop;
 pub mod topology;
 mod trace;
 mod window;
+mod worker;
 
 pub use emitter::Emitter;
 pub use failure::Failure;

@@ -13,6 +13,7 @@ use crate::{
     handler::{PerBatch, PerMessage, PerValue},
     own::Own,
     settings::Settings,
+    worker::{Pool, cores},
 };
 
 /// Far above any real wait, and low enough that no deadline overflows.
@@ -21,7 +22,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
 /// Reads inputs, calls a handler, and writes what it emits.
 ///
 /// Handlers run inside the future that `run` returns, so they may borrow, and they share one thread:
-/// hand blocking or heavy work to `tokio::task::spawn_blocking`. In a task that you spawn, write the
+/// for heavy work, use [`run_parallel`](Self::run_parallel). In a task that you spawn, write the
 /// handler as `async move |…|`: the compiler cannot tell that one that borrows is `Send`.
 #[derive(Clone, Default)]
 #[must_use = "a processor does nothing until it is run"]
@@ -115,9 +116,10 @@ impl Processor {
     }
 
     /// How many handler calls may be under way at once. Messages with the same key still take turns,
-    /// and each shard's output keeps the order of its input. Default: 1.
+    /// and each shard's output keeps the order of its input. Default: 1, or under
+    /// [`run_parallel`](Self::run_parallel) the number of cores.
     pub fn concurrency(mut self, calls: usize) -> Self {
-        self.settings.concurrency = calls.max(1);
+        self.settings.concurrency = Some(calls.max(1));
         self
     }
 
@@ -195,7 +197,27 @@ impl Processor {
         self,
         handler: impl AsyncFn(&Message, &mut Emitter) -> Result<(), Failure>,
     ) -> Result<Summary> {
-        engine::run(self, PerMessage(handler)).await
+        engine::run(self, PerMessage(handler), Ok).await
+    }
+
+    /// Like [`run`](Self::run), on a thread for each core. Messages with the same key still take turns,
+    /// and each shard's output keeps the order of its input.
+    ///
+    /// The threads are not the runtime's, so the handler may compute for as long as it needs. Handing
+    /// a message over takes about a microsecond, so a handler that does little is faster under `run`.
+    ///
+    /// # Errors
+    /// As for `run`.
+    ///
+    /// # Cancel safety
+    /// As for `run`. A call that is computing goes on until it next waits.
+    pub async fn run_parallel(
+        mut self,
+        handler: impl AsyncFn(&Message, &mut Emitter) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Result<Summary> {
+        self.settings.is_parallel = true;
+        self.settings.concurrency.get_or_insert_with(cores);
+        engine::run(self, PerMessage(handler), Pool::start).await
     }
 
     /// Like [`run`](Self::run), with each payload decoded. A tombstone's value is `None`, and a
@@ -211,7 +233,7 @@ impl Processor {
         codec: impl Decoder<T>,
         handler: impl AsyncFn(Option<T>, &Message, &mut Emitter) -> Result<(), Failure>,
     ) -> Result<Summary> {
-        engine::run(self, PerValue(codec, handler, PhantomData)).await
+        engine::run(self, PerValue(codec, handler, PhantomData), Ok).await
     }
 
     /// Like [`run`](Self::run), for up to `max` messages of one shard at a time. A batch waits up to
@@ -232,7 +254,7 @@ impl Processor {
     ) -> Result<Summary> {
         self.settings.batching = Some((max.max(1), linger.min(LONGEST_WAIT)));
         self.settings.max_in_flight = self.settings.max_in_flight.max(max);
-        engine::run(self, PerBatch(handler)).await
+        engine::run(self, PerBatch(handler), Ok).await
     }
 
     /// Makes the application process its inputs again from `position`: forgets its checkpoints and

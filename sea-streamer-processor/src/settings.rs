@@ -78,7 +78,10 @@ impl AddAssign for Summary {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) concurrency: usize,
+    /// If the program has set it.
+    pub(crate) concurrency: Option<usize>,
+    /// Whether the handler runs on threads of its own.
+    pub(crate) is_parallel: bool,
     pub(crate) max_in_flight: usize,
     /// The largest micro-batch, and how long one waits to fill.
     pub(crate) batching: Option<(usize, Duration)>,
@@ -89,10 +92,17 @@ pub(crate) struct Settings {
     pub(crate) drain_timeout: Duration,
 }
 
+impl Settings {
+    pub(crate) fn concurrency(&self) -> usize {
+        self.concurrency.unwrap_or(1)
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            concurrency: 1,
+            concurrency: None,
+            is_parallel: false,
             max_in_flight: 32_000,
             batching: None,
             retries: 2,

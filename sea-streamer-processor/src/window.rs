@@ -144,7 +144,7 @@ impl Window {
         Self {
             max_in_flight: settings.max_in_flight,
             batching: settings.batching,
-            hasher: (settings.concurrency > 1).then(RandomState::new),
+            hasher: (settings.concurrency() > 1 || settings.is_parallel).then(RandomState::new),
             lanes: BTreeMap::new(),
             ready: VecDeque::new(),
             behind: HashMap::new(),
@@ -332,7 +332,7 @@ mod tests {
             cut_after in 0usize..80,
         ) {
             let batching = batch.map(|max| (max, Duration::ZERO));
-            let mut window = Window::new(&Settings { concurrency: 8, batching, ..Settings::default() });
+            let mut window = Window::new(&Settings { concurrency: Some(8), batching, ..Settings::default() });
             let mut expected = [Vec::new(), Vec::new(), Vec::new()];
             for (sequence, &(lane, key)) in inputs.iter().enumerate() {
                 let record = Record::new("").with_key(&[lane as u8, key]);

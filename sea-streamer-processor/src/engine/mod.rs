@@ -16,14 +16,14 @@ use tracing::Instrument;
 
 use crate::{
     Processor, Summary,
-    attempt::{Caller, span_of},
-    handler::Handler,
+    attempt::Caller,
     meters::Meters,
     plan::Plan,
     settings::Settings,
     sink::Sink,
     stop::{LEAST_TIME_TO_CLOSE, Stop},
     window::{Done, JobId, Window},
+    worker::Worker,
 };
 use inputs::Inputs;
 use lanes::Lanes;
@@ -46,12 +46,21 @@ struct Engine {
     loss: Option<Error>,
 }
 
-pub(crate) async fn run(processor: Processor, handler: impl Handler) -> Result<Summary> {
+/// `employ` decides where the handler's calls run.
+pub(crate) async fn run<H, W: Worker>(
+    processor: Processor,
+    handler: H,
+    employ: impl FnOnce(Caller<H>) -> Result<W>,
+) -> Result<Summary> {
     let identity = crate::identity(&processor.inputs);
-    watch_run(processor.health.clone(), identity, start_and_serve(processor, handler)).await
+    watch_run(processor.health.clone(), identity, start_and_serve(processor, handler, employ)).await
 }
 
-async fn start_and_serve(mut processor: Processor, handler: impl Handler) -> Result<Summary> {
+async fn start_and_serve<H, W: Worker>(
+    mut processor: Processor,
+    handler: H,
+    employ: impl FnOnce(Caller<H>) -> Result<W>,
+) -> Result<Summary> {
     let beacon = Beacon::owner(&processor.health);
     processor.options = processor.options.health(&processor.health);
     let starting = async {
@@ -77,6 +86,8 @@ async fn start_and_serve(mut processor: Processor, handler: impl Handler) -> Res
         input_servers: inputs.servers(),
     };
     let group = plan.groups();
+    let span = tracing::info_span!("processor", group);
+    let worker = span.in_scope(|| employ(caller))?;
     beacon.set(Status::Ready);
     let mut engine = Engine {
         meters: Meters::new(&group),
@@ -91,7 +102,8 @@ async fn start_and_serve(mut processor: Processor, handler: impl Handler) -> Res
         failure: None,
         loss: None,
     };
-    engine.serve(&caller, stop).instrument(tracing::info_span!("processor", group)).await;
+    engine.serve(&worker, stop).instrument(span).await;
+    drop(worker);
     engine.beacon.set(Status::Stopped);
     match engine.close().await {
         // As with `| head`, the only reader has had all that it wanted.
@@ -107,18 +119,18 @@ async fn start_and_serve(mut processor: Processor, handler: impl Handler) -> Res
 /// A job, when it began, and what came of it.
 type Worked = (JobId, Instant, Result<Done>);
 
-async fn work<H: Handler>(
-    caller: &Caller<H>,
+async fn work(
+    worker: &impl Worker,
     input: usize,
     (job, messages): (JobId, Vec<Message>),
-    began: Instant,
+    now: Instant,
 ) -> Worked {
-    let handled = caller.process(input, &messages).instrument(span_of(&messages)).await;
-    (job, began, handled.map(|(records, summary)| Done { messages, records, summary }))
+    let (began, result) = worker.work(input, messages, now).await;
+    (job, began, result)
 }
 
 impl Engine {
-    async fn serve<H: Handler>(&mut self, caller: &Caller<H>, mut stop: Stop) {
+    async fn serve(&mut self, worker: &impl Worker, mut stop: Stop) {
         let (mut running, mut spare) = (FuturesUnordered::new(), None);
         let mut was_asked_to_stop = false;
         loop {
@@ -126,11 +138,11 @@ impl Engine {
             let mut now = Instant::now();
             let (slice_end, mut batch_due, mut is_cut_short) = (now + TIME_SLICE, None, false);
             loop {
-                if running.len() < self.settings.concurrency && self.may_start(running.len()) {
+                if running.len() < worker.capacity() && self.may_start(running.len()) {
                     match self.window.start(self.window.room() > 0 && !self.inputs.have_ended()) {
                         Ok(job) => {
                             // Most calls never wait, and so can all run in the same box.
-                            let call = work(caller, self.lanes.input_of(job.0.lane), job, now);
+                            let call = work(worker, self.lanes.input_of(job.0.lane), job, now);
                             let mut boxed = match spare.take() {
                                 Some(mut boxed) => {
                                     Pin::set(&mut boxed, call);
@@ -169,7 +181,7 @@ impl Engine {
             }
 
             tokio::task::consume_budget().await;
-            let (room, appetite) = (self.window.room(), self.appetite());
+            let (room, appetite) = (self.window.room(), self.appetite(worker));
             let wake_at = [batch_due, write_due, self.deadline].into_iter().flatten().min();
             tokio::select! {
                 biased;
@@ -200,9 +212,9 @@ impl Engine {
     }
 
     /// How much to take from a work queue: other workers could be doing what waits here.
-    fn appetite(&self) -> usize {
+    fn appetite(&self, worker: &impl Worker) -> usize {
         let per_call = self.settings.batching.map_or(1, |(max, _)| max);
-        self.settings.concurrency.saturating_mul(per_call).saturating_sub(self.window.unfinished())
+        worker.capacity().saturating_mul(per_call).saturating_sub(self.window.unfinished())
     }
 
     /// Returns the time.

@@ -1,6 +1,7 @@
 //! The runtime's own behaviour, under both guarantees.
 
 mod failures;
+mod parallel;
 
 use std::{
     cell::{Cell, RefCell},
