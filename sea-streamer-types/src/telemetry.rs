@@ -56,6 +56,8 @@ metrics! {
     SKIPPED "skipped_messages_total" "Input messages that failed and were skipped, or lacked a key"
     DEAD_LETTERED "dead_lettered_messages_total" "Input messages that went to the dead-letter stream"
     LATE "late_messages_total" "Messages that came too late for a window"
+    WATERMARK "watermark_milliseconds" "A task's event time, since 1970"
+    WATERMARK_HELD_BY "watermark_held_by_shard" "The shard of this input that holds the task's event time back"
     RESTORING "restoring_tasks" "Tasks that are loading their state"
     RESTORED "restored_rows_total" "Rows of state read from its server"
 }
@@ -100,6 +102,14 @@ impl Metric {
         level
     }
 
+    /// For a metric that has one holder, and may have no value.
+    pub fn reading(&self, labels: &Labels<'_>) -> Reading {
+        metrics::describe_gauge!(self.name, self.help);
+        let reading = Reading(metrics::gauge!(self.name, owned(labels)));
+        reading.set(None);
+        reading
+    }
+
     /// For [`RETRIES`] and [`ERRORS`].
     pub fn count_error(&self, operation: &str, error: &Error) {
         let (kind, server) = (format!("{:?}", error.kind()), error.server().unwrap_or_default());
@@ -111,6 +121,23 @@ impl Metric {
             ("kind", &kind),
         ])
         .increment(1);
+    }
+}
+
+/// A gauge that is NaN while it has no value, and once its holder has gone.
+#[derive(Debug)]
+pub struct Reading(Gauge);
+
+impl Reading {
+    /// Replaces the value.
+    pub fn set(&self, value: Option<f64>) {
+        self.0.set(value.unwrap_or(f64::NAN));
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        self.set(None);
     }
 }
 

@@ -271,6 +271,44 @@ fn a_consumer_that_has_failed_says_why() {
 }
 
 #[test]
+fn a_tasks_watermark_shows_with_the_shard_that_holds_it_back() {
+    let server = sqlite_url();
+    recorded(&server, async |fixture, metrics| {
+        let (input, group, topology) =
+            (fixture.new_stream(3).await, unique_name("app"), Topology::new());
+        let send = async |shard, time| {
+            let record =
+                Record::new("").with_shard(shard).with_timestamp(Timestamp::from_millis(time));
+            fixture.send(&input, [record]).await;
+        };
+        let all = topology
+            .stream(Source::<String>::new(format!("{server}/{input}?idle=1h"), Text))
+            .key_by(|_| "all");
+        all.windowed(Windows::tumbling(Duration::from_secs(1)))
+            .count("n")
+            .to(format!("{server}/out"), Json);
+        let (stop, disk) = (CancellationToken::new(), tempfile::tempdir().unwrap());
+        let application = Application::new(&topology).group(&group).state_dir(disk.path());
+        let running = tokio::spawn(application.shutdown_on(stop.clone()).run());
+        let task = format!("{group}.n.repartition/0");
+        let shown = || {
+            ["watermark_milliseconds", "watermark_held_by_shard"]
+                .map(|name| sum(&metrics.render(), name, &[&task]))
+        };
+
+        for (shard, time) in [(0, 5000), (1, 9000), (2, 3000)] {
+            send(shard, time).await;
+        }
+        eventually(async || shown() == [3000.0, 2.0]).await;
+        send(2, 7000).await;
+        eventually(async || shown() == [5000.0, 0.0]).await;
+        stop.cancel();
+        soon(running).await.unwrap().unwrap();
+        assert!(shown().iter().all(|value| value.is_nan()));
+    });
+}
+
+#[test]
 fn the_manual_lists_every_metric() {
     let page = std::fs::read_to_string(repository().join("docs/operations.md")).unwrap();
     let rows = page.split("## Metrics").nth(1).unwrap().split("\n## ").next().unwrap().lines();

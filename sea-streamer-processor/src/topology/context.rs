@@ -159,6 +159,13 @@ impl Context {
         }
     }
 
+    /// No timer that goes by the clock is due before this.
+    pub(super) fn next_clock_timer(&self, program: &Program) -> Option<i64> {
+        let dues =
+            program.timed.iter().map(|timed| self.next_timers[timed.node][Clock::Wall as usize].0);
+        dues.min().filter(|&due| due != NEVER)
+    }
+
     /// Has the nodes write what they hold.
     pub(super) fn release_held(&mut self, program: &Program) -> Result<()> {
         program.before_commit.iter().try_for_each(|release| release(self))

@@ -19,6 +19,7 @@ pub(crate) const CONSUMER_OPTIONS: &[&str] = &[
     "handover",
     "idle",
     "lease",
+    "max_ahead",
     "max_unacked",
     "mode",
     "prefetch",

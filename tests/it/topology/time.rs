@@ -1,7 +1,8 @@
 //! Event time across shards and repartitionings.
 
 use sea_streamer::{
-    CancellationToken, ConsumerOptions, Position, Record,
+    BoxError, CancellationToken, ConsumerOptions, ErrorKind, OnFailure, Position, Record,
+    Timestamp,
     codec::{Json, Text},
     topology::*,
 };
@@ -13,6 +14,8 @@ use crate::support::*;
 on_each_server!(
     a_shard_that_is_read_later_loses_nothing_and_windows_wait_for_the_next_run,
     an_idle_shard_stops_holding_windows_open,
+    the_first_shard_to_wake_from_a_pause_closes_no_other_shards_windows,
+    a_clock_timer_waits_for_what_arrived_while_the_application_was_down,
     a_replayed_join_sees_the_table_as_it_was_even_after_repartitioning,
 );
 
@@ -94,8 +97,7 @@ fn a_replayed_join_sees_the_table_as_it_was_even_after_repartitioning(server: &s
     with(server, async |fixture| {
         let (orders, out) = (fixture.new_stream(3).await, fixture.new_stream(1).await);
         let order = |time: i64| {
-            Record::new(format!("item{}", time % 5))
-                .with_timestamp(sea_streamer::Timestamp::from_millis(time))
+            Record::new(format!("item{}", time % 5)).with_timestamp(Timestamp::from_millis(time))
         };
         fixture
             .send(
@@ -194,5 +196,168 @@ fn instances_that_finish_together_lose_nothing_between_stages() {
             assert_eq!(soon(instance).await.unwrap().unwrap().late, 0);
         }
         assert_eq!(output(fixture, &out).await, ["all@0..3600000 2000 2999"]);
+    });
+}
+
+fn the_first_shard_to_wake_from_a_pause_closes_no_other_shards_windows(server: &str) {
+    with(server, async |fixture| {
+        let (input, out, seen) =
+            (fixture.new_stream(2).await, fixture.new_stream(1).await, fixture.new_stream(1).await);
+        let send = async |shard, times: &[i64]| {
+            fixture
+                .send(&input, times.iter().map(|&time| at("k", "", time).with_shard(shard)))
+                .await;
+        };
+        send(0, &[1000, 2000]).await;
+        send(1, &[1500]).await;
+        let topology = Topology::new();
+        let all = topology
+            .stream(text(format!("{server}/{input}?idle=6s")))
+            .key_by(|_| "all")
+            .repartition("all");
+        all.to(format!("{server}/{seen}"), Text);
+        all.windowed(Windows::tumbling(ms(1000)).emit_on_close())
+            .count("totals")
+            .to(format!("{server}/{out}"), Json);
+        let (stop, disk) = (CancellationToken::new(), tempfile::tempdir().unwrap());
+        let running = tokio::spawn(
+            application(&topology, &unique_name("app"), &disk).shutdown_on(stop.clone()).run(),
+        );
+
+        // Only the idleness of both shards closes this window.
+        eventually(async || output(fixture, &out).await == ["all@1000..2000 2 1500"]).await;
+        send(0, &[2500, 3500, 9000]).await;
+        eventually(async || output(fixture, &seen).await.len() == 6).await;
+        send(1, &[2600, 3600, 9000]).await;
+        eventually(async || output(fixture, &out).await.len() == 3).await;
+        assert_eq!(
+            output(fixture, &out).await[1..],
+            ["all@2000..3000 3 2600", "all@3000..4000 2 3600"]
+        );
+        stop.cancel();
+        assert_eq!(soon(running).await.unwrap().unwrap().late, 0);
+    });
+}
+
+/// A heartbeat says by when the next one is due.
+struct Watchdog;
+
+impl Step<String> for Watchdog {
+    type State = Timestamp;
+    type Output = String;
+
+    fn on_record(
+        &self,
+        due: Option<String>,
+        keyed: &mut Keyed<Timestamp, String>,
+    ) -> Result<(), BoxError> {
+        let due = Timestamp::from_millis(due.unwrap().parse()?);
+        if let Some(earlier) = keyed.state.replace(due) {
+            keyed.cancel_timer(Timer::Clock(earlier));
+        }
+        keyed.set_timer(Timer::Clock(due));
+        Ok(())
+    }
+
+    fn on_timer(&self, _: Timer, keyed: &mut Keyed<Timestamp, String>) -> Result<(), BoxError> {
+        keyed.emit("silent".into());
+        Ok(())
+    }
+}
+
+fn a_clock_timer_waits_for_what_arrived_while_the_application_was_down(server: &str) {
+    with(server, async |fixture| {
+        for is_repartitioned in [false, true] {
+            let (input, out) = (fixture.new_stream(2).await, fixture.new_stream(1).await);
+            let (group, disk) = (unique_name("app"), tempfile::tempdir().unwrap());
+            let watching = |options: &str| {
+                let topology = Topology::new();
+                let beats = topology.stream(text(format!("{server}/{input}?{options}")));
+                let beats = if is_repartitioned { beats.repartition("beats") } else { beats };
+                beats.process("watchdog", Watchdog).to(format!("{server}/{out}"), Text);
+                application(&topology, &group, &disk)
+            };
+            let beats = |sensors: std::ops::Range<u32>, due: i64| {
+                sensors.map(move |sensor| Record::new(due.to_string()).with_key(sensor.to_string()))
+            };
+            // A run that is too slow to end before the timers are due would only make the test fail loudly.
+            let due = Timestamp::now().as_millis() + 20_000;
+            fixture.send(&input, beats(0..21, due)).await;
+            watching("until=end").run().await.unwrap();
+            fixture.send(&input, beats(0..20, due + 3_600_000)).await;
+            eventually(async || Timestamp::now().as_millis() > due).await;
+
+            let stop = CancellationToken::new();
+            let running = tokio::spawn(watching("idle=1s").shutdown_on(stop.clone()).run());
+            let silent = async || {
+                let alerts = fixture.read_to_end(&out, ConsumerOptions::new()).await;
+                Vec::from_iter(alerts.iter().map(|alert| alert.key().unwrap().to_vec()))
+            };
+            eventually(async || silent().await.contains(&b"20".to_vec())).await;
+            stop.cancel();
+            soon(running).await.unwrap().unwrap();
+            assert_eq!(silent().await, [b"20"]);
+        }
+    });
+}
+
+#[test]
+fn a_record_from_the_far_future_is_named_or_else_fails_and_moves_no_time() {
+    let server = sqlite_url();
+    with(&server, async |fixture| {
+        let (input, disk) = (fixture.new_stream(1).await, tempfile::tempdir().unwrap());
+        let year_2091 = 3_818_448_000_000;
+        fixture.send(&input, [1000, year_2091, 1500, 2000].map(|time| at("k", "", time))).await;
+        let counting = |name: &str, options: &str| {
+            let topology = totals(
+                &format!("{server}/{input}?until=end{options}"),
+                &format!("{server}/{name}"),
+            );
+            application(&topology, name, &disk)
+        };
+        assert_eq!(counting("plain", "").run().await.unwrap().late, 2);
+        let named = format!("message 1 of shard 0 of \"{input}\" is dated 2091-");
+        assert!(fixture.log().contains(&named), "{}", fixture.log());
+
+        let refusal = counting("strict", "&max_ahead=1h").run().await.unwrap_err();
+        assert!(refusal.kind() == ErrorKind::InvalidData && refusal.to_string().contains(&named));
+        let summary =
+            counting("strict", "&max_ahead=1h").on_failure(OnFailure::Skip).run().await.unwrap();
+        assert_eq!((summary.skipped, summary.late), (1, 0));
+        assert_eq!(output(fixture, "strict").await, ["all@1000..2000 2 1500"]);
+    });
+}
+
+#[test]
+fn a_repartitioning_that_is_only_counted_carries_no_watermarks() {
+    let server = redis_url();
+    with(&server, async |fixture| {
+        let (input, out, topology) =
+            (fixture.new_stream(8).await, fixture.new_stream(1).await, Topology::new());
+        fixture.send(&input, (0..100).map(|number| at(&number.to_string(), "word", number))).await;
+        let counts = topology
+            .stream(text(format!("{server}/{input}?until=end")))
+            .key_by(String::clone)
+            .count("n");
+        counts.to_stream().to(format!("{server}/{out}"), Json);
+        let (group, disk) = (unique_name("app"), tempfile::tempdir().unwrap());
+        application(&topology, &group, &disk).run().await.unwrap();
+        assert_eq!(
+            fixture.read_to_end(&out, ConsumerOptions::new()).await[99].text().unwrap(),
+            "100"
+        );
+
+        let ever_added = |shard| {
+            let info =
+                redis_cli(&server, &["XINFO", "STREAM", &format!("{group}.n.repartition:{shard}")]);
+            info.lines()
+                .skip_while(|line| *line != "entries-added")
+                .nth(1)
+                .unwrap()
+                .parse::<u32>()
+                .unwrap()
+        };
+        // The records, and the end of each shard.
+        assert_eq!((0..8).map(ever_added).sum::<u32>(), 100 + 8);
     });
 }

@@ -43,7 +43,8 @@ pub trait Step<V>: Send + Sync + 'static {
 pub enum Timer {
     /// In event time. Finishing fires all of these, but not those that they set in turn.
     Event(Timestamp),
-    /// By the machine's clock, within about a fifth of a second.
+    /// By the machine's clock, but only when what had arrived by then has been handled, so that a backlog
+    /// is not taken for silence. Without a backlog, that is within a second or two.
     Clock(Timestamp),
 }
 

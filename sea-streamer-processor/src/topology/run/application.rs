@@ -19,6 +19,9 @@ use crate::{
     wrong,
 };
 
+/// As good as never, and low enough that no deadline overflows.
+const LONGEST_IDLE: Duration = Duration::from_secs(100 * 365 * 86_400);
+
 /// A [`Topology`] with the settings to run it by. Where a setting has a URL option, that may stand on
 /// any source, and wins.
 #[derive(Clone)]
@@ -31,6 +34,7 @@ pub struct Application {
     state_dir: Option<PathBuf>,
     pub(super) state_cache: usize,
     pub(super) idle: Duration,
+    pub(super) max_ahead: Option<Duration>,
     pub(super) finish: bool,
     pub(super) drain_timeout: Duration,
     pub(super) options: ConsumerOptions,
@@ -53,6 +57,7 @@ impl Application {
             state_dir: None,
             state_cache: 32 << 20,
             idle: Duration::from_secs(30),
+            max_ahead: None,
             finish: false,
             drain_timeout: Settings::default().drain_timeout,
             options: ConsumerOptions::new(),
@@ -96,7 +101,13 @@ impl Application {
     /// `idle=`: how long a shard that is caught up and silent keeps other shards' records from closing
     /// windows. Silence alone closes none. Default: 30 seconds.
     pub fn idle(self, idle: Duration) -> Self {
-        Self { idle, ..self }
+        Self { idle: idle.min(LONGEST_IDLE), ..self }
+    }
+
+    /// `max_ahead=`: a message whose event time is further ahead of the clock than this has
+    /// [failed](Self::on_failure), and closes no window. Default: no limit.
+    pub fn max_ahead(self, limit: Duration) -> Self {
+        Self { max_ahead: Some(limit), ..self }
     }
 
     /// `finish=`: whether reaching `until=` closes all windows, as the end of stdin does. Default: they
@@ -110,7 +121,8 @@ impl Application {
         Self { options, ..self }
     }
 
-    /// What happens to a message that does not decode. Default: [`OnFailure::Stop`].
+    /// What happens to a message that does not decode, or is [too far ahead](Self::max_ahead).
+    /// Default: [`OnFailure::Stop`].
     pub fn on_failure(self, on_failure: OnFailure) -> Self {
         Self { on_failure, ..self }
     }
@@ -200,6 +212,7 @@ impl Application {
             agreed::<String>(urls, "state_dir")?.map(PathBuf::from).or(self.state_dir.take());
         self.state_cache = agreed(urls, "state_cache")?.unwrap_or(self.state_cache);
         self.idle = agreed(urls, "idle")?.unwrap_or(self.idle);
+        self.max_ahead = agreed(urls, "max_ahead")?.or(self.max_ahead);
         self.finish = agreed(urls, "finish")?.unwrap_or(self.finish);
         Ok(())
     }

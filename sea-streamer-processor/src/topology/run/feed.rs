@@ -13,6 +13,8 @@ use sea_streamer_types::{
 };
 use tokio::sync::Notify;
 
+use super::progress::Progress;
+
 /// Reading pauses here. It may reach twice this while some shards are read and others wait.
 const READ_AHEAD: usize = 6 << 20;
 
@@ -74,6 +76,7 @@ pub(super) struct Queue {
     pub(super) is_read_to_an_end: bool,
     pub(super) wake: Arc<Notify>,
     pub(super) lag: Option<Level>,
+    pub(super) progress: Progress,
 }
 
 impl Queue {
@@ -204,6 +207,7 @@ impl Feed {
                 is_read_to_an_end: false,
                 wake,
                 lag: None,
+                progress: Progress::new(from),
             },
         );
         self.curiosity.notify_one();
@@ -249,6 +253,22 @@ impl Tap {
             None if !has_more => Flow::CaughtUp,
             _ => Flow::Behind,
         })
+    }
+
+    /// Notes that the effects of all before `cursor` are committed.
+    pub(super) fn commit(&self, cursor: Cursor) {
+        if let Some(queue) = self.feed.state.lock().queues.get_mut(&self.id) {
+            queue.progress.commit(cursor);
+        }
+    }
+
+    /// See [`Progress::done_until`].
+    pub(super) fn done_until(&self) -> Option<i64> {
+        self.feed.state.lock().queues.get(&self.id)?.progress.done_until()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.feed.state.lock().queues.get(&self.id).is_none_or(|queue| queue.items.is_empty())
     }
 
     pub(super) fn acker(&self) -> Option<Acker> {

@@ -1,10 +1,10 @@
 //! One shard that a task reads: its next record, its event time, and whether it must be waited for.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use sea_streamer_types::{
-    Acker, BadLine, Error, Loss, Message, Result, ShardId, Streamer, backend::Cursor,
-    internal::Tickets,
+    Acker, BadLine, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer, Timestamp,
+    backend::Cursor, internal::Tickets,
 };
 use tokio::time::Instant;
 
@@ -15,6 +15,7 @@ use super::{
     layout::{Nature, Origin},
     restore::Place,
     stash::Stash,
+    watermark::{Combined, Combiner},
 };
 use crate::{
     OnFailure,
@@ -22,23 +23,14 @@ use crate::{
     checkpoint,
     topology::{
         context::Context,
-        event::NO_TIME,
+        event::{NO_TIME, millis},
         link::{Envelope, Mark, Pace},
         program::Decoded,
     },
 };
 
-/// Event time goes by the slowest of those that are not idle, or by the furthest if all are.
-pub(super) fn combine(marks: impl IntoIterator<Item = Mark>) -> Mark {
-    let (mut slowest, mut furthest, mut pace) = (None::<i64>, NO_TIME, Pace::Idle);
-    for mark in marks {
-        (furthest, pace) = (furthest.max(mark.time), pace.max(mark.pace));
-        if mark.pace != Pace::Idle {
-            slowest = Some(slowest.map_or(mark.time, |slowest| slowest.min(mark.time)));
-        }
-    }
-    Mark { time: slowest.unwrap_or(furthest), pace }
-}
+/// No mistake about time zones puts a message further ahead of the clock than this.
+const SUSPICIOUSLY_AHEAD: Duration = Duration::from_secs(86_400);
 
 /// Stdio goes on after such an error, and repeats any other.
 fn is_about_one_line(error: &Error) -> bool {
@@ -51,6 +43,12 @@ struct Head {
     /// Absent if it is in the stash.
     message: Option<Message>,
     decoded: Decoded,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Timing {
+    pub(super) idle: Duration,
+    pub(super) needs_watermarks: bool,
 }
 
 pub(super) struct Input {
@@ -69,8 +67,11 @@ pub(super) struct Input {
     head: Option<Head>,
     flow: Flow,
     time: i64,
-    /// For a repartitioning, where each sending task stood at this point.
+    /// For a repartitioning that carries watermarks, where each sending task stood at this point.
     senders: Vec<Mark>,
+    combiner: Combiner,
+    idle: Duration,
+    has_warned_of_time: bool,
     stash: Option<Stash>,
     /// No record has followed some instance's mark of where a finite run ends.
     has_passed_an_end: bool,
@@ -90,11 +91,12 @@ impl Input {
         identity: String,
         cursor: Cursor,
         place: Option<Place>,
+        timing: Timing,
     ) -> Self {
         let (time, mut senders) =
             place.map_or((NO_TIME, Vec::new()), |place| (place.time, place.senders));
         if let Nature::Link { senders: count, .. } = origin.nature {
-            senders.resize(count as usize, Mark::UNHEARD);
+            senders.resize(if timing.needs_watermarks { count as usize } else { 0 }, Mark::UNHEARD);
         }
         let (now, unread) = (Instant::now(), Vec::new().into_iter());
         Self {
@@ -110,6 +112,9 @@ impl Input {
             flow: Flow::Behind,
             time,
             senders,
+            combiner: Combiner::new(timing.idle, now),
+            idle: timing.idle,
+            has_warned_of_time: false,
             stash: None,
             has_passed_an_end: false,
             is_rewound: false,
@@ -122,7 +127,8 @@ impl Input {
     /// Puts a repartitioning's records into their senders' order, if the stage minds that or an earlier
     /// version of it has left some waiting.
     pub(super) fn restore_order(&mut self, cx: &Context, minds_order: bool) -> Result<()> {
-        let stash = (self.senders.len() > 1).then(|| Stash::open(cx, &self.shard)).transpose()?;
+        let has_several = matches!(self.origin.nature, Nature::Link { senders: 2.., .. });
+        let stash = has_several.then(|| Stash::open(cx, &self.shard)).transpose()?;
         self.stash = stash.filter(|stash| minds_order || stash.earliest().is_some());
         Ok(())
     }
@@ -146,6 +152,7 @@ impl Input {
 
     /// Call it when all that has been delivered is committed.
     pub(super) fn ack(&mut self) {
+        self.tap.commit(self.cursor);
         if let Some((acker, tickets)) = &mut self.passed {
             std::mem::take(tickets).redeem(acker);
         }
@@ -161,6 +168,47 @@ impl Input {
 
     pub(super) fn is_pipe(&self) -> bool {
         self.origin.is_pipe()
+    }
+
+    fn is_link(&self) -> bool {
+        matches!(self.origin.nature, Nature::Link { .. })
+    }
+
+    /// All that had arrived by this time has been delivered.
+    pub(super) fn done_until(&self) -> Option<i64> {
+        if self.has_ended() {
+            return Some(i64::MAX);
+        }
+        if self.is_pipe() {
+            // A pipe has no end to look for, so it is done whenever it has run dry.
+            let has_begun = self.flow != Flow::Behind || self.heard > self.opened;
+            let is_dry = self.head.is_none() && self.unread.len() == 0 && self.tap.is_empty();
+            return (has_begun && is_dry).then_some(i64::MAX);
+        }
+        let is_stashing = self.stash.as_ref().and_then(Stash::earliest).is_some();
+        self.tap.done_until().filter(|_| self.promised() == i64::MAX && !is_stashing)
+    }
+
+    /// The moments at which its watermark may change without a message.
+    pub(super) fn deadlines(&self) -> impl Iterator<Item = Instant> {
+        [self.heard + self.idle, self.opened + self.idle]
+            .into_iter()
+            .chain(self.combiner.deadline())
+    }
+
+    /// Its own shard or, behind a repartitioning, that of the slowest sender.
+    pub(super) fn slowest_shard(&mut self, now: Instant) -> ShardId {
+        let sender = self.combine_senders(now).slowest;
+        sender.map_or(self.shard.clone(), |sender| ShardId::new(self.shard.stream(), sender as u32))
+    }
+
+    fn combine_senders(&mut self, now: Instant) -> Combined {
+        // A sender that was idle before a crash is given time to say that it no longer is.
+        let has_waited = now.saturating_duration_since(self.opened) >= self.idle;
+        let least = if has_waited { Pace::Idle } else { Pace::CaughtUp };
+        let marks =
+            self.senders.iter().map(|sender| Mark { pace: sender.pace.max(least), ..*sender });
+        self.combiner.combine(marks, now)
     }
 
     pub(super) fn is_behind(&self) -> bool {
@@ -195,23 +243,18 @@ impl Input {
     }
 
     #[inline]
-    pub(super) fn mark(&self, run: &Run, now: Instant) -> Mark {
-        let has_waited = |since| now.saturating_duration_since(since) >= run.application.idle;
+    pub(super) fn mark(&mut self, now: Instant) -> Mark {
         let own = match self.flow {
             _ if self.is_behind() => Pace::Behind,
             Flow::Ended { .. } if self.is_pipe() => Pace::Idle,
             Flow::Ended { has_more: true } => Pace::CaughtUp,
-            _ if has_waited(self.heard) => Pace::Idle,
+            _ if now.saturating_duration_since(self.heard) >= self.idle => Pace::Idle,
             _ => Pace::CaughtUp,
         };
         if self.senders.is_empty() {
             return Mark { time: self.time, pace: own };
         }
-        // A sender that was idle before a crash is given time to say that it no longer is.
-        let least = if has_waited(self.opened) { Pace::Idle } else { Pace::CaughtUp };
-        let senders = combine(
-            self.senders.iter().map(|sender| Mark { pace: sender.pace.max(least), ..*sender }),
-        );
+        let senders = self.combine_senders(now).mark;
         let pace = if own == Pace::Behind || matches!(self.flow, Flow::Ended { .. }) {
             own
         } else {
@@ -238,7 +281,7 @@ impl Input {
                 self.head =
                     Some(Head { time, message: None, decoded: self.decode(run, &message)? });
             } else if let Some(message) = self.unread.next() {
-                if self.senders.is_empty() {
+                if !self.is_link() {
                     self.take_message(run, cx, message)?
                 } else {
                     self.take_envelope(run, cx, message)?
@@ -289,7 +332,8 @@ impl Input {
     }
 
     fn take_message(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
-        match self.decode(run, &message) {
+        let decoded = self.decode(run, &message);
+        match decoded.and_then(|decoded| self.check_time(run, cx, &message, decoded)) {
             Ok(decoded) => {
                 self.time = self.time.max(decoded.time.unwrap_or(NO_TIME));
                 self.head = Some(Head { time: self.time, message: Some(message), decoded });
@@ -300,6 +344,42 @@ impl Input {
             }
         }
         Ok(())
+    }
+
+    /// Event time never goes back, so one message from the far future would close windows for good.
+    #[inline]
+    fn check_time(
+        &mut self,
+        run: &Run,
+        cx: &Context,
+        message: &Message,
+        decoded: Decoded,
+    ) -> Result<Decoded> {
+        let limit = run.application.max_ahead;
+        let latest = cx.wall_clock.saturating_add(millis(limit.unwrap_or(SUSPICIOUSLY_AHEAD)));
+        let Some(time) = decoded.time.filter(|&time| time > latest) else { return Ok(decoded) };
+        // The context has the clock as of the start of this turn, and the message may be newer.
+        if time - latest <= Timestamp::now().as_millis() - cx.wall_clock {
+            return Ok(decoded);
+        }
+        let dated = || {
+            let (sequence, time) = (message.sequence(), Timestamp::from_millis(time));
+            format!("message {sequence} of {} is dated {time}", message.shard_id())
+        };
+        if let Some(limit) = limit {
+            let problem =
+                format!("{}, which is more than max_ahead={limit:?} ahead of the clock", dated());
+            return Err(Error::new(ErrorKind::InvalidData, problem).with_stream(message.stream()));
+        }
+        if !run.program.timed.is_empty() && !std::mem::replace(&mut self.has_warned_of_time, true) {
+            tracing::warn!(
+                "{}, far ahead of the clock, so the messages behind it will be late. If that is a \
+                 mistake, set max_ahead=1h and a failure policy, and {}",
+                dated(),
+                checkpoint::RESET_ADVICE
+            );
+        }
+        Ok(decoded)
     }
 
     fn give_up(&self, run: &Run, cx: &mut Context, message: &Message, error: Error) -> Result<()> {
@@ -343,6 +423,10 @@ impl Input {
     }
 
     fn hear(&mut self, sender: u32, time: i64, pace: impl FnOnce(Pace) -> Pace) {
+        // A backlog may hold a whole lull, which has to be seen before the first sender wakes from it.
+        if self.senders.get(sender as usize).is_some_and(|known| known.pace == Pace::Idle) {
+            self.combine_senders(Instant::now());
+        }
         if let Some(known) = self.senders.get_mut(sender as usize) {
             *known = Mark { time: known.time.max(time), pace: pace(known.pace) };
         }
@@ -353,7 +437,7 @@ impl Input {
     pub(super) fn deliver(&mut self, cx: &mut Context) -> Result<()> {
         let Some(Head { time, message, decoded }) = self.head.take() else { return Ok(()) };
         (decoded.deliver)(cx, time)?;
-        cx.summary.processed += u64::from(self.senders.is_empty());
+        cx.summary.processed += u64::from(!self.is_link());
         match (message, &mut self.stash) {
             (Some(message), _) => self.pass(message),
             (None, Some(stash)) => stash.pop(cx)?,

@@ -63,8 +63,10 @@ pub(super) struct StagePlan {
     pub(super) lead: usize,
     /// With just one, that reads all shards.
     pub(super) tasks: u32,
-    /// The repartitionings that it writes, each with its number of shards.
+    /// The repartitionings that it sends watermarks through, each with its number of shards.
     pub(super) links: Vec<(NodeId, u32)>,
+    /// Whether event time or the order of its senders' records matters here, or in a later stage.
+    pub(super) needs_watermarks: bool,
     /// Names and labels.
     pub(super) stores: Vec<(String, String)>,
     pub(super) is_global: bool,
@@ -263,7 +265,26 @@ impl Layout {
                 nodes: vec![node],
             });
         }
+        self.leave_out_unneeded_watermarks();
         Ok(())
+    }
+
+    /// Stages form no loop, so this ends with the earliest that only counts.
+    fn leave_out_unneeded_watermarks(&mut self) {
+        let only_counts = |stage: &StagePlan| {
+            stage.needs_watermarks
+                && stage.links.is_empty()
+                && !stage.minds_order()
+                && stage.stores.iter().all(|(_, label)| label == "count")
+        };
+        while let Some(stage) = self.stages.iter_mut().find(|stage| only_counts(stage)) {
+            stage.needs_watermarks = false;
+            let nodes: Vec<_> =
+                stage.origins.iter().flat_map(|origin| origin.nodes.clone()).collect();
+            for stage in &mut self.stages {
+                stage.links.retain(|(node, _)| !nodes.contains(node));
+            }
+        }
     }
 
     pub(super) fn links(&self) -> impl Iterator<Item = &Origin> {
@@ -344,6 +365,7 @@ fn stage(
         lead: lead.unwrap_or(0),
         tasks,
         links: Vec::new(),
+        needs_watermarks: true,
         stores,
         is_global: false,
         is_shared: false,

@@ -8,16 +8,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
-    input::{Input, combine},
+    gauges::Gauges,
+    input::Input,
     layout::{GLOBAL_TASK, StagePlan},
     lineage::Lineage,
     restore::{CHECKPOINT, Checkpoint},
+    watermark::{Combined, Combiner},
 };
 use crate::{
     Summary,
     checkpoint::task_name,
     topology::{
         context::Context,
+        event::NO_TIME,
         graph::NodeId,
         link::{Envelope, Mark, Pace},
         state::{Changes, Clock, Local, Rows, Snapshot},
@@ -28,6 +31,8 @@ use crate::{
 const COMMIT_EVERY: Duration = Duration::from_millis(500);
 /// Each announcement is a message to every shard of every repartitioning.
 const ANNOUNCE_EVERY: Duration = Duration::from_millis(200);
+/// How often a task looks again at a clock timer that waits for its inputs, or at a commit that may wait.
+pub(super) const TICK: Duration = Duration::from_millis(200);
 const RECORDS_PER_CLOCK: u32 = 64;
 
 pub(super) enum Pause {
@@ -63,7 +68,13 @@ pub(super) struct Machine {
     pub(super) lineage: Option<Lineage>,
     last_checkpoint: String,
     sealed: Instant,
+    combiner: Combiner,
     announced: Option<(Mark, Instant)>,
+    /// A watermark waits to be announced.
+    owes_announcement: bool,
+    /// When the inputs were last looked at.
+    worked: Instant,
+    gauges: Option<Gauges>,
     /// Last, so that the task's next life begins only when the inputs have gone.
     pub(super) local: Local,
 }
@@ -78,7 +89,13 @@ impl Machine {
         lineage: Option<Lineage>,
         local: Local,
     ) -> Self {
+        let plan = &run.stages[stage].plan;
+        let is_timed = !run.program.timed.is_empty() && plan.needs_watermarks && !plan.is_global;
         Self {
+            gauges: is_timed.then(|| Gauges::new(run.application.label(), plan, cx.shard)),
+            combiner: Combiner::new(run.application.idle, Instant::now()),
+            owes_announcement: false,
+            worked: Instant::now(),
             run,
             stage,
             inputs,
@@ -109,6 +126,7 @@ impl Machine {
                 .try_for_each(|input| input.restore_order(&self.cx, minds_order))?;
         }
         let (began, processed) = (Instant::now(), self.cx.summary.processed);
+        self.worked = began;
         let pause = match self.process()? {
             Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
                 return Ok((Pause::Rewound(error), None));
@@ -119,6 +137,7 @@ impl Machine {
         if self.cx.summary.processed > processed {
             self.run.meters.handler_time.record(began.elapsed());
         }
+        self.show_watermark();
         (self.cx.rows.committed, self.cx.globals) = (Snapshot::default(), None);
         let may_wait =
             matches!(pause, Pause::Waiting) && self.sealed.elapsed() < COMMIT_EVERY && !is_first;
@@ -126,8 +145,37 @@ impl Machine {
         Ok((pause, sealed))
     }
 
+    fn watermark(&mut self, now: Instant) -> Combined {
+        self.combiner.combine(self.inputs.iter_mut().map(|input| input.mark(now)), now)
+    }
+
+    fn show_watermark(&mut self) {
+        if self.gauges.is_some() {
+            let now = self.worked;
+            let slowest =
+                self.watermark(now).slowest.map(|place| self.inputs[place].slowest_shard(now));
+            self.gauges.iter().for_each(|gauges| gauges.show(self.cx.time, slowest.clone()));
+        }
+    }
+
+    /// When there will be something to do though nothing arrives. It may be a moment too early.
+    pub(super) fn next_turn(&self) -> Option<Instant> {
+        let (now, clock) = (Instant::now(), Timestamp::now().as_millis());
+        let timer = self.cx.next_clock_timer(&self.run.program).map(|due| {
+            match due.saturating_sub(clock) {
+                // The clock may be set forward meanwhile.
+                left @ 1.. => now + Duration::from_millis(left.min(10_000).unsigned_abs()),
+                _ => now + TICK,
+            }
+        });
+        let announcement = self.owes_announcement.then(|| now + ANNOUNCE_EVERY);
+        let idleness =
+            self.inputs.iter().flat_map(Input::deadlines).chain(self.combiner.deadline());
+        idleness.filter(|deadline| *deadline > self.worked).chain(timer).chain(announcement).min()
+    }
+
     fn process(&mut self) -> Result<Pause> {
-        let (Self { run, inputs, cx, stop, sealed, .. }, now) = (self, Instant::now());
+        let (Self { run, inputs, cx, stop, sealed, combiner, .. }, now) = (self, Instant::now());
         // Lines that were taken from a pipe cannot be read again, so they are finished first.
         let is_stopping = |inputs: &[Input]| {
             stop.is_cancelled() && inputs.iter().all(|input| !input.is_pipe() || input.has_ended())
@@ -135,14 +183,16 @@ impl Machine {
         if is_stopping(inputs) {
             return Ok(Pause::Stopped);
         }
-        if !cx.fire(&run.program, Clock::Wall, cx.wall_clock)? {
+        let done_until = inputs.iter().map(Input::done_until).min().flatten().unwrap_or(NO_TIME);
+        if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))? {
             return Ok(Pause::Full);
         }
         for count in 1.. {
             if let Err(error) = inputs.iter_mut().try_for_each(|input| input.fill(run, cx)) {
                 return Ok(Pause::Failed(error));
             }
-            let time = combine(inputs.iter().map(|input| input.mark(run, now))).time;
+            let time =
+                combiner.combine(inputs.iter_mut().map(|input| input.mark(now)), now).mark.time;
             let is_due = count % RECORDS_PER_CLOCK == 0 && sealed.elapsed() >= COMMIT_EVERY;
             if !cx.advance(&run.program, time)? || cx.is_full() || is_due {
                 return Ok(Pause::Full);
@@ -167,6 +217,9 @@ impl Machine {
             } else {
                 Pause::Dry
             });
+        }
+        if !cx.fire(&run.program, Clock::Wall, cx.wall_clock)? {
+            return Ok(Pause::Full);
         }
         cx.is_finishing = run.layout.finishes;
         Ok(if cx.is_finishing && !cx.advance(&run.program, i64::MAX)? {
@@ -211,20 +264,20 @@ impl Machine {
 
     /// Tells the next stages how far event time has come, and whether to wait for more.
     fn announce(&mut self, pause: &Pause) -> Result<()> {
+        if self.plan().links.is_empty() {
+            return Ok(());
+        }
         let (now, is_last) =
             (Instant::now(), matches!(pause, Pause::Ended | Pause::Stopped | Pause::Failed(_)));
-        let pace = if is_last {
-            Pace::Behind
-        } else {
-            combine(self.inputs.iter().map(|input| input.mark(&self.run, now))).pace
-        };
+        let pace = if is_last { Pace::Behind } else { self.watermark(now).mark.pace };
         let mark = Mark { time: self.cx.time, pace };
         // A record from an idle sender counts as its waking up.
         self.announced.take_if(|(last, _)| last.pace == Pace::Idle && !self.cx.output.is_empty());
-        if self
-            .announced
-            .is_some_and(|(last, at)| last == mark || !is_last && now - at < ANNOUNCE_EVERY)
-        {
+        let is_news = self.announced.is_none_or(|(last, _)| last != mark);
+        let is_too_soon =
+            !is_last && self.announced.is_some_and(|(_, at)| now - at < ANNOUNCE_EVERY);
+        self.owes_announcement = is_news && is_too_soon;
+        if !is_news || is_too_soon {
             return Ok(());
         }
         self.announced = Some((mark, now));
@@ -249,7 +302,7 @@ impl Machine {
         })
     }
 
-    /// Tells the queues of the messages that went into the last commit. Call it before working again.
+    /// Tells the inputs of the messages that went into the last commit. Call it before working again.
     pub(super) fn ack(&mut self) {
         self.inputs.iter_mut().for_each(Input::ack);
     }

@@ -7,17 +7,20 @@
 mod application;
 mod connections;
 mod feed;
+mod gauges;
 mod input;
 mod layout;
 mod lineage;
 mod machine;
 mod manifest;
+mod progress;
 mod reading;
 mod restore;
 mod stage;
 mod start;
 mod stash;
 mod task;
+mod watermark;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -35,7 +38,7 @@ use sea_streamer_types::{
     traits::{Consumer, Producer},
 };
 use stage::Stage;
-use tokio::task::JoinSet;
+use tokio::{sync::Semaphore, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -44,7 +47,13 @@ use crate::{
     Summary,
     meters::{Meters, log_loss},
     stop::{LEAST_TIME_TO_CLOSE, Stop},
+    worker::cores,
 };
+
+/// Tasks beyond these wait their turn. A function that blocks holds a thread, so there are more than cores.
+const LEAST_THREADS: usize = 16;
+/// Each restore holds a page of rows and a thread.
+const RESTORES_AT_ONCE: usize = 16;
 
 /// What all tasks of one run share.
 struct Run {
@@ -57,6 +66,8 @@ struct Run {
     program: Program,
     disk: Arc<Disk>,
     stages: Vec<Stage>,
+    threads: Semaphore,
+    restores: Semaphore,
     stop: CancellationToken,
     globals_loaded: CancellationToken,
     summary: Mutex<Summary>,
@@ -76,6 +87,15 @@ impl Run {
     fn report_loss(&self, error: Error) {
         log_loss(&error);
         self.loss.lock().get_or_insert(error.context("messages were lost on the way"));
+    }
+
+    /// Runs a call that blocks, when one of the run's threads is free.
+    async fn on_a_thread<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _turn = self.threads.acquire().await;
+        off_runtime(call).await
     }
 
     fn count(&self, done: Summary) {
@@ -113,6 +133,8 @@ impl Run {
             application,
             layout,
             link_identities,
+            threads: Semaphore::new(LEAST_THREADS.max(2 * cores())),
+            restores: Semaphore::new(RESTORES_AT_ONCE),
             stop: CancellationToken::new(),
             globals_loaded: CancellationToken::new(),
             summary: Mutex::default(),

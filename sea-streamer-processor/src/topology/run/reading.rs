@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::{BoxFuture, try_join_all};
 use sea_streamer_types::{
     Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId, Status,
-    Streamer, Until,
+    Streamer, Timestamp, Until,
     backend::{Cursor, Fetched, Reader},
     internal::{Backoff, Beacon, persist},
     telemetry::{Level, Traffic},
@@ -23,6 +23,8 @@ use crate::{checkpoint::RESET_ADVICE, topology::link::Envelope, wrong};
 /// Leaving a shard out costs Kafka what it had fetched, so a full feed is first given time to drain.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// A look costs in proportion to the shards, so with many it comes less often.
+const LOOK_EVERY_PER_SHARD: Duration = Duration::from_millis(3);
 const LONGEST_LOOK: Duration = Duration::from_secs(5);
 const LOOKS_PER_SHARD_COUNT: u32 = 10;
 /// Stdin or a queue counts as caught up when it has been silent for this long.
@@ -135,7 +137,8 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
     let beacon = Beacon::helper(&run.application.health);
     let backend = origin.streamer.backend();
     for look in 1_u32.. {
-        _ = timeout(LOOK_EVERY, feed.curiosity.notified()).await;
+        let pause = LOOK_EVERY.max(LOOK_EVERY_PER_SHARD * feed.state.lock().queues.len() as u32);
+        _ = timeout(pause, feed.curiosity.notified()).await;
         let (ids, shards): (Vec<_>, Vec<_>) =
             feed.state.lock().queues.iter().map(|(id, queue)| (*id, queue.shard.clone())).unzip();
         if shards.is_empty() {
@@ -155,6 +158,12 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
             );
             return Err(wrong(message).with_stream(&origin.stream));
         }
+        // What has arrived for a repartitioning includes what its senders have yet to pass on.
+        let now = Some(Timestamp::now().as_millis());
+        let moment = match origin.nature {
+            Nature::Link { from, .. } => now.min(run.stages[from].done_until()),
+            _ => now,
+        };
         // A shard that cannot be reached may have a backlog, so it must not turn idle. The reader says why.
         let ends = timeout(LONGEST_LOOK, backend.locate(&shards, Position::Latest)).await;
         beacon.waiting_since(None);
@@ -176,6 +185,9 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
                     Level::of_lag(backend.address().server(), &queue.shard, run.application.label())
                 };
                 queue.lag.get_or_insert_with(level).set(lag);
+            }
+            if let Some((end, moment)) = end.zip(moment) {
+                queue.progress.see_end(end, moment);
             }
             if queue.end == end {
                 continue;
@@ -236,7 +248,9 @@ async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, nature: Nature) 
             () = tokio::time::sleep(QUIET), if nature != Nature::File => (None, Some(start_of_pipe())),
         };
         if let Some(queue) = feed.state.lock().queues.values_mut().next() {
-            queue.end = end;
+            if std::mem::replace(&mut queue.end, end) != end {
+                queue.wake.notify_one();
+            }
             item.into_iter().for_each(|item| queue.push(item));
         }
     }

@@ -40,6 +40,8 @@ pub(super) struct Stage {
     pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
     /// All tasks have reached their end, here or elsewhere.
     pub(super) done: CancellationToken,
+    /// How many tasks run here, once the group has had time to give this instance its share.
+    running: Mutex<Option<usize>>,
 }
 
 /// Where the checkpoints that this instance has committed stand.
@@ -65,7 +67,24 @@ impl Stage {
             positions: Mutex::default(),
             ended: Mutex::default(),
             done: CancellationToken::new(),
+            running: Mutex::default(),
         }
+    }
+
+    /// The effects of all that had arrived for this instance's tasks by this time are committed.
+    pub(super) fn done_until(&self) -> Option<i64> {
+        let (running, mut until) = ((*self.running.lock())?, i64::MAX);
+        for (origin, feed) in self.plan.origins.iter().zip(&self.feeds) {
+            let queues = &feed.state.lock().queues;
+            // A task that is being opened reads nothing yet.
+            if queues.len() < running * self.plan.shards_of(0, origin).len() {
+                return None;
+            }
+            for queue in queues.values() {
+                until = until.min(queue.progress.done_until()?);
+            }
+        }
+        Some(until)
     }
 }
 
@@ -195,6 +214,7 @@ impl Keeper {
             }
             if !self.owned.is_empty() || Instant::now() >= self.joined_at {
                 beacon.set(Status::Ready);
+                *stage.running.lock() = Some(self.running.len());
             }
             tokio::select! {
                 biased;

@@ -4,24 +4,25 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
-    time::Duration,
 };
 
 use sea_streamer_types::{
     Error, ErrorKind, Record, Result, Status, Streamer, Task,
-    backend::off_runtime,
     internal::Beacon,
     telemetry::{RESTORING, RETRIES},
 };
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
-    input::Input,
+    input::{Input, Timing},
     layout::Origin,
     lineage::Lineage,
-    machine::{Machine, Pause, Sealed},
+    machine::{Machine, Pause, Sealed, TICK},
     restore::{Checkpoint, restore, stamp},
     start::{check_is_new, start},
 };
@@ -32,8 +33,6 @@ use crate::{
     topology::{context::Context, graph::NodeId},
 };
 
-/// How often idleness and clock timers are looked at.
-const TICK: Duration = Duration::from_millis(200);
 /// What all tasks of a stage may have uncommitted, unless that would leave each too little.
 const STAGE_BUDGET: usize = 24 << 20;
 const TASK_BUDGET: (usize, usize) = (256 << 10, 8 << 20);
@@ -112,7 +111,7 @@ async fn live(
             let failed = Error::new(ErrorKind::Handler, "a function of the topology failed");
             Ok((worked.map_err(|panic| failed.with_source(panic_words(&*panic)))?, machine))
         };
-        (worked, machine) = off_runtime(work).await?;
+        (worked, machine) = run.on_a_thread(work).await?;
         let (pause, sealed) = worked?;
         let missed = machine.take_missed();
         let confirms = !missed.is_empty() || confirmed.elapsed() >= CONFIRM_EVERY;
@@ -158,7 +157,7 @@ async fn live(
             });
             if !changes.is_empty() {
                 let local = machine.local.clone();
-                off_runtime(move || local.apply(&changes)).await?;
+                run.on_a_thread(move || local.apply(&changes)).await?;
             }
             stage
                 .positions
@@ -179,7 +178,10 @@ async fn live(
         }
         match pause {
             Pause::Full => {}
-            Pause::Waiting | Pause::Dry => _ = tokio::time::timeout(TICK, wake.notified()).await,
+            Pause::Waiting => _ = tokio::time::timeout(TICK, wake.notified()).await,
+            Pause::Dry => {
+                rest(machine.next_turn(), &wake, stop, task.as_mut(), &mut confirmed).await?
+            }
             Pause::Stopped => return Ok(Life::Stopped),
             Pause::Rewound(refusal) => return Ok(Life::Rewound(refusal)),
             Pause::Failed(error) => return Err(error),
@@ -192,6 +194,32 @@ async fn live(
                 stage.ended.lock().insert(index, shown);
                 return Ok(Life::Ended);
             }
+        }
+    }
+}
+
+/// Waits until there is something to do, and meanwhile confirms that the task is still held.
+async fn rest(
+    until: Option<Instant>,
+    wake: &Notify,
+    stop: &CancellationToken,
+    mut task: Option<&mut Task>,
+    confirmed: &mut Instant,
+) -> Result<()> {
+    // After a request to stop, a pipe is still read to its end.
+    let awaits_stop = !stop.is_cancelled();
+    let until = if awaits_stop { until } else { Some(Instant::now() + TICK) };
+    loop {
+        tokio::select! {
+            biased;
+            () = wake.notified() => return Ok(()),
+            () = stop.cancelled(), if awaits_stop => return Ok(()),
+            () = sleep_until(until.unwrap_or(*confirmed)), if until.is_some() => return Ok(()),
+            () = sleep_until(*confirmed + CONFIRM_EVERY), if task.is_some() => {}
+        }
+        if let Some(task) = &mut task {
+            task.begin().commit().await?;
+            *confirmed = Instant::now();
         }
     }
 }
@@ -236,6 +264,7 @@ async fn open(
     let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
     if let Some((home, session)) = home.zip(run.session.as_ref()) {
         let task = task.insert(session.open_task(&name).await?);
+        let _turn = run.restores.acquire().await;
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
         lineage = Some(match restore(task, &local, count).await? {
             Some((Checkpoint { lineage, time, serial, inputs, .. }, version)) => {
@@ -250,7 +279,7 @@ async fn open(
         tracing::debug!("state restored");
     } else {
         let local = local.clone();
-        off_runtime(move || local.wipe()).await?;
+        run.on_a_thread(move || local.wipe()).await?;
     }
 
     let mut inputs = Vec::new();
@@ -271,6 +300,10 @@ async fn open(
                 identity.clone(),
                 cursor,
                 place,
+                Timing {
+                    idle: run.application.idle,
+                    needs_watermarks: stage.plan.needs_watermarks,
+                },
             ));
         }
     }
