@@ -125,11 +125,14 @@ pub(crate) struct Journal {
     last_cause: Mutex<Option<String>>,
     warned: Mutex<Option<Instant>>,
     statistics: Option<Latest>,
+    /// In a transaction, a new epoch aborts what was under way, and so repeats nothing.
+    warns_of_new_epochs: bool,
 }
 
 impl Journal {
-    pub(crate) fn reporting_to(statistics: Option<Latest>) -> Self {
-        Self { statistics, ..Self::default() }
+    pub(crate) fn of_producer(settings: &ClientConfig, statistics: Option<Latest>) -> Self {
+        let warns_of_new_epochs = settings.get("transactional.id").is_none();
+        Self { statistics, warns_of_new_epochs, ..Self::default() }
     }
 }
 
@@ -137,6 +140,13 @@ impl ClientContext for Journal {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         // Failures come again as errors; CONFWARN is about one URL serving every kind of client.
         match (level, facility) {
+            // See `Config::for_producing`. Only the log tells of this, and only in its words.
+            (_, "DRAIN") if self.warns_of_new_epochs && message.contains("epoch bump") => {
+                tracing::warn!(
+                    "the Kafka client has started its numbering anew, so messages that were under way may be \
+                 written twice. With max.in.flight=1, a change of leader does not lead to this. {message}"
+                )
+            }
             (RDKafkaLogLevel::Debug | RDKafkaLogLevel::Info | RDKafkaLogLevel::Notice, _)
             | (_, "CONFWARN" | "FAIL" | "GETPID" | "OFFSET" | "COMMITFAIL" | "TERMINATE") => {
                 tracing::debug!(target: "librdkafka", "{facility} {message}");

@@ -66,6 +66,13 @@ fn wrong(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
+/// Turns on parts of librdkafka's debug log, beside those that the user has.
+pub(crate) fn log_also(settings: &mut ClientConfig, contexts: &str) {
+    let theirs = settings.get("debug").into_iter().filter(|theirs| !theirs.is_empty());
+    let contexts = Vec::from_iter(theirs.chain([contexts])).join(",");
+    settings.set("debug", contexts).set_log_level(RDKafkaLogLevel::Debug);
+}
+
 fn millis(duration: Duration) -> String {
     duration.as_millis().clamp(1, i32::MAX as u128).to_string()
 }
@@ -147,7 +154,16 @@ impl Config {
         config
     }
 
-    pub(crate) fn for_writing(&self, settings: &WriterSettings) -> ClientConfig {
+    /// When a request is refused as out of order, as can happen at a change of leader, librdkafka takes a
+    /// new epoch for all partitions. It then sends again, under that, what the broker may already have.
+    /// Its log on idempotence, which a steady client leaves empty, lets that be warned of.
+    pub(crate) fn for_producing(&self, settings: &WriterSettings) -> ClientConfig {
+        let mut config = self.for_writing(settings);
+        log_also(&mut config, "eos");
+        config
+    }
+
+    fn for_writing(&self, settings: &WriterSettings) -> ClientConfig {
         let waits_for_all =
             self.properties.get("acks").is_none_or(|acks| acks == "all" || acks == "-1");
         let mut config = self.with_defaults(&[

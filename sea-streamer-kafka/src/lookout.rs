@@ -24,7 +24,7 @@ use rdkafka::{
 };
 use tokio::task::JoinHandle;
 
-use crate::{client::Fetcher, ffi::lossy, queue::Queue, statistics::Latest};
+use crate::{client::Fetcher, config::log_also, ffi::lossy, queue::Queue, statistics::Latest};
 
 /// A client that lacks a partition's leader asks for metadata about once a second.
 const CALM_AFTER: Duration = Duration::from_secs(3);
@@ -69,10 +69,7 @@ enum Event {
 impl Lookout {
     /// Turns on the parts of the log that are watched.
     pub(crate) fn prepare(settings: &mut ClientConfig) {
-        let theirs = settings.get("debug").into_iter().filter(|theirs| !theirs.is_empty());
-        let contexts: Vec<_> = theirs.chain(["metadata", "feature"]).collect();
-        let contexts = contexts.join(",");
-        settings.set("debug", contexts).set_log_level(Level::Debug);
+        log_also(settings, "metadata,feature");
     }
 
     /// Takes over the log of a client that was [prepared](Self::prepare) and has no partitions yet.

@@ -119,7 +119,7 @@ async fn new_client(
     settings.set("batch.size", batch_bytes.to_string());
     blocking(move || {
         let reports = Reports {
-            journal: Journal::reporting_to(statistics),
+            journal: Journal::of_producer(&settings, statistics),
             config: config.clone(),
             batches: Mutex::default(),
         };
@@ -131,7 +131,7 @@ async fn new_client(
 impl KafkaWriter {
     pub(crate) async fn open(kafka: &Kafka, settings: &WriterSettings) -> Result<Self> {
         let (mut settings, limits) =
-            (kafka.config.for_writing(settings), Limits::new(&kafka.topics));
+            (kafka.config.for_producing(settings), Limits::new(&kafka.topics));
         if kafka.statistics.is_some() {
             Latest::ask_for(&mut settings);
         }

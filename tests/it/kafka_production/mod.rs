@@ -50,6 +50,7 @@ fn a_broker_with_retention_expiry_acls_and_a_policy() {
         outages::an_idle_relay_outlives_its_transactional_id,
         outages::an_expired_holder_cannot_commit_over_a_later_one,
         outages::a_relay_waits_for_enough_replicas,
+        outages::a_producer_warns_when_a_retry_may_write_twice,
         outages::a_transaction_that_the_broker_times_out_is_no_takeover,
         access::each_mode_runs_with_just_the_documented_acls,
         access::a_denied_group_is_named,

@@ -64,6 +64,13 @@ pub(super) fn a_relay_waits_for_enough_replicas(broker: &Broker) {
     await_output(broker, &mut relay, "replicas-out", "a\nb\n");
 }
 
+pub(super) fn a_producer_warns_when_a_retry_may_write_twice(broker: &Broker) {
+    broker.operate(&format!("create renumbered 1 0,{} min.insync.replicas=2", broker.absent));
+    let url = format!("{}&delivery_timeout=2s", broker.url("renumbered"));
+    let finished = sea(&["produce", &url]).output_for("a\n");
+    finished.failed_with("may be written twice").failed_with("in-sync replicas");
+}
+
 pub(super) fn a_transaction_that_the_broker_times_out_is_no_takeover(broker: &Broker) {
     let mut relay = stuck_relay(broker, "overdue");
     relay.signal(Signal::STOP);

@@ -72,7 +72,12 @@ impl Client {
     }
 
     async fn produce(&self, recorder: &Recorder, stop: &CancellationToken) -> Result<()> {
-        let streamer = SeaStreamer::connect(&self.url).await?;
+        let mut url: sea_streamer::StreamUrl = self.url.parse()?;
+        if url.scheme() == "kafka" {
+            // With more, librdkafka can write a batch twice when a leader changes.
+            url = url.with_option("max.in.flight", 1);
+        }
+        let streamer = sea_streamer::Registry::default().connect_url(url).await?;
         let producer =
             streamer.producer(Names::on(&self.url).input, ProducerOptions::new()).await?;
         let mut ticks = interval(Duration::from_secs(1) / SENDS_PER_SECOND);
