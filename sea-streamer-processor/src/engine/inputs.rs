@@ -15,6 +15,7 @@ const LARGEST_RECEIVE: usize = 2000;
 pub(super) struct Input {
     pub(super) consumer: Consumer,
     server: String,
+    /// Whether to take only what can be begun: from a work queue, or a source of the user's.
     is_work_queue: bool,
     /// Whether what is left unacknowledged comes again.
     pub(super) is_resumable: bool,
@@ -36,7 +37,8 @@ impl Inputs {
             inputs.push(Input {
                 consumer: streamer.url_consumer(options.clone()).await?,
                 server: streamer.server(),
-                is_work_queue: subscription.work_queue && stores_positions,
+                is_work_queue: subscription.work_queue && stores_positions
+                    || streamer.capabilities().has(Capability::Acknowledgements),
                 is_resumable: subscription.mode != Mode::RealTime && stores_positions,
                 has_ended: false,
             });

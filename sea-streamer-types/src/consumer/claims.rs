@@ -5,6 +5,8 @@ use crate::{Message, Sequence, ShardId, annex::Attached};
 
 /// Receiving waits while the originals of unacknowledged messages take this much memory.
 pub(super) const MOST_ORIGINAL_BYTES: usize = 64 << 20;
+/// Acknowledgements that have been passed on make room at once, unless their commit is long overdue.
+const UNCOUNTED_ACKS: usize = 100_000;
 
 struct Claim {
     shard: ShardId,
@@ -92,8 +94,9 @@ impl Claims {
         self.original_bytes >= MOST_ORIGINAL_BYTES
     }
 
-    /// Everything that takes memory here.
+    /// What counts against `max_unacked`.
     pub(super) fn len(&self) -> usize {
-        self.held.len() + self.acked.len()
+        let uncounted = if self.passes_acks_on { UNCOUNTED_ACKS } else { 0 };
+        self.held.len() + self.acked.len().saturating_sub(uncounted)
     }
 }

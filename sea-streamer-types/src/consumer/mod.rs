@@ -253,6 +253,11 @@ impl traits::Consumer for Consumer {
     type Message = Message;
 
     async fn receive(&self, max: usize) -> Result<Option<Vec<Message>>> {
+        // A caller through the trait may read ahead of its work, as a processor does.
+        if self.subscription.auto_ack {
+            let message = "through the Consumer trait, each message is acknowledged when it is done with; remove ack=auto";
+            return Err(Error::config(message));
+        }
         let _turn = self.turn.lock().await;
         self.take_batch(max, std::time::Duration::ZERO).await
     }

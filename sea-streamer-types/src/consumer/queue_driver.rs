@@ -201,8 +201,8 @@ async fn read(
             let state = shared.lock();
             has_begun |= state.asked_for > 0;
             match state.tracking {
-                Tracking::Claims(_) if state.paused || state.inbox.messages() > 0 => 0,
-                Tracking::Claims(_) if state.asked_for > 0 => {
+                Tracking::Claims(_) if state.paused || !state.may_claim_more() => 0,
+                Tracking::Claims(_) if state.asked_for > state.inbox.messages() => {
                     let is_fast = claimed_at.elapsed() < CLAIM_AHEAD;
                     claim = if is_fast { LARGEST_CLAIM.min(claim * 2) } else { 1 };
                     claim.max(state.asked_for.min(LARGEST_CLAIM)).min(state.room_for_unacked())

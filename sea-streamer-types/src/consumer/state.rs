@@ -270,7 +270,13 @@ impl State {
             || self.inbox.is_interrupted()
             || self.failure.is_some()
             || self.input_has_ended()
-            || matches!(self.tracking, Tracking::Claims(_))
+            || matches!(self.tracking, Tracking::Claims(_)) && !self.may_claim_more()
+    }
+
+    /// A work queue leaves to other members what is not needed at once, and so fills no batch.
+    pub(super) fn may_claim_more(&self) -> bool {
+        let is_own = matches!(&self.tracking, Tracking::Claims(claims) if claims.passes_acks_on);
+        self.inbox.messages() == 0 || is_own && self.room_for_unacked() > 0
     }
 
     fn pop_notice(&mut self) -> Option<Error> {

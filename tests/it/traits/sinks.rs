@@ -99,6 +99,7 @@ fn nothing_is_acknowledged_that_the_sink_lacks() {
                 );
                 assert!(sink.durable().starts_with(&source.acked()), "{runtime:?}, {failing}");
                 assert_eq!(source.acked().len() == 3, failing == "close");
+                assert_eq!(sink.0.lock().unwrap().closings, 1, "{runtime:?}, {failing}");
             }
         }
     });
@@ -136,5 +137,22 @@ fn awaiting_a_sinks_delivery_flushes_it() {
         assert_eq!(soon(receiver.next()).await, Some(Record::new("tea")));
         producer.close().await.unwrap();
         assert_eq!(producer.send("late").await.unwrap_err().kind(), ErrorKind::Closed);
+    });
+}
+
+#[test]
+fn nothing_is_written_behind_a_flush_that_has_failed_for_good() {
+    let numbers = numbered_lines(0..5000);
+    with("memory://unused", async |_| {
+        for runtime in RUNTIMES {
+            let mut flushes = 0;
+            let sink = Buffering::failing(move |name, _| {
+                flushes += usize::from(name == "flush");
+                (name == "flush" && flushes == 2).then_some(ErrorKind::Backend)
+            });
+            runtime.copy(Script::of([Ok(&*numbers)]), sink.clone()).await.unwrap_err();
+            let durable = sink.durable();
+            assert!(numbers.lines().take(durable.len()).eq(&durable), "{runtime:?}");
+        }
     });
 }

@@ -10,8 +10,8 @@ use sea_streamer::{
     CancellationToken, ConsumerOptions, Error, ErrorKind, Failure, Guarantee, Message, Processor,
     ProducerOptions, Record, Registry, Result, SeaStreamer, ShardId, Streamer as _, Summary,
     Timestamp,
-    codec::Text,
-    topology::{Application, Source, Topology},
+    codec::{Json, Text},
+    topology::{Application, Source, Topology, Windows},
     traits::{Consumer, Producer, Streamer, async_trait, from_stream, from_try_stream},
 };
 use sea_streamer_testkit::{Call, Fault, Faults, eventually};
@@ -404,5 +404,66 @@ fn what_cannot_work_is_refused_before_anything_is_taken() {
         let application = application.input_from("in", source.clone());
         refused(application.clone().input_from("in", source.clone()).run().await, "two consumers");
         refused(application.guarantee(Guarantee::ExactlyOnce).run().await, "at-least-once");
+    });
+}
+
+#[test]
+fn a_consumer_that_acknowledges_by_itself_is_refused_as_a_source() {
+    with("memory://sources", async |memory| {
+        let input = memory.new_stream(1).await;
+        memory.send_numbers(&input, 0..3).await;
+        for runtime in RUNTIMES {
+            let options = ConsumerOptions::new().group("g").ack(sea_streamer::AckMode::Auto);
+            let copied = runtime
+                .copy(memory.reader(&input, options).await, memory.writer("out").await)
+                .await;
+            assert!(copied.unwrap_err().to_string().contains("remove ack=auto"));
+        }
+        assert_eq!(memory.read_to_end(&input, ConsumerOptions::new().group("g")).await.len(), 3);
+    });
+}
+
+#[test]
+fn windows_that_no_server_keeps_are_closed_however_the_run_ends() {
+    with("memory://sources", async |memory| {
+        for fails in [false, true] {
+            let (topology, out, stop) =
+                (Topology::new(), memory.new_stream(1).await, CancellationToken::new());
+            let words = topology.stream(Source::<String>::new("own:///in", Text)).key_by(|_| "all");
+            let hours = Windows::tumbling(std::time::Duration::from_secs(3600)).emit_on_close();
+            words.windowed(hours).count("n").to(format!("memory://sources/{out}"), Json);
+            let word = || Ok(Record::new("tea").with_timestamp(Timestamp::from_millis(1)));
+            let stopping = stop.clone();
+            let end = stream::once(async move {
+                if !fails {
+                    stopping.cancel();
+                    std::future::pending::<()>().await;
+                }
+                Err(Error::new(ErrorKind::Backend, "trouble"))
+            });
+            let source = from_try_stream("in", stream::iter([word(), word()]).chain(end));
+            let ended =
+                soon(Application::new(&topology).shutdown_on(stop).input_from("in", source).run())
+                    .await;
+            assert_eq!((ended.is_err(), &*written(memory, &out).await), (fails, "2"));
+        }
+    });
+}
+
+#[test]
+fn a_processor_takes_little_more_than_it_has_begun() {
+    with("memory://unused", async |_| {
+        let (taken, stop) = (Arc::new(Mutex::new(0)), CancellationToken::new());
+        let counted = taken.clone();
+        let endless = stream::repeat("tea").inspect(move |_| *counted.lock().unwrap() += 1);
+        let processor =
+            Processor::new().input_from(from_stream("in", endless)).shutdown_on(stop.clone());
+        let run = processor.run(async |_, _| {
+            stop.cancel();
+            tokio::task::yield_now().await;
+            Ok(())
+        });
+        let processed = soon(run).await.unwrap().processed;
+        assert!(processed == *taken.lock().unwrap() && processed < 10, "{processed}");
     });
 }

@@ -115,6 +115,8 @@ pub(super) struct Layout {
     pub(super) outputs: usize,
     /// Whether the end of the sources closes all windows.
     pub(super) finishes: bool,
+    /// Whether a shutdown does too, because their input is acknowledged and no server keeps them.
+    pub(super) finishes_at_stop: bool,
 }
 
 impl Layout {
@@ -134,6 +136,8 @@ impl Layout {
             |source: &Connected| source.is_pipe() && (!source.takes_acks() || home.is_none());
         let finishes = application.finish || streams.iter().any(|(source, _)| is_last_run(source));
         let mut layout = Self {
+            finishes_at_stop: home.is_none()
+                && streams.iter().any(|(source, _)| source.takes_acks()),
             home,
             stages: Vec::new(),
             destinations: BTreeMap::new(),

@@ -181,7 +181,7 @@ impl Machine {
             stop.is_cancelled() && inputs.iter().all(|input| !input.is_pipe() || input.has_ended())
         };
         if is_stopping(inputs) {
-            return Ok(Pause::Stopped);
+            return wind_down(run, cx);
         }
         let done_until = inputs.iter().map(Input::done_until).min().flatten().unwrap_or(NO_TIME);
         if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))? {
@@ -209,7 +209,7 @@ impl Machine {
             }
         }
         if is_stopping(inputs) {
-            return Ok(Pause::Stopped);
+            return wind_down(run, cx);
         }
         if !inputs.iter().all(Input::has_ended) {
             return Ok(if inputs.iter().any(Input::is_behind) {
@@ -318,4 +318,10 @@ impl Machine {
             .iter()
             .all(|input| if input.is_pipe() { input.has_ended() } else { !input.is_behind() })
     }
+}
+
+fn wind_down(run: &Run, cx: &mut Context) -> Result<Pause> {
+    cx.is_finishing |= run.layout.finishes_at_stop;
+    let has_more = run.layout.finishes_at_stop && !cx.advance(&run.program, i64::MAX)?;
+    Ok(if has_more { Pause::Full } else { Pause::Stopped })
 }

@@ -212,17 +212,19 @@ impl Run {
         };
         let served = is_drained.then_some(()).ok_or_else(late);
         let is_clean = is_drained && self.failure.lock().is_none();
-        let patience = if is_drained { self.application.drain_timeout } else { Duration::ZERO };
+        let patience = if is_clean { self.application.drain_timeout } else { Duration::ZERO };
         let closing = tokio::time::timeout(patience.max(LEAST_TIME_TO_CLOSE), self.close(is_clean));
         served.and(closing.await.unwrap_or_else(|_| Err(late())))
     }
 
-    /// Ends the use of the queues and the outputs. After a failure, the outputs are just dropped.
+    /// Ends the use of the queues and the outputs. After a failure, an output would only repeat that.
     async fn close(&self, is_clean: bool) -> Result<()> {
         let feeds = self.stages.iter().flat_map(|stage| &stage.feeds);
-        let queues = feeds.filter_map(|feed| feed.queue.get()).map(Consumer::close);
-        let outputs = self.layout.producers().filter(|_| is_clean).map(Producer::close);
-        join_all(outputs.chain(queues).collect::<Vec<_>>()).await.into_iter().collect()
+        let queues: Vec<_> =
+            feeds.filter_map(|feed| feed.queue.get()).map(Consumer::close).collect();
+        let outputs: Vec<_> = self.layout.producers().map(Producer::close).collect();
+        let (outputs, queues) = tokio::join!(join_all(outputs), join_all(queues));
+        outputs.into_iter().filter(|_| is_clean).chain(queues).collect()
     }
 }
 

@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, try_join_all};
 use sea_streamer_types::{
-    Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId, Status,
-    Streamer, Timestamp, Until,
+    BadLine, Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId,
+    Status, Streamer, Timestamp, Until,
     backend::{Cursor, Fetched, Reader},
     internal::{Backoff, Beacon, persist},
     telemetry::{Level, Traffic},
@@ -29,6 +29,7 @@ const LONGEST_LOOK: Duration = Duration::from_secs(5);
 const LOOKS_PER_SHARD_COUNT: u32 = 10;
 /// Stdin or a queue counts as caught up when it has been silent for this long.
 const QUIET: Duration = Duration::from_millis(500);
+const BRIEFLY_QUIET: Duration = Duration::from_millis(5);
 
 pub(super) fn start_of_pipe() -> Cursor {
     Cursor::new(0.into(), None)
@@ -223,7 +224,10 @@ async fn end_link(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
 }
 
 async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, nature: Nature) -> Result<()> {
-    let mut is_stopped = false;
+    // With no other input to be merged with, nothing is gained by waiting to commit and acknowledge.
+    let is_alone = run.stages.iter().all(|stage| stage.feeds.len() == 1);
+    let quiet = if nature == Nature::Queue && is_alone { BRIEFLY_QUIET } else { QUIET };
+    let (mut is_stopped, mut is_quiet) = (false, false);
     loop {
         while feed.state.lock().queues.is_empty() {
             feed.demand.notified().await;
@@ -243,10 +247,16 @@ async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, nature: Nature) 
                     run.report_loss(error);
                     continue;
                 }
+                // What came before is finished as at a shutdown.
+                Err(error) if nature == Nature::Queue && error.cause_as::<BadLine>().is_none() => {
+                    run.fail(error);
+                    break;
+                }
                 Err(error) => (Some(Item::Error(error)), None),
             },
-            () = tokio::time::sleep(QUIET), if nature != Nature::File => (None, Some(start_of_pipe())),
+            () = tokio::time::sleep(quiet), if nature != Nature::File && !is_quiet => (None, Some(start_of_pipe())),
         };
+        is_quiet = end.is_some();
         if let Some(queue) = feed.state.lock().queues.values_mut().next() {
             if std::mem::replace(&mut queue.end, end) != end {
                 queue.wake.notify_one();

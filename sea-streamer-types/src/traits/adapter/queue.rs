@@ -1,6 +1,12 @@
 //! A [`Consumer`] as a backend's [`Queue`].
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
@@ -13,13 +19,14 @@ use crate::{
     traits::{Consumer, Message as _, Streamer},
 };
 
-/// A source that returns nothing at once, where it should wait, must not take a whole core.
+/// A source that returns nothing, or a loss, at once, where it should wait, must not take a whole core.
 const PAUSE_AFTER_NOTHING: Duration = Duration::from_millis(10);
 
 pub(super) struct Source<S: Streamer> {
     adapter: Adapter<S>,
     consumer: Arc<S::Consumer>,
     stopped: CancellationToken,
+    was_fruitless: AtomicBool,
 }
 
 /// A message as its source gave it. It is acknowledged by this, since sequences may repeat.
@@ -33,7 +40,12 @@ impl<C: Consumer + 'static> Annex for Original<C> {
 
 impl<S: Streamer> Source<S> {
     pub(super) fn new(adapter: Adapter<S>, consumer: S::Consumer) -> Self {
-        Self { adapter, consumer: Arc::new(consumer), stopped: CancellationToken::new() }
+        Self {
+            adapter,
+            consumer: Arc::new(consumer),
+            stopped: CancellationToken::new(),
+            was_fruitless: false.into(),
+        }
     }
 }
 
@@ -44,6 +56,9 @@ impl<S: Streamer> Queue for Source<S> {
         _: &[(ShardId, Option<Cursor>)],
         limit: usize,
     ) -> Result<Option<Vec<Result<Message>>>> {
+        if self.was_fruitless.load(Relaxed) {
+            tokio::time::sleep(PAUSE_AFTER_NOTHING).await;
+        }
         let received = self.stopped.run_until_cancelled(self.consumer.receive(limit)).await;
         let originals = match received.unwrap_or(Ok(None)) {
             Ok(Some(originals)) => originals,
@@ -52,12 +67,11 @@ impl<S: Streamer> Queue for Source<S> {
                 let error = self.adapter.signed(error);
                 let goes_on =
                     error.kind() == ErrorKind::DataLoss || error.cause_as::<BadLine>().is_some();
+                self.was_fruitless.store(error.kind() == ErrorKind::DataLoss, Relaxed);
                 return if goes_on { Ok(Some(vec![Err(error)])) } else { Err(error) };
             }
         };
-        if originals.is_empty() {
-            tokio::time::sleep(PAUSE_AFTER_NOTHING).await;
-        }
+        self.was_fruitless.store(originals.is_empty(), Relaxed);
         let adopt = |original: <S::Consumer as Consumer>::Message| {
             Ok(original.to_message().with_annex(Original(self.consumer.clone(), original)))
         };

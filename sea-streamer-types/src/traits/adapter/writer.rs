@@ -25,12 +25,20 @@ pub(super) struct Producers<S: Streamer> {
     open: Arc<Mutex<HashMap<StreamName, Arc<S::Producer>>>>,
     /// The number of the last batch, and the answers for those of its records that a retry leaves out.
     settled: (u64, Written),
+    /// The streams whose flush has failed for good. Writing on would leave a gap.
+    broken: HashMap<StreamName, Error>,
 }
 
 impl<S: Streamer> Producers<S> {
     pub(super) async fn open(adapter: Adapter<S>, settings: &WriterSettings) -> Result<Self> {
         let options = ProducerOptions::new().delivery_timeout(settings.delivery_timeout);
-        let producers = Self { adapter, options, open: Arc::default(), settled: (0, Vec::new()) };
+        let producers = Self {
+            adapter,
+            options,
+            open: Arc::default(),
+            settled: (0, Vec::new()),
+            broken: HashMap::new(),
+        };
         if let Some((stream, shards)) = &settings.anchor {
             producers.of(stream, *shards).await?;
         }
@@ -66,7 +74,12 @@ impl<S: Streamer> Producers<S> {
     /// # Errors
     /// A retryable one, for the first that is not settled.
     async fn send(&mut self, records: &[(ShardId, Record)]) -> Result<()> {
-        let producer = self.of(records[0].0.stream(), None).await?;
+        let stream = records[0].0.stream();
+        if let Some(error) = self.broken.get(stream) {
+            self.settled.1.extend(records.iter().map(|_| Err(error.clone())));
+            return Ok(());
+        }
+        let producer = self.of(stream, None).await?;
         let (mut taken, mut interruption) = (Vec::new(), Ok(()));
         for (_, record) in records {
             let mut record = record.clone();
@@ -80,6 +93,9 @@ impl<S: Streamer> Producers<S> {
             }
         }
         let flushed = producer.flush().await;
+        if let Some(error) = flushed.as_ref().err().filter(|error| !error.is_retryable()) {
+            self.broken.insert(stream.clone(), self.signed(error.clone(), records));
+        }
         let mut answers = Vec::new();
         for ((shard, _), delivery) in records.iter().zip(taken) {
             answers.push(answer(shard, delivery, &flushed).await);
