@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::{
     Kafka,
-    client::{Journal, OffThread, blocking, patiently},
+    client::{LogContext, OffThread, blocking, retry_blocking},
     config::Config,
     ffi,
     offsets::list_at,
@@ -23,10 +23,10 @@ use crate::{
 /// A client for one request, because administration is rare and a client costs threads.
 async fn admin_client(
     config: &Arc<Config>,
-) -> Result<(OffThread<AdminClient<Journal>>, AdminOptions)> {
+) -> Result<(OffThread<AdminClient<LogContext>>, AdminOptions)> {
     let config = config.clone();
     blocking(move || {
-        let client = config.client(&config.for_control(), Journal::default(), |_| {})?;
+        let client = config.client(&config.for_control(), LogContext::default(), |_| {})?;
         let timeout = Some(config.timeout);
         Ok((client, AdminOptions::new().request_timeout(timeout).operation_timeout(timeout)))
     })
@@ -121,7 +121,7 @@ impl Admin for Kafka {
         self.topics.forget(stream);
         let (control, stream) = (self.control.clone(), stream.clone());
         blocking(move || {
-            patiently(control.config.timeout, || match control.shard_count(&stream)? {
+            retry_blocking(control.config.timeout, || match control.shard_count(&stream)? {
                 Some(_) => {
                     Err(control.config.refusal("see the topic gone", Code::OperationTimedOut))
                 }
@@ -144,7 +144,7 @@ impl Admin for Kafka {
         let (client, _) = admin_client(&self.config).await?;
         let (config, group) = (self.config.clone(), group.to_owned());
         blocking(move || {
-            patiently(config.timeout, || {
+            retry_blocking(config.timeout, || {
                 match ffi::members(client.inner(), &group, None, config.timeout) {
                     Err(Code::GroupIdNotFound) => Ok(Vec::new()),
                     members => members.map_err(|code| config.refusal("describe the group", code)),

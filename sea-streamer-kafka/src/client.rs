@@ -44,7 +44,10 @@ pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
 }
 
 /// Repeats a blocking call through the moments when a new topic or group has no leader yet.
-pub(crate) fn patiently<T>(timeout: Duration, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retry_blocking<T>(
+    timeout: Duration,
+    mut call: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let started = Instant::now();
     loop {
         match call() {
@@ -96,7 +99,7 @@ impl<C: ProducerContext + 'static> Native for ThreadedProducer<C> {
     }
 }
 
-impl Native for AdminClient<Journal> {
+impl Native for AdminClient<LogContext> {
     fn set_token(&self, token: &OAuthToken) -> Result<()> {
         ffi::set_token(self.inner(), token)
     }
@@ -119,7 +122,7 @@ impl<T: Send + Sync + 'static> Drop for OffThread<T> {
 
 /// Passes a client's log on to `tracing`, and remembers why it last failed to connect.
 #[derive(Default)]
-pub(crate) struct Journal {
+pub(crate) struct LogContext {
     /// The first connection reports its failure as an error, so it need not warn as well.
     is_silent: bool,
     last_cause: Mutex<Option<String>>,
@@ -129,14 +132,14 @@ pub(crate) struct Journal {
     warns_of_new_epochs: bool,
 }
 
-impl Journal {
+impl LogContext {
     pub(crate) fn of_producer(settings: &ClientConfig, statistics: Option<Latest>) -> Self {
         let warns_of_new_epochs = settings.get("transactional.id").is_none();
         Self { statistics, warns_of_new_epochs, ..Self::default() }
     }
 }
 
-impl ClientContext for Journal {
+impl ClientContext for LogContext {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         // Failures come again as errors; CONFWARN is about one URL serving every kind of client.
         match (level, facility) {
@@ -183,58 +186,59 @@ impl ClientContext for Journal {
     }
 }
 
-impl ConsumerContext for Journal {}
+impl ConsumerContext for LogContext {}
 
-/// Makes a context hand its log, statistics and errors to its `journal` field.
-macro_rules! keeps_a_journal {
+/// Makes a context hand its log, statistics and errors to its `log_context` field.
+macro_rules! forwards_to_log_context {
     ($context:ty) => {
         impl rdkafka::ClientContext for $context {
             fn log(&self, level: rdkafka::config::RDKafkaLogLevel, facility: &str, message: &str) {
-                rdkafka::ClientContext::log(&self.journal, level, facility, message);
+                rdkafka::ClientContext::log(&self.log_context, level, facility, message);
             }
 
             fn stats_raw(&self, json: &[u8]) {
-                rdkafka::ClientContext::stats_raw(&self.journal, json);
+                rdkafka::ClientContext::stats_raw(&self.log_context, json);
             }
 
             fn error(&self, error: rdkafka::error::KafkaError, reason: &str) {
-                rdkafka::ClientContext::error(&self.journal, error, reason);
+                rdkafka::ClientContext::error(&self.log_context, error, reason);
             }
         }
     };
 }
-pub(crate) use keeps_a_journal;
+pub(crate) use forwards_to_log_context;
 
 /// A consumer client that is no member of any group.
 pub(crate) struct Fetcher {
     pub(crate) config: Arc<Config>,
-    pub(crate) client: OffThread<BaseConsumer<Journal>>,
+    pub(crate) client: OffThread<BaseConsumer<LogContext>>,
     /// Its queue has gone from empty to not empty.
-    pub(crate) stirred: Arc<Notify>,
+    pub(crate) queue_nonempty: Arc<Notify>,
 }
 
 impl Fetcher {
     pub(crate) fn new(config: &Arc<Config>, settings: &ClientConfig) -> Result<Arc<Self>> {
-        Self::with_journal(config, settings, Journal::default())
+        Self::with_log_context(config, settings, LogContext::default())
     }
 
-    fn with_journal(
+    fn with_log_context(
         config: &Arc<Config>,
         settings: &ClientConfig,
-        journal: Journal,
+        log_context: LogContext,
     ) -> Result<Arc<Self>> {
-        let stirred = Arc::new(Notify::new());
-        let notify = stirred.clone();
-        let client = config.client(settings, journal, |client: &mut BaseConsumer<Journal>| {
-            client.set_nonempty_callback(move || notify.notify_one());
-        })?;
-        Ok(Arc::new(Self { config: config.clone(), client, stirred }))
+        let queue_nonempty = Arc::new(Notify::new());
+        let notify = queue_nonempty.clone();
+        let client =
+            config.client(settings, log_context, |client: &mut BaseConsumer<LogContext>| {
+                client.set_nonempty_callback(move || notify.notify_one());
+            })?;
+        Ok(Arc::new(Self { config: config.clone(), client, queue_nonempty }))
     }
 
     /// Makes the control client, and waits until a broker has answered or all have refused.
     pub(crate) fn connect(config: &Arc<Config>) -> Result<Arc<Self>> {
-        let journal = Journal { is_silent: true, ..Journal::default() };
-        let control = Self::with_journal(config, &config.for_control(), journal)?;
+        let log_context = LogContext { is_silent: true, ..LogContext::default() };
+        let control = Self::with_log_context(config, &config.for_control(), log_context)?;
         let started = Instant::now();
         let mut slice = Duration::from_millis(100);
         loop {

@@ -12,7 +12,7 @@ use rdkafka::{
 use sea_streamer_types::{Result, ShardId, backend::Cursor};
 
 use crate::{
-    client::{Fetcher, patiently},
+    client::{Fetcher, retry_blocking},
     error::is_unknown_topic,
     ffi,
     identity::Identities,
@@ -67,7 +67,7 @@ impl Fetcher {
             return Ok(Vec::new());
         }
         let failed = |error| self.config.failure("read the group's positions", error);
-        let stored: Vec<_> = patiently(self.config.timeout, || {
+        let stored: Vec<_> = retry_blocking(self.config.timeout, || {
             let found = self
                 .client
                 .committed_offsets(list_of(shards), self.config.timeout)
@@ -101,7 +101,7 @@ impl Fetcher {
         mut positions: Vec<(ShardId, Cursor)>,
     ) -> Result<()> {
         let cluster = ffi::cluster_id(control.client.client(), self.config.timeout);
-        patiently(self.config.timeout, || {
+        retry_blocking(self.config.timeout, || {
             let list = commit_list(&positions, cluster.as_deref());
             let Err(error) = self.client.commit(&list, CommitMode::Sync) else { return Ok(()) };
             match error.rdkafka_error_code() {

@@ -11,7 +11,7 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    client::{Fetcher, patiently},
+    client::{Fetcher, retry_blocking},
     error::is_unknown_topic,
     ffi::{self, Description},
     offsets::{NEWS_SPREADS_IN, cursor},
@@ -91,7 +91,7 @@ impl Fetcher {
         let Some(first) = names.first() else { return Ok(Vec::new()) };
         let refusal = |code| self.config.refusal("describe the topic", code);
         let (mut broker, mut timeout) = (None, FIRST_ATTEMPT.min(self.config.timeout));
-        patiently(self.config.timeout, || {
+        retry_blocking(self.config.timeout, || {
             let found = ffi::describe_topics(self.client.client(), names, broker, timeout);
             let found = found.map_err(|code| {
                 // The client asks the same broker each time, but any that answers will do.

@@ -152,8 +152,8 @@ pub(crate) struct Inbox(Queue);
 
 impl Inbox {
     pub(crate) fn new(fetcher: Arc<Fetcher>) -> Self {
-        let stirred = fetcher.stirred.clone();
-        Self(Queue::new(fetcher, stirred))
+        let queue_nonempty = fetcher.queue_nonempty.clone();
+        Self(Queue::new(fetcher, queue_nonempty))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

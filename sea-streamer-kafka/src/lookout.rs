@@ -95,7 +95,7 @@ impl Lookout {
         let draining = tokio::spawn(async move {
             loop {
                 drained.drain(&mut drained.notes.lock());
-                drained.queue.fetcher.stirred.notify_one();
+                drained.queue.fetcher.queue_nonempty.notify_one();
                 drained.queue.filled.notified().await;
             }
         });

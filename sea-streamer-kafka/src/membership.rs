@@ -23,7 +23,7 @@ use sea_streamer_types::{
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    client::{Journal, OffThread, blocking, keeps_a_journal, spawn},
+    client::{LogContext, OffThread, blocking, forwards_to_log_context, spawn},
     commits::commit_list,
     config::Config,
     error::{is_unknown_topic, kind},
@@ -43,7 +43,7 @@ pub(crate) struct Member {
 }
 
 struct Rebalancer {
-    journal: Journal,
+    log_context: LogContext,
     changes: mpsc::Sender<Result<Change>>,
     shards: Mutex<Shards>,
     on_loss: Mutex<Option<OnLoss>>,
@@ -56,7 +56,7 @@ struct Shards {
     revoking: Vec<ShardId>,
 }
 
-keeps_a_journal!(Rebalancer);
+forwards_to_log_context!(Rebalancer);
 
 impl ConsumerContext for Rebalancer {
     fn rebalance(&self, client: &Client, event: RDKafkaRespErr, list: &mut TopicPartitionList) {
@@ -166,7 +166,7 @@ impl Member {
         blocking(move || {
             let (sender, changes) = mpsc::channel(64);
             let context = Rebalancer {
-                journal: Journal::default(),
+                log_context: LogContext::default(),
                 changes: sender,
                 shards: Mutex::default(),
                 on_loss: Mutex::default(),

@@ -13,7 +13,7 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    client::{Fetcher, patiently},
+    client::{Fetcher, retry_blocking},
     config::Config,
     error::is_unknown_topic,
 };
@@ -59,7 +59,7 @@ pub(crate) fn partitions<C: ClientContext>(
     config: &Config,
     topic: &StreamName,
 ) -> Result<Option<(u32, bool)>> {
-    patiently(config.timeout, || {
+    retry_blocking(config.timeout, || {
         let metadata = client.fetch_metadata(Some(topic), config.timeout);
         let metadata = metadata.map_err(|error| config.failure("look up the topic", error))?;
         let Some(found) = metadata.topics().first() else { return Ok(None) };
@@ -81,7 +81,7 @@ pub(crate) fn await_leaders<C: ClientContext>(
     config: &Config,
     topic: &StreamName,
 ) -> Result<u32> {
-    patiently(config.timeout, || match partitions(client, config, topic)? {
+    retry_blocking(config.timeout, || match partitions(client, config, topic)? {
         Some((count, true)) => Ok(count),
         _ => Err(config.refusal("use the new topic", Code::LeaderNotAvailable).with_stream(topic)),
     })
@@ -127,7 +127,7 @@ impl Fetcher {
     fn offsets_at(&self, shards: &[ShardId], time: Offset) -> Result<Vec<Option<i64>>> {
         let failed = |error| self.config.failure("look up offsets", error);
         let started = Instant::now();
-        patiently(self.config.timeout, || {
+        retry_blocking(self.config.timeout, || {
             let asked = list(shards.iter().map(|shard| (shard, time)));
             let found = self.client.offsets_for_times(asked, self.config.timeout).map_err(failed);
             // A broker may not have heard of a new topic that another one has told us of.

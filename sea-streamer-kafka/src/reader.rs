@@ -179,8 +179,8 @@ impl KafkaReader {
                 return Ok(fetched);
             }
             let sleep = if self.may_have_passed_gaps { SETTLING } else { PROBE_AFTER };
-            let stirred = self.assignment.fetcher.stirred.notified();
-            if tokio::time::timeout(sleep, stirred).await.is_ok() {
+            let queue_nonempty = self.assignment.fetcher.queue_nonempty.notified();
+            if tokio::time::timeout(sleep, queue_nonempty).await.is_ok() {
                 self.may_have_passed_gaps = true;
             } else if std::mem::take(&mut self.may_have_passed_gaps) {
                 is_time_for_gaps = true;

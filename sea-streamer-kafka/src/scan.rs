@@ -14,7 +14,7 @@ use rdkafka::{
 use sea_streamer_types::{ErrorKind, Position, Result, Row, ShardId, backend::Cursor};
 
 use crate::{
-    client::{Fetcher, patiently},
+    client::{Fetcher, retry_blocking},
     config::Config,
     error::kind,
     offsets::list_at,
@@ -48,7 +48,7 @@ impl Scan {
         let (uncommitted, fetcher) = (client("read_uncommitted")?, client("read_committed")?);
         let end = end_for(&uncommitted)?;
         if version < end {
-            patiently(PATIENCE, || match end_for(&fetcher)? >= end {
+            retry_blocking(PATIENCE, || match end_for(&fetcher)? >= end {
                 true => Ok(()),
                 false => Err(config.refusal("read the task's table", Code::UnstableOffsetCommit)),
             })?;

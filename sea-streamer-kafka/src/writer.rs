@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     Kafka,
-    client::{Journal, OffThread, blocking, keeps_a_journal},
+    client::{LogContext, OffThread, blocking, forwards_to_log_context},
     config::Config,
     limits::Limits,
     offsets::{await_leaders, partitions},
@@ -45,7 +45,7 @@ pub(crate) struct KafkaWriter {
 }
 
 pub(crate) struct Reports {
-    journal: Journal,
+    log_context: LogContext,
     config: Arc<Config>,
     batches: Mutex<VecDeque<Tally>>,
 }
@@ -57,7 +57,7 @@ struct Tally {
     done: oneshot::Sender<Written>,
 }
 
-keeps_a_journal!(Reports);
+forwards_to_log_context!(Reports);
 
 impl ProducerContext for Reports {
     type DeliveryOpaque = usize;
@@ -119,7 +119,7 @@ async fn new_client(
     settings.set("batch.size", batch_bytes.to_string());
     blocking(move || {
         let reports = Reports {
-            journal: Journal::of_producer(&settings, statistics),
+            log_context: LogContext::of_producer(&settings, statistics),
             config: config.clone(),
             batches: Mutex::default(),
         };

@@ -23,16 +23,16 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
     reset(&plan.inputs, server.map(|server| (server, options)), position).await
 }
 
-/// `home` is the server with the checkpoints, and how to open tasks there.
+/// `state_server` is the server with the checkpoints, and how to open tasks there.
 pub(crate) async fn reset(
     inputs: &[(SeaStreamer, Subscription)],
-    home: Option<(&SeaStreamer, TaskOptions)>,
+    state_server: Option<(&SeaStreamer, TaskOptions)>,
     position: Position,
 ) -> Result<()> {
     let mut moves = Vec::new();
     for (streamer, subscription) in inputs {
         let stores_positions = streamer.capabilities().has(Capability::Positions);
-        if subscription.mode == Mode::RealTime || !stores_positions && home.is_none() {
+        if subscription.mode == Mode::RealTime || !stores_positions && state_server.is_none() {
             return Err(wrong(
                 "only input with a group, on a backend that stores positions, can be reset",
             ));
@@ -53,7 +53,7 @@ pub(crate) async fn reset(
         }
         let shards = only_assigned(shards, subscription.assign.as_deref())?;
         #[cfg(feature = "topology")]
-        if let (Some(_), Some((server, options))) = (&subscription.assign, &home)
+        if let (Some(_), Some((server, options))) = (&subscription.assign, &state_server)
             && crate::topology::has_state(server, group, options).await?
         {
             return Err(wrong(format!(
@@ -64,7 +64,7 @@ pub(crate) async fn reset(
         // Storing the present positions again changes nothing, but fails if any member is alive.
         let stored = backend.positions(group, &shards).await?;
         let has_checkpoints = stored.iter().flatten().any(|position| position.is_mirror);
-        if has_checkpoints && home.is_none() {
+        if has_checkpoints && state_server.is_none() {
             return Err(wrong(format!(
                 "group {group:?} follows checkpoints; name the output, or the server with the state, that has them"
             )));
@@ -85,7 +85,7 @@ pub(crate) async fn reset(
 
     let mut cleared = std::collections::HashSet::new();
     for (backend, group, has_checkpoints, positions) in moves {
-        if let Some((server, options)) = &home {
+        if let Some((server, options)) = &state_server {
             #[cfg(feature = "topology")]
             if crate::topology::reset(server, group, options).await? {
                 cleared.insert(group);

@@ -38,7 +38,7 @@ struct Input {
 }
 
 /// The right to write one input shard's output.
-pub(crate) struct Holding {
+pub(crate) struct OpenTask {
     task: Task,
     identity: String,
 }
@@ -77,15 +77,15 @@ impl Sink {
     }
 
     /// Puts the output of the messages before `position` behind all earlier output, and returns the
-    /// producers that have yet to confirm it. With transactions, `holding` is that of their shard.
+    /// producers that have yet to confirm it. With transactions, `open_task` is that of their shard.
     pub(crate) async fn write(
         &self,
-        holding: Option<&mut Holding>,
+        open_task: Option<&mut OpenTask>,
         records: Emitted,
         position: Option<Cursor>,
     ) -> Result<Vec<Producer>> {
-        match (self, holding) {
-            (Self::Transactions(sink), Some(Holding { task, identity })) => {
+        match (self, open_task) {
+            (Self::Transactions(sink), Some(OpenTask { task, identity })) => {
                 let mut transaction = task.begin();
                 for (output, record) in records {
                     transaction.send(&sink.outputs[output].stream, record)?;
@@ -128,7 +128,7 @@ impl Transactions {
         &self,
         input: usize,
         shard: &ShardId,
-    ) -> Result<(Holding, Option<Cursor>)> {
+    ) -> Result<(OpenTask, Option<Cursor>)> {
         let Input { backend, group, stored, session } = &self.inputs[input];
         let beacon = Beacon::helper(&self.health);
         beacon.set(Status::Starting);
@@ -159,7 +159,7 @@ impl Transactions {
             }
             _ => {}
         }
-        Ok((Holding { task, identity }, cursor))
+        Ok((OpenTask { task, identity }, cursor))
     }
 
     /// The error for a shard that is known to have had a checkpoint, and has none.

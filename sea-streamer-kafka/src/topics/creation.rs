@@ -7,7 +7,7 @@ use sea_streamer_types::{ErrorKind, Position, Result, ShardId, StreamName, Strea
 
 use super::{Setting, Topics, requests};
 use crate::{
-    client::{blocking, patiently},
+    client::{blocking, retry_blocking},
     offsets::await_leaders,
 };
 
@@ -131,7 +131,7 @@ impl Topics {
     pub(crate) async fn await_service(&self, topic: &StreamName) {
         let (control, topic) = (self.control.clone(), topic.clone());
         let served = blocking(move || {
-            patiently(control.config.timeout.max(CREATION_TIMEOUT), || {
+            retry_blocking(control.config.timeout.max(CREATION_TIMEOUT), || {
                 let count = await_leaders(control.client.client(), &control.config, &topic)?;
                 // A leader is named a moment before it serves.
                 let shards: Vec<_> = ShardId::all(&topic, count).collect();

@@ -21,7 +21,7 @@ use sea_streamer_types::{Error, ErrorKind, Result, StreamName};
 pub(crate) use settings::TopicSettings;
 
 use crate::{
-    client::{Fetcher, blocking, patiently},
+    client::{Fetcher, blocking, retry_blocking},
     config::Config,
 };
 
@@ -153,12 +153,12 @@ impl Topics {
         let (control, name, setting) = (self.control.clone(), topic.clone(), setting.clone());
         blocking(move || {
             let config = &control.config;
-            patiently(config.timeout, || {
+            retry_blocking(config.timeout, || {
                 requests::set(&control, &name, &setting, config.timeout)
                     .map_err(|refusal| refusal.into_error(config, "change the topic", &name))
             })?;
             // The controller answers before the brokers have heard of the change.
-            _ = patiently(config.timeout, || {
+            _ = retry_blocking(config.timeout, || {
                 if describe(&control, &name)?.text(setting.name) == setting.value {
                     return Ok(());
                 }

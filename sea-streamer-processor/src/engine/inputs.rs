@@ -62,18 +62,22 @@ impl Inputs {
         self.inputs.iter_mut().for_each(|input| input.has_ended = true);
     }
 
-    /// The next event of any input, with up to `room` messages, or `appetite` from a work queue.
+    /// The next event of any input, with up to `room` messages, or `work_queue_capacity` from a work queue.
     /// Cancel-safe, because each consumer's own receive is.
     pub(super) async fn next_event(
         &mut self,
         room: usize,
-        appetite: usize,
+        work_queue_capacity: usize,
     ) -> (usize, Result<Option<Event>>) {
         self.turn = (self.turn + 1) % self.inputs.len();
         poll_fn(|cx| {
             for index in (self.turn..self.inputs.len()).chain(0..self.turn) {
                 let input = &mut self.inputs[index];
-                let max = room.min(if input.is_work_queue { appetite } else { LARGEST_RECEIVE });
+                let max = room.min(if input.is_work_queue {
+                    work_queue_capacity
+                } else {
+                    LARGEST_RECEIVE
+                });
                 // Even with no room, or at the end, a shard may have to be handed over.
                 let max = if input.has_ended { 0 } else { max };
                 if let Poll::Ready(event) =

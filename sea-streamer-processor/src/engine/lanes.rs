@@ -18,7 +18,7 @@ use crate::{
     Summary,
     checkpoint::{CONFIRM_EVERY, PAUSE_BEFORE_REOPENING},
     meters::log_loss,
-    sink::{Holding, Sink},
+    sink::{OpenTask, Sink},
     window::{LaneId, Load, Write},
 };
 
@@ -34,7 +34,7 @@ struct Lane {
     input: usize,
     shard: ShardId,
     /// Under exactly-once, here unless it is being opened or written through.
-    holding: Option<Holding>,
+    open_task: Option<OpenTask>,
     is_writing: bool,
     /// Writes that have begun and are not confirmed.
     unconfirmed: usize,
@@ -50,11 +50,11 @@ struct Lane {
 
 /// What a background task has done for a lane.
 pub(super) enum Report {
-    Opened(LaneId, Result<(Holding, Option<Cursor>)>),
+    Opened(LaneId, Result<(OpenTask, Option<Cursor>)>),
     /// The lane's next write may begin, while this one is confirmed and acknowledged.
     Sent {
         lane: LaneId,
-        holding: Option<Holding>,
+        open_task: Option<OpenTask>,
         confirming: BoxFuture<'static, Report>,
     },
     Written {
@@ -62,7 +62,7 @@ pub(super) enum Report {
         load: Load,
         result: Result<Summary>,
     },
-    Rested(LaneId),
+    RetryDue(LaneId),
     Panicked,
 }
 
@@ -130,7 +130,7 @@ impl Lanes {
             Lane {
                 input,
                 shard,
-                holding: None,
+                open_task: None,
                 is_writing: false,
                 unconfirmed: 0,
                 is_revoking: false,
@@ -151,7 +151,7 @@ impl Lanes {
                     Sink::Transactions(sink) => {
                         Report::Opened(id, sink.take_over(input, &shard).await)
                     }
-                    Sink::Producers(_) => Report::Rested(id),
+                    Sink::Producers(_) => Report::RetryDue(id),
                 }
             }
             .in_current_span(),
@@ -265,7 +265,7 @@ impl Engine {
             let position = match last {
                 Some(last) => Some(Cursor::after(&last)),
                 // A checkpoint that stayed before a gap would take the gap's trimming for a loss.
-                None if is_idle && lane.holding.is_some() && (catches_up || lane.is_revoking) => {
+                None if is_idle && lane.open_task.is_some() && (catches_up || lane.is_revoking) => {
                     consumer
                         .position(&lane.shard)
                         .filter(|position| lane.checkpoint != Some(*position))
@@ -277,7 +277,7 @@ impl Engine {
                 continue;
             }
             let confirms = is_idle
-                && lane.holding.is_some()
+                && lane.open_task.is_some()
                 && now >= lane.wrote.unwrap_or(lane.added) + CONFIRM_EVERY;
             if position.is_none() && !confirms {
                 continue;
@@ -286,11 +286,11 @@ impl Engine {
             (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
             lane.wrote = Some(now);
             self.lanes.writes += 1;
-            let (sink, acker, mut holding) =
-                (self.lanes.sink.clone(), consumer.acker(), lane.holding.take());
+            let (sink, acker, mut open_task) =
+                (self.lanes.sink.clone(), consumer.acker(), lane.open_task.take());
             self.lanes.tasks.spawn(
                 async move {
-                    let producers = match sink.write(holding.as_mut(), records, position).await {
+                    let producers = match sink.write(open_task.as_mut(), records, position).await {
                         Ok(producers) => producers,
                         Err(error) => {
                             return Report::Written { lane: id, load, result: Err(error) };
@@ -301,7 +301,7 @@ impl Engine {
                         let result = flushed.map(|_| tickets.redeem(&acker)).map(|()| summary);
                         Report::Written { lane: id, load, result }
                     });
-                    Report::Sent { lane: id, holding, confirming }
+                    Report::Sent { lane: id, open_task, confirming }
                 }
                 .in_current_span(),
             );
@@ -323,10 +323,10 @@ impl Engine {
 
     pub(super) fn take_report(&mut self, report: Report) {
         match report {
-            Report::Sent { lane: id, holding, confirming } => {
+            Report::Sent { lane: id, open_task, confirming } => {
                 self.lanes.tasks.spawn(confirming);
                 if let Some(lane) = self.lanes.lanes.get_mut(&id) {
-                    (lane.holding, lane.is_writing) = (holding, false);
+                    (lane.open_task, lane.is_writing) = (open_task, false);
                 }
             }
             Report::Written { lane: id, load, result } => {
@@ -341,7 +341,7 @@ impl Engine {
                     Err(error) => self.recover(id, error),
                 }
             }
-            Report::Opened(id, Ok((holding, checkpoint))) => {
+            Report::Opened(id, Ok((open_task, checkpoint))) => {
                 let Some(lane) = self.lanes.lanes.get_mut(&id) else { return };
                 let (input, consumer) = (lane.input, &self.inputs[lane.input].consumer);
                 if let Sink::Transactions(sink) = &*self.lanes.sink
@@ -351,13 +351,13 @@ impl Engine {
                     let error = sink.missing_checkpoint(input, &lane.shard);
                     return self.fail(error);
                 }
-                (lane.holding, lane.checkpoint) = (Some(holding), checkpoint);
+                (lane.open_task, lane.checkpoint) = (Some(open_task), checkpoint);
                 consumer.resume_at(&lane.shard, checkpoint);
                 consumer.resume_shard(&lane.shard);
                 self.expect_more(input);
             }
             Report::Opened(id, Err(error)) => self.recover(id, error),
-            Report::Rested(id) => {
+            Report::RetryDue(id) => {
                 let Some(Lane { input, shard, is_revoking: false, .. }) = self.lanes.lanes.get(&id)
                 else {
                     return;
@@ -416,7 +416,7 @@ impl Engine {
         }
         self.lanes.tasks.spawn(async move {
             tokio::time::sleep(PAUSE_BEFORE_REOPENING).await;
-            Report::Rested(id)
+            Report::RetryDue(id)
         });
     }
 }

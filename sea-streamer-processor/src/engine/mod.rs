@@ -181,7 +181,8 @@ impl Engine {
             }
 
             tokio::task::consume_budget().await;
-            let (room, appetite) = (self.window.room(), self.appetite(worker));
+            let (room, work_queue_capacity) =
+                (self.window.room(), self.work_queue_capacity(worker));
             let wake_at = [batch_due, write_due, self.deadline].into_iter().flatten().min();
             tokio::select! {
                 biased;
@@ -190,7 +191,7 @@ impl Engine {
                     true => self.deadline = Some(Instant::now()),
                 },
                 Some(report) = self.lanes.next_report() => self.take_report(report),
-                (input, event) = self.inputs.next_event(room, appetite) => self.take_event(input, event),
+                (input, event) = self.inputs.next_event(room, work_queue_capacity) => self.take_event(input, event),
                 Some(worked) = running.next() => { self.finish_job(worked); }
                 () = sleep_until(wake_at.unwrap_or(slice_end)), if wake_at.is_some() => {}
                 () = tokio::task::yield_now(), if is_cut_short => {}
@@ -212,7 +213,7 @@ impl Engine {
     }
 
     /// How much to take from a work queue: other workers could be doing what waits here.
-    fn appetite(&self, worker: &impl Worker) -> usize {
+    fn work_queue_capacity(&self, worker: &impl Worker) -> usize {
         let per_call = self.settings.batching.map_or(1, |(max, _)| max);
         worker.capacity().saturating_mul(per_call).saturating_sub(self.window.unfinished())
     }

@@ -19,7 +19,7 @@ fn caption(node: &Node) -> String {
                 url.parse::<StreamUrl>().map_or("(a bad URL)".into(), |url| url.to_string())
             )
         }
-        (Role::Link(name), _) => format!("{} {name:?}", node.label),
+        (Role::Repartition(name), _) => format!("{} {name:?}", node.label),
         (_, Some(store)) => format!("{} {:?}", node.label, store.name()),
         _ => node.label.clone(),
     }

@@ -37,7 +37,7 @@ pub(super) enum Role {
     Operator,
     Source(String, SourceKind),
     /// A repartitioning, which begins a stage.
-    Link(String),
+    Repartition(String),
     Sink(String),
 }
 
@@ -119,10 +119,13 @@ impl Topology {
     }
 
     /// A name for a repartitioning that the program has not named.
-    pub(super) fn unused_link_name(&self, wanted: &str) -> String {
+    pub(super) fn unused_repartition_name(&self, wanted: &str) -> String {
         let graph = self.0.lock();
         let is_free = |name: &String| {
-            !graph.nodes.iter().any(|node| matches!(&node.role, Role::Link(used) if used == name))
+            !graph
+                .nodes
+                .iter()
+                .any(|node| matches!(&node.role, Role::Repartition(used) if used == name))
         };
         let names = (2..).map(|number| format!("{wanted}-{number}"));
         std::iter::once(wanted.to_owned()).chain(names).find(is_free).unwrap_or_default()
@@ -142,9 +145,9 @@ impl Graph {
     fn find_mistake(&self) -> Option<String> {
         let stores =
             self.nodes.iter().filter_map(|node| Some(("store", node.store.as_ref()?.name())));
-        let links = self.links().map(|(_, name)| ("repartitioning", name));
+        let repartitions = self.repartitions().map(|(_, name)| ("repartitioning", name));
         let mut seen = HashSet::new();
-        for (what, name) in stores.chain(links) {
+        for (what, name) in stores.chain(repartitions) {
             let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
             if !(1..=100).contains(&name.len()) || !name.bytes().all(is_legal) {
                 return Some(format!(
@@ -167,9 +170,9 @@ impl Graph {
         })
     }
 
-    pub(super) fn links(&self) -> impl Iterator<Item = (NodeId, &str)> {
+    pub(super) fn repartitions(&self) -> impl Iterator<Item = (NodeId, &str)> {
         self.nodes.iter().enumerate().filter_map(|(id, node)| match &node.role {
-            Role::Link(name) => Some((id, name.as_str())),
+            Role::Repartition(name) => Some((id, name.as_str())),
             _ => None,
         })
     }
@@ -177,8 +180,11 @@ impl Graph {
     /// For each node, the first of those that it is connected to without a repartitioning.
     pub(super) fn stages(&self) -> Vec<NodeId> {
         let mut stages: Vec<_> = (0..self.nodes.len()).collect();
-        for (id, node) in
-            self.nodes.iter().enumerate().filter(|(_, node)| !matches!(node.role, Role::Link(_)))
+        for (id, node) in self
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(_, node)| !matches!(node.role, Role::Repartition(_)))
         {
             for parent in &node.parents {
                 let (ours, theirs) = (stages[id], stages[parent.node]);
@@ -194,7 +200,7 @@ impl Graph {
     fn find_loop(&self) -> Option<&str> {
         let stages = self.stages();
         let mut edges: Vec<_> = self
-            .links()
+            .repartitions()
             .map(|(id, name)| (stages[self.nodes[id].parents[0].node], stages[id], name))
             .collect();
         let is_loose = |edges: &[(_, _, _)], &(from, to, _): &(_, _, _)| {

@@ -5,10 +5,10 @@ mod describe;
 mod driver;
 mod event;
 mod graph;
-mod link;
 mod operators;
 mod program;
 mod query;
+mod repartition;
 mod run;
 mod state;
 
@@ -50,7 +50,7 @@ pub(crate) fn read_any_row(bytes: &[u8]) {
     use sea_streamer_types::{Message, ShardId, Timestamp};
     let message =
         Message::new(ShardId::new("s", 0), 0.into(), Timestamp::from_millis(0), bytes.into());
-    _ = link::Envelope::open(&message);
+    _ = repartition::Envelope::open(&message);
     _ = state::Store::new("store").decode::<serde_json::Value>(bytes);
     _ = state::split_key(bytes);
     _ = run::from_json::<run::Checkpoint>(bytes);

@@ -9,8 +9,8 @@ use crate::topology::{
     context::Context,
     event::Event,
     graph::{Node, Port, Role},
-    link,
     program::Scope,
+    repartition,
 };
 
 /// Records, each with a value of type `V` and perhaps a key. Any number of operators may follow it.
@@ -166,16 +166,16 @@ impl<V: Data> Stream<V> {
     /// source that was sharded in another way, or has another number of shards than what it is joined to.
     pub fn repartition(&self, name: &str) -> Self {
         let (from, node) =
-            (self.port, Node { role: Role::Link(name.into()), ..self.node("repartition") });
+            (self.port, Node { role: Role::Repartition(name.into()), ..self.node("repartition") });
         let port = self.topology.add(node);
-        self.topology.wire(port, move |wiring| link::wire::<V>(wiring, from));
+        self.topology.wire(port, move |wiring| repartition::wire::<V>(wiring, from));
         Self::at(&self.topology, port, false)
     }
 
     /// This stream, with each record in its key's shard.
     pub(super) fn by_key(&self, name: &str) -> Self {
         if self.is_rekeyed {
-            self.repartition(&self.topology.unused_link_name(name))
+            self.repartition(&self.topology.unused_repartition_name(name))
         } else {
             self.clone()
         }

@@ -192,11 +192,14 @@ impl Application {
     pub async fn reset(mut self, position: Position) -> Result<()> {
         let graph = self.topology.checked()?;
         let connections = Connections::make(&graph, &mut self).await?;
-        let home = connections.home.as_ref().map(|home| (&home.streamer, home.task_options()));
+        let state_server = connections
+            .state_server
+            .as_ref()
+            .map(|state_server| (&state_server.streamer, state_server.task_options()));
         let inputs = connections.sources.iter().filter(|source| !source.is_global());
         let inputs: Vec<_> =
             inputs.map(|source| (source.streamer.clone(), source.subscription.clone())).collect();
-        crate::reset::reset(&inputs, home, position).await
+        crate::reset::reset(&inputs, state_server, position).await
     }
 
     /// Names it in logs and metrics.

@@ -28,14 +28,14 @@ pub(super) struct Connected {
 }
 
 /// The server that keeps an application's state.
-pub(super) struct Home {
+pub(super) struct StateServer {
     pub(super) name: String,
     pub(super) streamer: SeaStreamer,
     /// What its transactions write, each with its number of shards if that is fixed.
     pub(super) streams: Vec<(StreamName, Option<u32>)>,
 }
 
-impl Home {
+impl StateServer {
     pub(super) fn task_options(&self) -> TaskOptions {
         task_options(self.streams.clone())
     }
@@ -45,7 +45,7 @@ pub(super) struct Connections {
     pub(super) sources: Vec<Connected>,
     /// Each with whether the state's transactions write it.
     pub(super) outputs: Vec<(NodeId, SeaStreamer, bool)>,
-    pub(super) home: Option<Home>,
+    pub(super) state_server: Option<StateServer>,
 }
 
 impl Connected {
@@ -167,10 +167,10 @@ impl Connections {
                 subscription,
             });
         }
-        let mut connections = Self { sources, outputs, home: None };
+        let mut connections = Self { sources, outputs, state_server: None };
         connections.check_sources()?;
         connections
-            .find_home(application, graph.nodes.iter().any(|node| node.store.is_some()))
+            .find_state_server(application, graph.nodes.iter().any(|node| node.store.is_some()))
             .await?;
         if let Some(obstacle) = connections
             .obstacle_to_exactly_once()
@@ -211,7 +211,11 @@ impl Connections {
         Ok(())
     }
 
-    async fn find_home(&mut self, application: &Application, has_stores: bool) -> Result<()> {
+    async fn find_state_server(
+        &mut self,
+        application: &Application,
+        has_stores: bool,
+    ) -> Result<()> {
         let has_transactions =
             |streamer: &SeaStreamer| streamer.capabilities().has(Capability::Transactions);
         let streamer = match &application.state {
@@ -252,18 +256,18 @@ impl Connections {
                 return Ok(());
             }
         };
-        let mut home = self.home_on(&name, &streamer)?;
+        let mut state_server = self.state_server_on(&name, &streamer)?;
         if application.state.is_none() && application.guarantee != Guarantee::ExactlyOnce {
-            home = self.earlier_home(&home).await?.unwrap_or(home);
+            state_server = self.earlier_state_server(&state_server).await?.unwrap_or(state_server);
         }
-        for (_, output, is_at_home) in &mut self.outputs {
-            *is_at_home = share_a_connection(output, &home.streamer);
+        for (_, output, is_on_state_server) in &mut self.outputs {
+            *is_on_state_server = share_a_connection(output, &state_server.streamer);
         }
-        self.home = Some(home);
+        self.state_server = Some(state_server);
         Ok(())
     }
 
-    fn home_on(&self, name: &str, streamer: &SeaStreamer) -> Result<Home> {
+    fn state_server_on(&self, name: &str, streamer: &SeaStreamer) -> Result<StateServer> {
         let mut streams = Vec::new();
         for (_, output, _) in &self.outputs {
             if share_a_connection(output, streamer) {
@@ -271,18 +275,18 @@ impl Connections {
                 streams.push((output.url_stream()?, shards));
             }
         }
-        Ok(Home { name: name.to_owned(), streamer: streamer.clone(), streams })
+        Ok(StateServer { name: name.to_owned(), streamer: streamer.clone(), streams })
     }
 
     /// The state stays where it is when a new version puts an output on another server first.
-    async fn earlier_home(&self, first: &Home) -> Result<Option<Home>> {
+    async fn earlier_state_server(&self, first: &StateServer) -> Result<Option<StateServer>> {
         let mut servers = HashSet::from([first.streamer.server()]);
         let mut others = Vec::new();
         for (_, output, _) in &self.outputs {
             if output.capabilities().has(Capability::Transactions)
                 && servers.insert(output.server())
             {
-                others.push(self.home_on(&first.name, output)?);
+                others.push(self.state_server_on(&first.name, output)?);
             }
         }
         if others.is_empty()
@@ -310,13 +314,14 @@ impl Connections {
                 source.streamer.server()
             ));
         }
-        let Some(home) = &self.home else {
+        let Some(state_server) = &self.state_server else {
             return Some("needs a group, and an output with transactions".into());
         };
-        let (_, stray, _) = self.outputs.iter().find(|(.., is_at_home)| !is_at_home)?;
+        let (_, stray, _) =
+            self.outputs.iter().find(|(.., is_on_state_server)| !is_on_state_server)?;
         Some(format!(
             "needs all outputs on the state's server, {}, with the same credentials and options, and one on {} is not",
-            home.streamer.server(),
+            state_server.streamer.server(),
             stray.server()
         ))
     }

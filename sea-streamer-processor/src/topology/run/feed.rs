@@ -50,7 +50,7 @@ pub(super) struct Feed {
     /// A read that is under way asks for the wrong things.
     pub(super) redirect: Notify,
     /// Some shard's end is unknown.
-    pub(super) curiosity: Notify,
+    pub(super) ends_needed: Notify,
     /// A queue's consumer, which takes acknowledgements after the reading has ended.
     pub(super) queue: OnceLock<Arc<Consumer>>,
 }
@@ -210,7 +210,7 @@ impl Feed {
                 progress: Progress::new(from),
             },
         );
-        self.curiosity.notify_one();
+        self.ends_needed.notify_one();
         self.steer();
         Tap { feed: self.clone(), id }
     }

@@ -12,9 +12,9 @@ use super::{
     Run,
     connections::DEAD_LETTERS,
     feed::{Flow, Item, Tap},
-    layout::{Nature, Origin},
+    layout::{Origin, OriginKind},
+    reorder_buffer::ReorderBuffer,
     restore::Place,
-    stash::Stash,
     watermark::{Combined, Combiner},
 };
 use crate::{
@@ -24,8 +24,8 @@ use crate::{
     topology::{
         context::Context,
         event::{NO_TIME, millis},
-        link::{Envelope, Mark, Pace},
         program::Decoded,
+        repartition::{Activity, Envelope, Watermark},
     },
 };
 
@@ -68,11 +68,11 @@ pub(super) struct Input {
     flow: Flow,
     time: i64,
     /// For a repartitioning that carries watermarks, where each sending task stood at this point.
-    senders: Vec<Mark>,
+    senders: Vec<Watermark>,
     combiner: Combiner,
     idle: Duration,
     has_warned_of_time: bool,
-    stash: Option<Stash>,
+    reorder_buffer: Option<ReorderBuffer>,
     /// No record has followed some instance's mark of where a finite run ends.
     has_passed_an_end: bool,
     /// The shard no longer holds what was read, so nothing more may be committed.
@@ -95,8 +95,11 @@ impl Input {
     ) -> Self {
         let (time, mut senders) =
             place.map_or((NO_TIME, Vec::new()), |place| (place.time, place.senders));
-        if let Nature::Link { senders: count, .. } = origin.nature {
-            senders.resize(if timing.needs_watermarks { count as usize } else { 0 }, Mark::UNHEARD);
+        if let OriginKind::Repartition { senders: count, .. } = origin.kind {
+            senders.resize(
+                if timing.needs_watermarks { count as usize } else { 0 },
+                Watermark::UNHEARD,
+            );
         }
         let (now, unread) = (Instant::now(), Vec::new().into_iter());
         Self {
@@ -115,7 +118,7 @@ impl Input {
             combiner: Combiner::new(timing.idle, now),
             idle: timing.idle,
             has_warned_of_time: false,
-            stash: None,
+            reorder_buffer: None,
             has_passed_an_end: false,
             is_rewound: false,
             missed: Vec::new(),
@@ -127,9 +130,11 @@ impl Input {
     /// Puts a repartitioning's records into their senders' order, if the stage minds that or an earlier
     /// version of it has left some waiting.
     pub(super) fn restore_order(&mut self, cx: &Context, minds_order: bool) -> Result<()> {
-        let has_several = matches!(self.origin.nature, Nature::Link { senders: 2.., .. });
-        let stash = has_several.then(|| Stash::open(cx, &self.shard)).transpose()?;
-        self.stash = stash.filter(|stash| minds_order || stash.earliest().is_some());
+        let has_several = matches!(self.origin.kind, OriginKind::Repartition { senders: 2.., .. });
+        let reorder_buffer =
+            has_several.then(|| ReorderBuffer::open(cx, &self.shard)).transpose()?;
+        self.reorder_buffer = reorder_buffer
+            .filter(|reorder_buffer| minds_order || reorder_buffer.earliest().is_some());
         Ok(())
     }
 
@@ -170,8 +175,8 @@ impl Input {
         self.origin.is_pipe()
     }
 
-    fn is_link(&self) -> bool {
-        matches!(self.origin.nature, Nature::Link { .. })
+    fn is_repartition(&self) -> bool {
+        matches!(self.origin.kind, OriginKind::Repartition { .. })
     }
 
     /// All that had arrived by this time has been delivered.
@@ -185,8 +190,9 @@ impl Input {
             let is_dry = self.head.is_none() && self.unread.len() == 0 && self.tap.is_empty();
             return (has_begun && is_dry).then_some(i64::MAX);
         }
-        let is_stashing = self.stash.as_ref().and_then(Stash::earliest).is_some();
-        self.tap.done_until().filter(|_| self.promised() == i64::MAX && !is_stashing)
+        let is_reordering =
+            self.reorder_buffer.as_ref().and_then(ReorderBuffer::earliest).is_some();
+        self.tap.done_until().filter(|_| self.promised() == i64::MAX && !is_reordering)
     }
 
     /// The moments at which its watermark may change without a message.
@@ -205,10 +211,12 @@ impl Input {
     fn combine_senders(&mut self, now: Instant) -> Combined {
         // A sender that was idle before a crash is given time to say that it no longer is.
         let has_waited = now.saturating_duration_since(self.opened) >= self.idle;
-        let least = if has_waited { Pace::Idle } else { Pace::CaughtUp };
-        let marks =
-            self.senders.iter().map(|sender| Mark { pace: sender.pace.max(least), ..*sender });
-        self.combiner.combine(marks, now)
+        let least = if has_waited { Activity::Idle } else { Activity::CaughtUp };
+        let watermarks = self
+            .senders
+            .iter()
+            .map(|sender| Watermark { activity: sender.activity.max(least), ..*sender });
+        self.combiner.combine(watermarks, now)
     }
 
     pub(super) fn is_behind(&self) -> bool {
@@ -218,7 +226,7 @@ impl Input {
     pub(super) fn has_ended(&self) -> bool {
         self.head.is_none()
             && matches!(self.flow, Flow::Ended { .. })
-            && self.stash.as_ref().and_then(Stash::earliest).is_none()
+            && self.reorder_buffer.as_ref().and_then(ReorderBuffer::earliest).is_none()
     }
 
     pub(super) fn is_at_until(&self) -> bool {
@@ -232,7 +240,7 @@ impl Input {
     /// No sender that has a backlog will send anything before this time.
     fn promised(&self) -> i64 {
         let behind = self.senders.iter().filter(|sender| {
-            sender.pace == Pace::Behind && !matches!(self.flow, Flow::Ended { .. })
+            sender.activity == Activity::Behind && !matches!(self.flow, Flow::Ended { .. })
         });
         behind.map(|sender| sender.time).min().unwrap_or(i64::MAX)
     }
@@ -243,30 +251,30 @@ impl Input {
     }
 
     #[inline]
-    pub(super) fn mark(&mut self, now: Instant) -> Mark {
+    pub(super) fn watermark(&mut self, now: Instant) -> Watermark {
         let own = match self.flow {
-            _ if self.is_behind() => Pace::Behind,
-            Flow::Ended { .. } if self.is_pipe() => Pace::Idle,
-            Flow::Ended { has_more: true } => Pace::CaughtUp,
-            _ if now.saturating_duration_since(self.heard) >= self.idle => Pace::Idle,
-            _ => Pace::CaughtUp,
+            _ if self.is_behind() => Activity::Behind,
+            Flow::Ended { .. } if self.is_pipe() => Activity::Idle,
+            Flow::Ended { has_more: true } => Activity::CaughtUp,
+            _ if now.saturating_duration_since(self.heard) >= self.idle => Activity::Idle,
+            _ => Activity::CaughtUp,
         };
         if self.senders.is_empty() {
-            return Mark { time: self.time, pace: own };
+            return Watermark { time: self.time, activity: own };
         }
-        let senders = self.combine_senders(now).mark;
-        let pace = if own == Pace::Behind || matches!(self.flow, Flow::Ended { .. }) {
+        let senders = self.combine_senders(now).watermark;
+        let activity = if own == Activity::Behind || matches!(self.flow, Flow::Ended { .. }) {
             own
         } else {
-            senders.pace
+            senders.activity
         };
-        Mark {
+        Watermark {
             time: self
-                .stash
+                .reorder_buffer
                 .as_ref()
-                .and_then(Stash::earliest)
-                .map_or(senders.time, |stashed| stashed.min(senders.time)),
-            pace,
+                .and_then(ReorderBuffer::earliest)
+                .map_or(senders.time, |buffered| buffered.min(senders.time)),
+            activity,
         }
     }
 
@@ -274,14 +282,14 @@ impl Input {
     #[inline]
     pub(super) fn fill(&mut self, run: &Run, cx: &mut Context) -> Result<()> {
         while self.head.is_none() && !cx.is_full() {
-            if let Some(stash) = &self.stash
-                && let Some(time) = stash.earliest().filter(|&time| time < self.promised())
-                && let Some(message) = stash.peek(cx, &self.shard)?
+            if let Some(reorder_buffer) = &self.reorder_buffer
+                && let Some(time) = reorder_buffer.earliest().filter(|&time| time < self.promised())
+                && let Some(message) = reorder_buffer.peek(cx, &self.shard)?
             {
                 self.head =
                     Some(Head { time, message: None, decoded: self.decode(run, &message)? });
             } else if let Some(message) = self.unread.next() {
-                if !self.is_link() {
+                if !self.is_repartition() {
                     self.take_message(run, cx, message)?
                 } else {
                     self.take_envelope(run, cx, message)?
@@ -404,12 +412,14 @@ impl Input {
     fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
         match Envelope::open(&message)?.0 {
             Envelope::End => self.has_passed_an_end = true,
-            Envelope::Mark(sender, mark) => self.hear(sender, mark.time, |_| mark.pace),
+            Envelope::Watermark(sender, watermark) => {
+                self.hear(sender, watermark.time, |_| watermark.activity)
+            }
             Envelope::Record(sender, time, ..) => {
                 self.has_passed_an_end = false;
-                self.hear(sender, time, |pace| pace.max(Pace::CaughtUp));
-                match &mut self.stash {
-                    Some(stash) => stash.push(cx, time, &message)?,
+                self.hear(sender, time, |activity| activity.max(Activity::CaughtUp));
+                match &mut self.reorder_buffer {
+                    Some(reorder_buffer) => reorder_buffer.push(cx, time, &message)?,
                     None => {
                         let decoded = self.decode(run, &message)?;
                         self.head = Some(Head { time, message: Some(message), decoded });
@@ -422,13 +432,13 @@ impl Input {
         Ok(())
     }
 
-    fn hear(&mut self, sender: u32, time: i64, pace: impl FnOnce(Pace) -> Pace) {
+    fn hear(&mut self, sender: u32, time: i64, activity: impl FnOnce(Activity) -> Activity) {
         // A backlog may hold a whole lull, which has to be seen before the first sender wakes from it.
-        if self.senders.get(sender as usize).is_some_and(|known| known.pace == Pace::Idle) {
+        if self.senders.get(sender as usize).is_some_and(|known| known.activity == Activity::Idle) {
             self.combine_senders(Instant::now());
         }
         if let Some(known) = self.senders.get_mut(sender as usize) {
-            *known = Mark { time: known.time.max(time), pace: pace(known.pace) };
+            *known = Watermark { time: known.time.max(time), activity: activity(known.activity) };
         }
     }
 
@@ -437,10 +447,10 @@ impl Input {
     pub(super) fn deliver(&mut self, cx: &mut Context) -> Result<()> {
         let Some(Head { time, message, decoded }) = self.head.take() else { return Ok(()) };
         (decoded.deliver)(cx, time)?;
-        cx.summary.processed += u64::from(!self.is_link());
-        match (message, &mut self.stash) {
+        cx.summary.processed += u64::from(!self.is_repartition());
+        match (message, &mut self.reorder_buffer) {
             (Some(message), _) => self.pass(message),
-            (None, Some(stash)) => stash.pop(cx)?,
+            (None, Some(reorder_buffer)) => reorder_buffer.pop(cx)?,
             (None, None) => {}
         }
         Ok(())

@@ -13,7 +13,7 @@ use sea_streamer_types::{
 
 use super::{
     Application,
-    connections::{Connected, Connections, DEAD_LETTERS, Home},
+    connections::{Connected, Connections, DEAD_LETTERS, StateServer},
 };
 use crate::{
     topology::graph::{Graph, NodeId, SourceKind},
@@ -21,14 +21,14 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Nature {
+pub(super) enum OriginKind {
     Log,
     Stdin,
     File,
     /// A source without replay, which is told of each message whose effects are committed.
     Queue,
     /// A repartitioning, with the stage that writes it and that stage's number of tasks.
-    Link {
+    Repartition {
         from: usize,
         senders: u32,
     },
@@ -40,7 +40,7 @@ pub(super) struct Origin {
     pub(super) streamer: SeaStreamer,
     pub(super) stream: StreamName,
     pub(super) shards: u32,
-    pub(super) nature: Nature,
+    pub(super) kind: OriginKind,
     /// Its group is the one whose positions follow the checkpoints.
     pub(super) subscription: Subscription,
     /// The node for each of the subscription's streams. Only stdin has several.
@@ -49,7 +49,7 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) fn is_pipe(&self) -> bool {
-        matches!(self.nature, Nature::Stdin | Nature::File | Nature::Queue)
+        matches!(self.kind, OriginKind::Stdin | OriginKind::File | OriginKind::Queue)
     }
 
     pub(super) fn shard(&self, index: u32) -> ShardId {
@@ -64,7 +64,7 @@ pub(super) struct StagePlan {
     /// With just one, that reads all shards.
     pub(super) tasks: u32,
     /// The repartitionings that it sends watermarks through, each with its number of shards.
-    pub(super) links: Vec<(NodeId, u32)>,
+    pub(super) repartitions: Vec<(NodeId, u32)>,
     /// Whether event time or the order of its senders' records matters here, or in a later stage.
     pub(super) needs_watermarks: bool,
     /// Names and labels.
@@ -107,7 +107,7 @@ pub(super) struct Destination {
 }
 
 pub(super) struct Layout {
-    pub(super) home: Option<Home>,
+    pub(super) state_server: Option<StateServer>,
     pub(super) stages: Vec<StagePlan>,
     pub(super) destinations: BTreeMap<NodeId, Destination>,
     /// Global tables are read outside any transaction.
@@ -121,7 +121,7 @@ pub(super) struct Layout {
 
 impl Layout {
     pub(super) async fn make(graph: &Graph, application: &mut Application) -> Result<Self> {
-        let Connections { mut sources, outputs, home } =
+        let Connections { mut sources, outputs, state_server } =
             Connections::make(graph, application).await?;
         sources.sort_by_key(|source| source.kind);
         let mut counted = Vec::new();
@@ -132,20 +132,21 @@ impl Layout {
             counted.into_iter().partition(|(source, _)| source.is_global());
         let has_pipe = streams.iter().any(|(source, _)| source.is_pipe());
         // A queue's next run goes on with the windows, if there is a server to keep them.
-        let is_last_run =
-            |source: &Connected| source.is_pipe() && (!source.takes_acks() || home.is_none());
+        let is_last_run = |source: &Connected| {
+            source.is_pipe() && (!source.takes_acks() || state_server.is_none())
+        };
         let finishes = application.finish || streams.iter().any(|(source, _)| is_last_run(source));
         let mut layout = Self {
-            finishes_at_stop: home.is_none()
+            finishes_at_stop: state_server.is_none()
                 && streams.iter().any(|(source, _)| source.takes_acks()),
-            home,
+            state_server,
             stages: Vec::new(),
             destinations: BTreeMap::new(),
             global_dead_letters: None,
             outputs: outputs.len(),
             finishes,
         };
-        for (node, streamer, is_at_home) in outputs {
+        for (node, streamer, is_on_state_server) in outputs {
             // This also finds a bad name or shard count before any input is taken.
             let options = ProducerOptions::new().health(&application.health);
             let producer = Arc::new(streamer.url_producer(options).await?);
@@ -154,7 +155,7 @@ impl Layout {
             }
             let destination = Destination {
                 stream: streamer.url_stream()?,
-                producer: (!is_at_home).then_some(producer),
+                producer: (!is_on_state_server).then_some(producer),
             };
             layout.destinations.insert(node, destination);
         }
@@ -162,11 +163,14 @@ impl Layout {
         let firsts = graph.stages();
         let is_global =
             |node: NodeId| globals.iter().any(|(source, _)| firsts[source.node] == firsts[node]);
-        let is_shared = layout.home.is_some()
+        let is_shared = layout.state_server.is_some()
             && !has_pipe
             && streams.iter().all(|(source, _)| source.subscription.mode == Mode::Balanced);
         // One task needs no repartitioning.
-        if layout.home.is_none() || has_pipe || streams.iter().all(|(_, shards)| *shards == 1) {
+        if layout.state_server.is_none()
+            || has_pipe
+            || streams.iter().all(|(_, shards)| *shards == 1)
+        {
             layout.stages.push(stage(graph, |node| !is_global(node), &streams, 1));
         } else {
             layout.divide(graph, &streams, is_global)?;
@@ -176,7 +180,7 @@ impl Layout {
             for (place, origin) in stage.origins.iter_mut().enumerate() {
                 let subscription = &mut origin.subscription;
                 subscription.member = format!("{}-{number}", subscription.member);
-                if matches!(origin.nature, Nature::Link { .. }) {
+                if matches!(origin.kind, OriginKind::Repartition { .. }) {
                     subscription.group = origin.stream.to_string();
                     // An output's own shards= would apply to this stream too.
                     let url = origin.streamer.backend().address().url().clone();
@@ -196,8 +200,8 @@ impl Layout {
                 .stages
                 .push(StagePlan { is_global: true, ..stage(graph, is_global, &globals, 1) });
         }
-        if let Some(home) = &layout.home {
-            home.streamer.backend().check_transaction(&home.streams).await?;
+        if let Some(state_server) = &layout.state_server {
+            state_server.streamer.backend().check_transaction(&state_server.streams).await?;
         }
         Ok(layout)
     }
@@ -208,7 +212,9 @@ impl Layout {
         sources: &[(&Connected, u32)],
         is_global: impl Fn(NodeId) -> bool,
     ) -> Result<()> {
-        let (Some(home), firsts) = (&mut self.home, graph.stages()) else { return Ok(()) };
+        let (Some(state_server), firsts) = (&mut self.state_server, graph.stages()) else {
+            return Ok(());
+        };
         let order: Vec<_> =
             (0..firsts.len()).filter(|&node| firsts[node] == node && !is_global(node)).collect();
         let widest = sources.iter().map(|(_, shards)| *shards).max().unwrap_or(1);
@@ -236,11 +242,11 @@ impl Layout {
             ));
         }
         // A Redis cluster keeps a transaction to the slot of one hash tag.
-        let named = home
+        let named = state_server
             .streams
             .iter()
             .map(|(stream, _)| stream.clone())
-            .chain(home.streamer.url_streams().unwrap_or_default());
+            .chain(state_server.streamer.url_streams().unwrap_or_default());
         let tag = named
             .filter_map(|stream| {
                 Some(format!("{{{}}}", stream.split_once('{')?.1.split_once('}')?.0))
@@ -248,23 +254,24 @@ impl Layout {
             .next()
             .unwrap_or_default();
         let stage_of = |node: NodeId| order.partition_point(|&first| first < firsts[node]);
-        for (node, name) in graph.links() {
-            let stream = StreamName::from(format!("{tag}{}.{name}.repartition", home.name));
-            home.streamer.backend().check_stream(&stream)?;
+        for (node, name) in graph.repartitions() {
+            let stream = StreamName::from(format!("{tag}{}.{name}.repartition", state_server.name));
+            state_server.streamer.backend().check_stream(&stream)?;
             let (from, to) = (stage_of(graph.nodes[node].parents[0].node), stage_of(node));
             let (senders, shards, mut subscription) =
                 (self.stages[from].tasks, self.stages[to].tasks, sources[0].0.subscription.clone());
             (subscription.streams, subscription.from, subscription.until) =
                 (vec![stream.clone()], Position::Earliest, None);
-            home.streams.push((stream.clone(), Some(shards)));
+            state_server.streams.push((stream.clone(), Some(shards)));
             self.destinations.insert(node, Destination { stream: stream.clone(), producer: None });
-            self.stages[from].links.push((node, shards));
-            let (streamer, nature) = (home.streamer.clone(), Nature::Link { from, senders });
+            self.stages[from].repartitions.push((node, shards));
+            let (streamer, kind) =
+                (state_server.streamer.clone(), OriginKind::Repartition { from, senders });
             self.stages[to].origins.push(Origin {
                 streamer,
                 stream,
                 shards,
-                nature,
+                kind,
                 subscription,
                 nodes: vec![node],
             });
@@ -277,7 +284,7 @@ impl Layout {
     fn leave_out_unneeded_watermarks(&mut self) {
         let only_counts = |stage: &StagePlan| {
             stage.needs_watermarks
-                && stage.links.is_empty()
+                && stage.repartitions.is_empty()
                 && !stage.minds_order()
                 && stage.stores.iter().all(|(_, label)| label == "count")
         };
@@ -286,30 +293,31 @@ impl Layout {
             let nodes: Vec<_> =
                 stage.origins.iter().flat_map(|origin| origin.nodes.clone()).collect();
             for stage in &mut self.stages {
-                stage.links.retain(|(node, _)| !nodes.contains(node));
+                stage.repartitions.retain(|(node, _)| !nodes.contains(node));
             }
         }
     }
 
-    pub(super) fn links(&self) -> impl Iterator<Item = &Origin> {
+    pub(super) fn repartitions(&self) -> impl Iterator<Item = &Origin> {
         self.stages
             .iter()
             .flat_map(|stage| &stage.origins)
-            .filter(|origin| matches!(origin.nature, Nature::Link { .. }))
+            .filter(|origin| matches!(origin.kind, OriginKind::Repartition { .. }))
     }
 
     /// Returns their identities.
-    pub(super) async fn create_links(&self) -> Result<Vec<String>> {
+    pub(super) async fn create_repartitions(&self) -> Result<Vec<String>> {
         let mut identities = Vec::new();
-        for link in self.links() {
-            let backend = link.streamer.backend();
+        for repartition in self.repartitions() {
+            let backend = repartition.streamer.backend();
             let admin = backend.admin().ok_or_else(|| {
                 let problem = "the server cannot create a stream for a repartitioning";
                 backend.address().error(ErrorKind::Unsupported, problem)
             })?;
-            let ensured = admin.ensure_repartition_stream(&link.stream, link.shards).await;
-            ensured.map_err(|error| error.with_stream(&link.stream))?;
-            identities.push(backend.stream_identity(&link.stream).await?);
+            let ensured =
+                admin.ensure_repartition_stream(&repartition.stream, repartition.shards).await;
+            ensured.map_err(|error| error.with_stream(&repartition.stream))?;
+            identities.push(backend.stream_identity(&repartition.stream).await?);
         }
         Ok(identities)
     }
@@ -327,15 +335,15 @@ fn stage(
 ) -> StagePlan {
     let (mut origins, mut lead) = (Vec::<Origin>::new(), None);
     for &(source, shards) in sources {
-        let nature = match (source.is_stdin(), source.is_pipe()) {
-            _ if source.takes_acks() => Nature::Queue,
-            (true, _) => Nature::Stdin,
-            (_, true) => Nature::File,
-            _ => Nature::Log,
+        let kind = match (source.is_stdin(), source.is_pipe()) {
+            _ if source.takes_acks() => OriginKind::Queue,
+            (true, _) => OriginKind::Stdin,
+            (_, true) => OriginKind::File,
+            _ => OriginKind::Log,
         };
         // Stdin's lines keep their order, whichever stream each is for.
         if let Some(stdin) =
-            origins.iter_mut().find(|origin| nature == Nature::Stdin && origin.nature == nature)
+            origins.iter_mut().find(|origin| kind == OriginKind::Stdin && origin.kind == kind)
         {
             let place = if source.kind == SourceKind::Stream && lead.is_none() {
                 0
@@ -351,7 +359,7 @@ fn stage(
                 streamer,
                 stream,
                 shards,
-                nature,
+                kind,
                 subscription,
                 nodes: vec![source.node],
             });
@@ -368,7 +376,7 @@ fn stage(
         origins,
         lead: lead.unwrap_or(0),
         tasks,
-        links: Vec::new(),
+        repartitions: Vec::new(),
         needs_watermarks: true,
         stores,
         is_global: false,

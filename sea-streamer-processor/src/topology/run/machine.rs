@@ -22,7 +22,7 @@ use crate::{
         context::Context,
         event::NO_TIME,
         graph::NodeId,
-        link::{Envelope, Mark, Pace},
+        repartition::{Activity, Envelope, Watermark},
         state::{Changes, Clock, Local, Rows, Snapshot},
     },
 };
@@ -69,7 +69,7 @@ pub(super) struct Machine {
     last_checkpoint: String,
     sealed: Instant,
     combiner: Combiner,
-    announced: Option<(Mark, Instant)>,
+    announced: Option<(Watermark, Instant)>,
     /// A watermark waits to be announced.
     owes_announcement: bool,
     /// When the inputs were last looked at.
@@ -146,7 +146,7 @@ impl Machine {
     }
 
     fn watermark(&mut self, now: Instant) -> Combined {
-        self.combiner.combine(self.inputs.iter_mut().map(|input| input.mark(now)), now)
+        self.combiner.combine(self.inputs.iter_mut().map(|input| input.watermark(now)), now)
     }
 
     fn show_watermark(&mut self) {
@@ -191,8 +191,10 @@ impl Machine {
             if let Err(error) = inputs.iter_mut().try_for_each(|input| input.fill(run, cx)) {
                 return Ok(Pause::Failed(error));
             }
-            let time =
-                combiner.combine(inputs.iter_mut().map(|input| input.mark(now)), now).mark.time;
+            let time = combiner
+                .combine(inputs.iter_mut().map(|input| input.watermark(now)), now)
+                .watermark
+                .time;
             let is_due = count % RECORDS_PER_CLOCK == 0 && sealed.elapsed() >= COMMIT_EVERY;
             if !cx.advance(&run.program, time)? || cx.is_full() || is_due {
                 return Ok(Pause::Full);
@@ -264,26 +266,28 @@ impl Machine {
 
     /// Tells the next stages how far event time has come, and whether to wait for more.
     fn announce(&mut self, pause: &Pause) -> Result<()> {
-        if self.plan().links.is_empty() {
+        if self.plan().repartitions.is_empty() {
             return Ok(());
         }
         let (now, is_last) =
             (Instant::now(), matches!(pause, Pause::Ended | Pause::Stopped | Pause::Failed(_)));
-        let pace = if is_last { Pace::Behind } else { self.watermark(now).mark.pace };
-        let mark = Mark { time: self.cx.time, pace };
+        let activity =
+            if is_last { Activity::Behind } else { self.watermark(now).watermark.activity };
+        let watermark = Watermark { time: self.cx.time, activity };
         // A record from an idle sender counts as its waking up.
-        self.announced.take_if(|(last, _)| last.pace == Pace::Idle && !self.cx.output.is_empty());
-        let is_news = self.announced.is_none_or(|(last, _)| last != mark);
+        self.announced
+            .take_if(|(last, _)| last.activity == Activity::Idle && !self.cx.output.is_empty());
+        let is_news = self.announced.is_none_or(|(last, _)| last != watermark);
         let is_too_soon =
             !is_last && self.announced.is_some_and(|(_, at)| now - at < ANNOUNCE_EVERY);
         self.owes_announcement = is_news && is_too_soon;
         if !is_news || is_too_soon {
             return Ok(());
         }
-        self.announced = Some((mark, now));
-        for (node, shards) in self.plan().links.clone() {
+        self.announced = Some((watermark, now));
+        for (node, shards) in self.plan().repartitions.clone() {
             for shard in 0..shards {
-                self.cx.write(node, Envelope::Mark(self.cx.shard, mark).record(shard)?);
+                self.cx.write(node, Envelope::Watermark(self.cx.shard, watermark).record(shard)?);
             }
         }
         Ok(())

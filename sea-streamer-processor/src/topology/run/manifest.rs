@@ -41,7 +41,8 @@ impl Manifest {
             }
             manifest.tasks.extend((0..stage.tasks).map(|index| stage.task_name(index)));
         }
-        manifest.repartitions = layout.links().map(|link| link.stream.to_string()).collect();
+        manifest.repartitions =
+            layout.repartitions().map(|repartition| repartition.stream.to_string()).collect();
         manifest
     }
 
@@ -70,16 +71,19 @@ impl Manifest {
 
 /// Refuses a topology, or a number of shards, that would misread what is stored.
 pub(super) async fn check_and_record(layout: &Layout) -> Result<()> {
-    let Some(home) = &layout.home else { return Ok(()) };
+    let Some(state_server) = &layout.state_server else { return Ok(()) };
     let (ours, started, mut backoff) =
         (Manifest::of(layout), tokio::time::Instant::now(), Backoff::new("recording the topology"));
     let attempt = async || {
-        let mut task = home.streamer.open_task(&home.name, NAME, home.task_options()).await?;
+        let mut task = state_server
+            .streamer
+            .open_task(&state_server.name, NAME, state_server.task_options())
+            .await?;
         let stored = Manifest::read(&mut task).await?;
         if let Some(conflict) = stored.as_ref().and_then(|stored| ours.conflict_with(stored)) {
             return Err(wrong(format!(
                 "the state of {:?} would be misread: {conflict}; {RESET_ADVICE}, or use another group",
-                home.name
+                state_server.name
             )));
         }
         if stored.as_ref() == Some(&ours) { Ok(()) } else { ours.write(&mut task).await }

@@ -15,10 +15,10 @@ mod machine;
 mod manifest;
 mod progress;
 mod reading;
+mod reorder_buffer;
 mod restore;
 mod stage;
 mod start;
-mod stash;
 mod task;
 mod watermark;
 
@@ -60,7 +60,7 @@ struct Run {
     application: Application,
     layout: Layout,
     /// Those of the repartitioning streams, when the run began.
-    link_identities: Vec<String>,
+    repartition_identities: Vec<String>,
     /// Absent if the state is thrown away.
     session: Option<Session>,
     program: Program,
@@ -107,9 +107,12 @@ impl Run {
         let graph = application.topology.checked()?;
         let mut layout = Layout::make(&graph, &mut application).await?;
         manifest::check_and_record(&layout).await?;
-        let link_identities = layout.create_links().await?;
+        let repartition_identities = layout.create_repartitions().await?;
         let (directory, cache) = (
-            layout.home.as_ref().map(|home| application.directory(&home.name)),
+            layout
+                .state_server
+                .as_ref()
+                .map(|state_server| application.directory(&state_server.name)),
             application.state_cache,
         );
         let disk = off_runtime(move || match directory {
@@ -120,9 +123,9 @@ impl Run {
             .destinations
             .iter()
             .map(|(node, destination)| (*node, destination.stream.clone()));
-        let session = layout.home.as_ref().map(|home| {
-            let options = home.task_options().health(&application.health);
-            Session::new(home.streamer.backend(), &home.name, options)
+        let session = layout.state_server.as_ref().map(|state_server| {
+            let options = state_server.task_options().health(&application.health);
+            Session::new(state_server.streamer.backend(), &state_server.name, options)
         });
         Ok(Self {
             session,
@@ -132,7 +135,7 @@ impl Run {
             stages: std::mem::take(&mut layout.stages).into_iter().map(Stage::new).collect(),
             application,
             layout,
-            link_identities,
+            repartition_identities,
             threads: Semaphore::new(LEAST_THREADS.max(2 * cores())),
             restores: Semaphore::new(RESTORES_AT_ONCE),
             stop: CancellationToken::new(),
@@ -260,6 +263,9 @@ async fn run(application: Application) -> Result<Summary> {
     let failure = run.failure.lock().take().filter(|error| !is_harmless(error));
     run.layout.producers().for_each(|producer| _ = producer.clear_failure());
     let closed =
-        off_runtime(move || if run.layout.home.is_some() { run.disk.sync() } else { Ok(()) }).await;
+        off_runtime(
+            move || if run.layout.state_server.is_some() { run.disk.sync() } else { Ok(()) },
+        )
+        .await;
     failure.or(loss).map_or(served.and(closed), Err).map(|()| summary)
 }

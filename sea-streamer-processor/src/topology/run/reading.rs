@@ -16,9 +16,9 @@ use tokio::time::timeout;
 use super::{
     Run,
     feed::{Feed, Item},
-    layout::{Nature, Origin},
+    layout::{Origin, OriginKind},
 };
-use crate::{checkpoint::RESET_ADVICE, topology::link::Envelope, wrong};
+use crate::{checkpoint::RESET_ADVICE, topology::repartition::Envelope, wrong};
 
 /// Leaving a shard out costs Kafka what it had fetched, so a full feed is first given time to drain.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
@@ -44,8 +44,8 @@ pub(super) async fn open(
     if origin.is_pipe() {
         let streams: Vec<_> =
             origin.subscription.streams.iter().map(|stream| stream.as_str()).collect();
-        let options = match origin.nature {
-            Nature::Queue => origin.subscription.options(),
+        let options = match origin.kind {
+            OriginKind::Queue => origin.subscription.options(),
             _ => {
                 let options = ConsumerOptions::new().from(origin.subscription.from);
                 origin.subscription.until.into_iter().fold(options, ConsumerOptions::until)
@@ -53,10 +53,10 @@ pub(super) async fn open(
         };
         let consumer =
             Arc::new(origin.streamer.consumer(&streams, options.prefetch(1 << 20)).await?);
-        if origin.nature == Nature::Queue {
+        if origin.kind == OriginKind::Queue {
             _ = feed.queue.set(consumer.clone());
         }
-        return Ok(Box::pin(async move { read_pipe(&run, &consumer, &feed, origin.nature).await }));
+        return Ok(Box::pin(async move { read_pipe(&run, &consumer, &feed, origin.kind).await }));
     }
     let (backend, shards) = (
         origin.streamer.backend(),
@@ -75,7 +75,7 @@ pub(super) async fn open(
         tokio::try_join!(
             read_log(&run, &origin, reader, &feed),
             watch_ends(&run, &origin, &feed),
-            end_link(&run, &origin, &feed)
+            end_repartition(&run, &origin, &feed)
         )
         .map(drop)
     }))
@@ -88,16 +88,16 @@ async fn read_log(
     feed: &Feed,
 ) -> Result<()> {
     let mut traffic = Traffic::received(&origin.streamer.server(), run.application.label());
-    let (mut backoff, mut is_choosy) =
+    let (mut backoff, mut is_over_budget) =
         (Backoff::new("reading").reporting_to(&run.application.health), false);
     loop {
-        if !is_choosy {
+        if !is_over_budget {
             _ = timeout(WAIT_FOR_ROOM, room(feed)).await;
         }
         let redirected = feed.redirect.notified();
         let (ids, wants) = {
             let mut state = feed.state.lock();
-            is_choosy = state.is_full();
+            is_over_budget = state.is_full();
             state.wants()
         };
         if wants.is_empty() {
@@ -139,7 +139,7 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
     let backend = origin.streamer.backend();
     for look in 1_u32.. {
         let pause = LOOK_EVERY.max(LOOK_EVERY_PER_SHARD * feed.state.lock().queues.len() as u32);
-        _ = timeout(pause, feed.curiosity.notified()).await;
+        _ = timeout(pause, feed.ends_needed.notified()).await;
         let (ids, shards): (Vec<_>, Vec<_>) =
             feed.state.lock().queues.iter().map(|(id, queue)| (*id, queue.shard.clone())).unzip();
         if shards.is_empty() {
@@ -161,8 +161,8 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
         }
         // What has arrived for a repartitioning includes what its senders have yet to pass on.
         let now = Some(Timestamp::now().as_millis());
-        let moment = match origin.nature {
-            Nature::Link { from, .. } => now.min(run.stages[from].done_until()),
+        let moment = match origin.kind {
+            OriginKind::Repartition { from, .. } => now.min(run.stages[from].done_until()),
             _ => now,
         };
         // A shard that cannot be reached may have a backlog, so it must not turn idle. The reader says why.
@@ -206,27 +206,27 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
 
 /// When the stage that writes a repartitioning is done, a last message in each shard marks where reading
 /// finishes. The shard's end would not do: a dead instance's open transaction can hold that back.
-async fn end_link(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
-    let Nature::Link { from, .. } = origin.nature else { return Ok(()) };
+async fn end_repartition(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
+    let OriginKind::Repartition { from, .. } = origin.kind else { return Ok(()) };
     run.stages[from].done.cancelled().await;
     let producer = persist("ending a repartitioning", Duration::MAX, || {
         origin.streamer.producer(&origin.stream, ProducerOptions::new())
     })
     .await?;
-    let mark = async |shard| loop {
+    let watermark = async |shard| loop {
         if let Some(sequence) = producer.send(Envelope::End.record(shard)?).await?.await?.sequence()
         {
             return Result::Ok(Cursor::new(sequence.successor(), None));
         }
     };
-    feed.finish_at(try_join_all((0..origin.shards).map(mark)).await?);
+    feed.finish_at(try_join_all((0..origin.shards).map(watermark)).await?);
     Ok(())
 }
 
-async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, nature: Nature) -> Result<()> {
+async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, kind: OriginKind) -> Result<()> {
     // With no other input to be merged with, nothing is gained by waiting to commit and acknowledge.
     let is_alone = run.stages.iter().all(|stage| stage.feeds.len() == 1);
-    let quiet = if nature == Nature::Queue && is_alone { BRIEFLY_QUIET } else { QUIET };
+    let quiet = if kind == OriginKind::Queue && is_alone { BRIEFLY_QUIET } else { QUIET };
     let (mut is_stopped, mut is_quiet) = (false, false);
     loop {
         while feed.state.lock().queues.is_empty() {
@@ -248,13 +248,13 @@ async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, nature: Nature) 
                     continue;
                 }
                 // What came before is finished as at a shutdown.
-                Err(error) if nature == Nature::Queue && error.cause_as::<BadLine>().is_none() => {
+                Err(error) if kind == OriginKind::Queue && error.cause_as::<BadLine>().is_none() => {
                     run.fail(error);
                     break;
                 }
                 Err(error) => (Some(Item::Error(error)), None),
             },
-            () = tokio::time::sleep(quiet), if nature != Nature::File && !is_quiet => (None, Some(start_of_pipe())),
+            () = tokio::time::sleep(quiet), if kind != OriginKind::File && !is_quiet => (None, Some(start_of_pipe())),
         };
         is_quiet = end.is_some();
         if let Some(queue) = feed.state.lock().queues.values_mut().next() {

@@ -9,7 +9,7 @@ use super::lineage::{Lineage, Stamp};
 use crate::{
     checkpoint::{self, RESET_ADVICE},
     topology::{
-        link::Mark,
+        repartition::Watermark,
         state::{Changes, Local},
     },
     wrong,
@@ -37,7 +37,7 @@ pub(super) struct Place {
     /// As a plain processor's checkpoint.
     pub(super) position: String,
     pub(super) time: i64,
-    pub(super) senders: Vec<Mark>,
+    pub(super) senders: Vec<Watermark>,
 }
 
 /// Reads an object whose `version` is 1.

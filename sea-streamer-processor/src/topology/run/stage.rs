@@ -22,7 +22,7 @@ use tracing::Instrument;
 use super::{
     Run,
     feed::Feed,
-    layout::{Nature, Origin, StagePlan},
+    layout::{Origin, OriginKind, StagePlan},
     task,
 };
 use crate::topology::query::Shown;
@@ -88,7 +88,7 @@ impl Stage {
     }
 }
 
-struct Keeper {
+struct StageOwner {
     run: Arc<Run>,
     number: usize,
     membership: Option<Box<dyn Membership>>,
@@ -121,7 +121,7 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
         let found = backend.positions(group, &shards).await?;
         stored.extend(shards.into_iter().zip(found));
     }
-    let mut keeper = Keeper {
+    let mut owner = StageOwner {
         run: run.clone(),
         number,
         membership: None,
@@ -137,12 +137,12 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
     };
     if plan.is_shared {
         let membership =
-            keeper.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
+            owner.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
         membership.offer(&ShardId::all(&lead.stream, plan.tasks).collect::<Vec<_>>()).await?;
     }
-    let served = keeper.serve(&beacon).await;
-    keeper.tasks.shutdown().await;
-    if let Some(membership) = &mut keeper.membership
+    let served = owner.serve(&beacon).await;
+    owner.tasks.shutdown().await;
+    if let Some(membership) = &mut owner.membership
         && let Err(error) = membership.leave().await
     {
         tracing::warn!(
@@ -159,12 +159,12 @@ fn of_stream(positions: &BTreeMap<ShardId, Cursor>, stream: &StreamName) -> Vec<
 
 /// The server may have gone back since these were committed, and then has yet to process them again.
 /// So each is trimmed to only while the group is still there, and the shard still leads up to it.
-async fn trim_link(link: &Origin, read: Vec<(ShardId, Cursor)>) -> Result<()> {
-    let backend = link.streamer.backend();
+async fn trim_repartition(repartition: &Origin, read: Vec<(ShardId, Cursor)>) -> Result<()> {
+    let backend = repartition.streamer.backend();
     let Some(admin) = backend.admin().filter(|_| !read.is_empty()) else { return Ok(()) };
     let shards: Vec<_> = read.iter().map(|(shard, _)| shard.clone()).collect();
     let checked = backend.check_cursors(&read).await?;
-    let stored = backend.positions(&link.subscription.group, &shards).await?;
+    let stored = backend.positions(&repartition.subscription.group, &shards).await?;
     let mut sound = Vec::new();
     for (((shard, cursor), (_, loss)), stored) in read.into_iter().zip(checked).zip(stored) {
         if loss.is_none() && stored.is_some_and(|stored| stored.next >= cursor.next) {
@@ -181,7 +181,7 @@ async fn next_change(membership: &mut Option<Box<dyn Membership>>) -> Result<Cha
     }
 }
 
-impl Keeper {
+impl StageOwner {
     async fn serve(&mut self, beacon: &Beacon) -> Result<()> {
         let (run, mut ticks, mut backoff) = (
             self.run.clone(),
@@ -321,9 +321,9 @@ impl Keeper {
                 }
                 positions.published.insert(shard.clone(), *cursor);
             }
-            self.trimmable
-                .0
-                .extend(moved.drain(..).filter(|_| matches!(origin.nature, Nature::Link { .. })));
+            self.trimmable.0.extend(
+                moved.drain(..).filter(|_| matches!(origin.kind, OriginKind::Repartition { .. })),
+            );
         }
         Ok(())
     }
@@ -365,7 +365,7 @@ impl Keeper {
         for (place, origin) in stage.plan.origins.iter().enumerate() {
             let ended = self.owned.iter().filter(|index| stage.ended.lock().contains_key(index));
             let shards: Vec<_> = ended.map(|&index| origin.shard(index)).collect();
-            if matches!(origin.nature, Nature::Link { .. }) && !shards.is_empty() {
+            if matches!(origin.kind, OriginKind::Repartition { .. }) && !shards.is_empty() {
                 let ends =
                     origin.streamer.backend().locate(&shards, Position::Latest).await?.into_iter();
                 self.store(
@@ -382,7 +382,7 @@ impl Keeper {
     async fn trim(&mut self, stage: &Stage) {
         let (read, _) = std::mem::replace(&mut self.trimmable, (BTreeMap::new(), Instant::now()));
         for origin in &stage.plan.origins {
-            if let Err(error) = trim_link(origin, of_stream(&read, &origin.stream)).await {
+            if let Err(error) = trim_repartition(origin, of_stream(&read, &origin.stream)).await {
                 tracing::warn!("a repartitioning was not trimmed: {error}");
             }
         }

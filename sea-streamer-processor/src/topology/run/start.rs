@@ -4,8 +4,8 @@ use sea_streamer_types::{Loss, Result, ShardId, Streamer, Task, backend::Cursor}
 
 use super::{
     Run,
-    connections::Home,
-    layout::{Nature, Origin},
+    connections::StateServer,
+    layout::{Origin, OriginKind},
     reading::start_of_pipe,
     restore::Place,
     stage::Stage,
@@ -17,33 +17,34 @@ pub(super) async fn check_is_new(
     run: &Run,
     stage: &Stage,
     index: u32,
-    home: &Home,
+    state_server: &StateServer,
     task: &mut Task,
 ) -> Result<()> {
-    check_links(run).await?;
+    check_repartitions(run).await?;
     let lead = &stage.plan.origins[stage.plan.lead];
-    if lead.nature != Nature::Log {
+    if lead.kind != OriginKind::Log {
         return Ok(());
     }
     let shards: Vec<_> = stage.plan.shards_of(index, lead).map(|index| lead.shard(index)).collect();
-    let stored = lead.streamer.backend().positions(&home.name, &shards).await?;
+    let stored = lead.streamer.backend().positions(&state_server.name, &shards).await?;
     let has_committed = |(shard, stored): &(&ShardId, Option<Cursor>)| {
         stored.is_some_and(|stored| stored.is_mirror) || stage.positions.lock().has(shard)
     };
     let Some((shard, _)) = shards.iter().zip(stored).find(has_committed) else { return Ok(()) };
     // The position may be that of a later holder, who has committed since the table was read.
     task.begin().commit().await?;
-    let server = home.streamer.backend();
-    Err(checkpoint::missing(server.address(), &home.name, shard, "name that with state="))
+    let server = state_server.streamer.backend();
+    Err(checkpoint::missing(server.address(), &state_server.name, shard, "name that with state="))
 }
 
 /// A server that has lost a repartitioning may have lost the manifest too, and a reset would then not
 /// find the state that a task wrote.
-async fn check_links(run: &Run) -> Result<()> {
+async fn check_repartitions(run: &Run) -> Result<()> {
     let origins = run.stages.iter().flat_map(|stage| &stage.plan.origins);
-    let links = origins.filter(|origin| matches!(origin.nature, Nature::Link { .. }));
-    for (link, expected) in links.zip(&run.link_identities) {
-        let (backend, shard) = (link.streamer.backend(), link.shard(0));
+    let repartitions =
+        origins.filter(|origin| matches!(origin.kind, OriginKind::Repartition { .. }));
+    for (repartition, expected) in repartitions.zip(&run.repartition_identities) {
+        let (backend, shard) = (repartition.streamer.backend(), repartition.shard(0));
         if checkpoint::identity_of(&*backend, &shard, true).await? != *expected {
             return Err(checkpoint::refusal(backend.address(), &shard, Loss::Replaced));
         }
@@ -58,7 +59,7 @@ pub(super) async fn start(
     shard: &ShardId,
     identity: &str,
     place: Option<&Place>,
-    home: Option<&Home>,
+    state_server: Option<&StateServer>,
 ) -> Result<Cursor> {
     if origin.is_pipe() {
         return Ok(start_of_pipe());
@@ -69,8 +70,10 @@ pub(super) async fn start(
             checkpoint::verify(place.position.as_bytes(), &*backend, identity, shard).await?;
         (next, loss)
     } else {
-        let stored = match home.filter(|_| origin.nature == Nature::Log) {
-            Some(home) => backend.positions(&home.name, shards).await?.pop().flatten(),
+        let stored = match state_server.filter(|_| origin.kind == OriginKind::Log) {
+            Some(state_server) => {
+                backend.positions(&state_server.name, shards).await?.pop().flatten()
+            }
             None => None,
         };
         let cursor = match stored.filter(|stored| !stored.is_mirror) {

@@ -61,7 +61,7 @@ pub(super) async fn serve(
             }
         };
         if !is_in_doubt
-            || run.layout.home.is_none()
+            || run.layout.state_server.is_none()
             || plan.is_global
             || plan.origins.iter().any(Origin::is_pipe)
         {
@@ -257,12 +257,14 @@ async fn open(
     wake: &Arc<Notify>,
 ) -> Result<(Machine, Option<Task>)> {
     let stage = &run.stages[number];
-    let (name, home) =
-        (stage.plan.task_name(index), run.layout.home.as_ref().filter(|_| !stage.plan.is_global));
+    let (name, state_server) = (
+        stage.plan.task_name(index),
+        run.layout.state_server.as_ref().filter(|_| !stage.plan.is_global),
+    );
     let budget = (STAGE_BUDGET / stage.plan.tasks as usize).clamp(TASK_BUDGET.0, TASK_BUDGET.1);
     let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index, budget));
     let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
-    if let Some((home, session)) = home.zip(run.session.as_ref()) {
+    if let Some((state_server, session)) = state_server.zip(run.session.as_ref()) {
         let task = task.insert(session.open_task(&name).await?);
         let _turn = run.restores.acquire().await;
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
@@ -272,7 +274,7 @@ async fn open(
                 lineage.with_new_epoch(version)
             }
             None => {
-                check_is_new(run, stage, index, home, task).await?;
+                check_is_new(run, stage, index, state_server, task).await?;
                 Lineage::default().with_new_epoch(0)
             }
         });
@@ -287,11 +289,12 @@ async fn open(
         let mut identity = String::new();
         for shard in stage.plan.shards_of(index, origin).map(|index| origin.shard(index)) {
             let place = places.remove(&checkpoint::task_name(&shard));
-            if home.is_some() && !origin.is_pipe() && identity.is_empty() {
+            if state_server.is_some() && !origin.is_pipe() && identity.is_empty() {
                 let backend = origin.streamer.backend();
                 identity = checkpoint::identity_of(&*backend, &shard, place.is_some()).await?;
             }
-            let cursor = start(run, origin, &shard, &identity, place.as_ref(), home).await?;
+            let cursor =
+                start(run, origin, &shard, &identity, place.as_ref(), state_server).await?;
             let tap = feed.tap(shard.clone(), cursor, wake.clone());
             inputs.push(Input::new(
                 tap,

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::topology::{
     event::NO_TIME,
-    link::{Mark, Pace},
+    repartition::{Activity, Watermark},
 };
 
 pub(super) struct Combiner {
@@ -26,7 +26,7 @@ pub(super) struct Combiner {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Combined {
-    pub(super) mark: Mark,
+    pub(super) watermark: Watermark,
     /// The place of the one that holds it back, unless all are idle.
     pub(super) slowest: Option<usize>,
 }
@@ -39,27 +39,30 @@ impl Combiner {
     #[inline]
     pub(super) fn combine(
         &mut self,
-        marks: impl IntoIterator<Item = Mark>,
+        watermarks: impl IntoIterator<Item = Watermark>,
         now: Instant,
     ) -> Combined {
-        let (mut furthest, mut pace) = (NO_TIME, Pace::Idle);
+        let (mut furthest, mut activity) = (NO_TIME, Activity::Idle);
         let (mut slowest, mut slowest_idle) = (None, None);
-        for (place, mark) in marks.into_iter().enumerate() {
-            (furthest, pace) = (furthest.max(mark.time), pace.max(mark.pace));
+        for (place, watermark) in watermarks.into_iter().enumerate() {
+            (furthest, activity) = (furthest.max(watermark.time), activity.max(watermark.activity));
             let of_its_kind =
-                if mark.pace == Pace::Idle { &mut slowest_idle } else { &mut slowest };
-            if of_its_kind.is_none_or(|(time, _)| mark.time < time) {
-                *of_its_kind = Some((mark.time, place));
+                if watermark.activity == Activity::Idle { &mut slowest_idle } else { &mut slowest };
+            if of_its_kind.is_none_or(|(time, _)| watermark.time < time) {
+                *of_its_kind = Some((watermark.time, place));
             }
         }
-        self.follow(furthest, pace == Pace::Idle, now);
+        self.follow(furthest, activity == Activity::Idle, now);
         if let (Some((_, floor)), Some((time, place))) = (self.grace, slowest_idle) {
             let waited_for = (time.max(floor), place);
             slowest = Some(slowest.map_or(waited_for, |active| active.min(waited_for)));
-            pace = pace.max(Pace::CaughtUp);
+            activity = activity.max(Activity::CaughtUp);
         }
         let time = slowest.map_or(furthest, |(time, _)| time);
-        Combined { mark: Mark { time, pace }, slowest: slowest.map(|(_, place)| place) }
+        Combined {
+            watermark: Watermark { time, activity },
+            slowest: slowest.map(|(_, place)| place),
+        }
     }
 
     fn follow(&mut self, furthest: i64, are_all_idle: bool, now: Instant) {
@@ -108,10 +111,15 @@ mod tests {
         }
 
         fn look(&mut self, now: u64) -> Combined {
-            let pace = |heard| if now - heard >= IDLE { Pace::Idle } else { Pace::CaughtUp };
-            let marks = self.shards.iter().map(|&(time, heard)| Mark { time, pace: pace(heard) });
-            let combined = self.combiner.combine(marks, self.start + Duration::from_millis(now));
-            self.watermark = self.watermark.max(combined.mark.time);
+            let activity =
+                |heard| if now - heard >= IDLE { Activity::Idle } else { Activity::CaughtUp };
+            let watermarks = self
+                .shards
+                .iter()
+                .map(|&(time, heard)| Watermark { time, activity: activity(heard) });
+            let combined =
+                self.combiner.combine(watermarks, self.start + Duration::from_millis(now));
+            self.watermark = self.watermark.max(combined.watermark.time);
             combined
         }
 
@@ -161,6 +169,9 @@ mod tests {
             shards.combiner.deadline(),
             Some(shards.start + Duration::from_millis(3 * IDLE))
         );
-        assert_eq!(shards.look(3 * IDLE).mark, Mark { time: 90, pace: Pace::Idle });
+        assert_eq!(
+            shards.look(3 * IDLE).watermark,
+            Watermark { time: 90, activity: Activity::Idle }
+        );
     }
 }

@@ -9,20 +9,21 @@ use crate::topology::{
     state::{Clock, Store, read_ordered},
 };
 
-type Stashed = (Option<Bytes>, Vec<(String, Option<Bytes>)>, Bytes);
+type Buffered = (Option<Bytes>, Vec<(String, Option<Bytes>)>, Bytes);
 
-pub(super) struct Stash {
+pub(super) struct ReorderBuffer {
     store: Store,
     /// The earliest record's time and row.
     first: Option<(i64, Vec<u8>)>,
 }
 
-impl Stash {
+impl ReorderBuffer {
     pub(super) fn open(cx: &Context, shard: &ShardId) -> Result<Self> {
         // No store's name has a colon.
-        let mut stash = Self { store: Store::new(&format!(":{}", shard.stream())), first: None };
-        stash.find_first(cx, &stash.store.timer(Clock::Event, i64::MIN, b""))?;
-        Ok(stash)
+        let mut reorder_buffer =
+            Self { store: Store::new(&format!(":{}", shard.stream())), first: None };
+        reorder_buffer.find_first(cx, &reorder_buffer.store.timer(Clock::Event, i64::MIN, b""))?;
+        Ok(reorder_buffer)
     }
 
     fn find_first(&mut self, cx: &Context, from: &[u8]) -> Result<()> {
@@ -41,12 +42,12 @@ impl Stash {
             .headers()
             .iter()
             .map(|header| (header.name().to_owned(), header.value().map(Bytes::copy_from_slice)));
-        let stashed: Stashed = (
+        let buffered: Buffered = (
             message.key().map(Bytes::copy_from_slice),
             headers.collect(),
             Bytes::copy_from_slice(message.payload().unwrap_or_default()),
         );
-        self.store.put(&mut cx.rows, &row, &stashed, time)?;
+        self.store.put(&mut cx.rows, &row, &buffered, time)?;
         if self.earliest().is_none_or(|earliest| time < earliest) {
             self.first = Some((time, row));
         }
@@ -55,7 +56,7 @@ impl Stash {
 
     pub(super) fn peek(&self, cx: &Context, shard: &ShardId) -> Result<Option<Message>> {
         let Some((_, row)) = &self.first else { return Ok(None) };
-        Ok(self.store.get::<Stashed>(&cx.rows, row)?.map(|((key, headers, payload), _)| {
+        Ok(self.store.get::<Buffered>(&cx.rows, row)?.map(|((key, headers, payload), _)| {
             let record = Record::new(payload)
                 .with_headers(headers.into_iter().map(|(name, value)| Header::new(name, value)));
             Message::new(

@@ -17,7 +17,7 @@ const VERSION: u8 = 1;
 
 /// Whether a task, or one of its inputs, may have more right now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Pace {
+pub(super) enum Activity {
     Idle,
     CaughtUp,
     /// Also when nobody is running the task, and so nobody can tell.
@@ -26,13 +26,14 @@ pub(super) enum Pace {
 
 /// Where a sending task stands.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Mark {
+pub(super) struct Watermark {
     pub(super) time: i64,
-    pub(super) pace: Pace,
+    #[serde(rename = "pace")]
+    pub(super) activity: Activity,
 }
 
-impl Mark {
-    pub(super) const UNHEARD: Self = Self { time: NO_TIME, pace: Pace::Behind };
+impl Watermark {
+    pub(super) const UNHEARD: Self = Self { time: NO_TIME, activity: Activity::Behind };
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,7 +42,7 @@ pub(super) enum Envelope {
     #[serde(rename = "r")]
     Record(u32, i64, i64, i64, Option<(i64, i64)>),
     #[serde(rename = "m")]
-    Mark(u32, Mark),
+    Watermark(u32, Watermark),
     /// Only takes up a place, to which a finite run can read.
     #[serde(rename = "e")]
     End,
