@@ -1,6 +1,6 @@
 use crate::{
     ConsumerOptions, Error, ErrorKind, Loss, ProducerOptions, Result, ShardId, StreamName,
-    StreamUrl, stream::check_name,
+    StreamUrl, model::stream::check_name,
 };
 
 /// A URL as its backend understands it: a server, some streams and options that are all known.

@@ -48,12 +48,12 @@ pub use session::{Claim, Committed, SessionStore, TaskWrite};
 pub use task::{REMEMBERED_VERSIONS, TaskStore};
 pub use write::{Batch, Pending, Writer, WriterSettings, Written};
 
-pub use crate::url::OptionValue;
+pub use crate::model::url::OptionValue;
 #[doc(hidden)]
-pub use crate::url::nearest;
+pub use crate::model::url::nearest;
 use crate::{
     Capabilities, Loss, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
-    task::Committer,
+    runtime::task::Committer,
 };
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.
@@ -64,7 +64,7 @@ use crate::{
 pub async fn off_runtime<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    if crate::simulation::now().is_some() {
+    if crate::runtime::simulation::now().is_some() {
         tokio::task::yield_now().await;
         return call();
     }

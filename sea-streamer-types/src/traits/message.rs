@@ -1,6 +1,6 @@
 use std::any::Any;
 
-use crate::{Header, Record, Result, Sequence, ShardId, StreamName, Timestamp, message};
+use crate::{Header, Record, Result, Sequence, ShardId, StreamName, Timestamp, model::message};
 
 /// Something that a [`Consumer`](super::Consumer) has received.
 ///

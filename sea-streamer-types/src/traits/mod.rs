@@ -13,6 +13,7 @@ mod producer;
 mod sink;
 mod stream;
 mod streamer;
+mod wrappers;
 
 pub use adapter::Adapter;
 pub use async_trait::async_trait;

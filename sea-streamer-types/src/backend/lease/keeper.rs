@@ -15,7 +15,7 @@ use super::{Attendance, Request, presence, quota::quotas};
 use crate::{
     Health, Result, ShardId,
     backend::{Change, OnLoss},
-    retry::Backoff,
+    runtime::retry::Backoff,
 };
 
 /// Bounds how long a newcomer waits to be noticed, however long the lease.

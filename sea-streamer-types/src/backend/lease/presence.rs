@@ -4,7 +4,9 @@
 use std::{sync::Arc, time::Duration};
 
 use super::LeaseStore;
-use crate::{Error, ErrorKind, Result, StreamName, backend::Subscription, stream::MAX_SHARDS};
+use crate::{
+    Error, ErrorKind, Result, StreamName, backend::Subscription, model::stream::MAX_SHARDS,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Presence {

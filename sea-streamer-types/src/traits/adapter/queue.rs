@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use super::Adapter;
 use crate::{
     BadLine, ErrorKind, Message, Result, Sequence, ShardId,
-    annex::Annex,
     backend::{Cursor, Queue},
+    model::annex::Annex,
     traits::{Consumer, Message as _, Streamer},
 };
 

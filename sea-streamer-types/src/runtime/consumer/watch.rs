@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 use super::state::Shared;
 use crate::{
     Capability, Result, ShardId, Status,
-    admin::lags,
     backend::{Backend, Subscription},
-    health::Beacon,
+    runtime::admin::lags,
+    runtime::health::Beacon,
     telemetry::{self, Level},
 };
 

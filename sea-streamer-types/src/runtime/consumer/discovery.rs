@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, StreamName, Until,
     backend::{Backend, Cursor, Subscription},
-    stream::check_expected_shards,
+    model::stream::check_expected_shards,
 };
 
 const WHILE_MISSING: Duration = Duration::from_millis(200);
@@ -105,7 +105,7 @@ impl Discovery {
     }
 
     pub(super) async fn locate_all(&self, position: Position) -> Result<Vec<(ShardId, Cursor)>> {
-        crate::admin::locate(&*self.backend, self.shards.clone(), position).await
+        crate::runtime::admin::locate(&*self.backend, self.shards.clone(), position).await
     }
 
     /// Where each shard starts, unless the group has a position in it.
@@ -120,8 +120,10 @@ impl Discovery {
             .map(|(shard, _)| shard.clone())
             .partition(|shard| begun.contains(shard.stream()));
         let mut starts =
-            crate::admin::locate(&*self.backend, fresh, self.subscription.from).await?;
-        starts.extend(crate::admin::locate(&*self.backend, added, Position::Earliest).await?);
+            crate::runtime::admin::locate(&*self.backend, fresh, self.subscription.from).await?;
+        starts.extend(
+            crate::runtime::admin::locate(&*self.backend, added, Position::Earliest).await?,
+        );
         Ok(starts)
     }
 }

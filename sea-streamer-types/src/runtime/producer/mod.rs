@@ -26,12 +26,12 @@ use tracing::Instrument;
 use crate::{
     Capability, Error, ErrorKind, Record, Result, ShardId, Status, StreamName,
     backend::{Backend, WriterSettings},
-    health::Beacon,
-    stream::check_expected_shards,
-    streamer::check_stream,
+    model::stream::check_expected_shards,
+    model::url::CONSUMER_OPTIONS,
+    runtime::health::Beacon,
+    runtime::streamer::check_stream,
     telemetry::Traffic,
     traits,
-    url::CONSUMER_OPTIONS,
 };
 use buffer::Buffer;
 use pump::Pump;

@@ -19,10 +19,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, Until,
-    admin::locate,
     backend::{Backend, Change, Cursor, Membership, Subscription},
-    mirrors::Mirrors,
-    renewal::{RENEW_POSITIONS_EVERY, renew_positions},
+    runtime::admin::locate,
+    runtime::mirrors::Mirrors,
+    runtime::renewal::{RENEW_POSITIONS_EVERY, renew_positions},
 };
 
 const WARN_IF_IDLE_FOR: Duration = Duration::from_secs(3);

@@ -10,7 +10,9 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{ConsumerOptions, state::Shared};
-use crate::{Error, ErrorKind, Position, Result, ShardId, backend::Change, retry::Backoff};
+use crate::{
+    Error, ErrorKind, Position, Result, ShardId, backend::Change, runtime::retry::Backoff,
+};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Most ticks have nothing to ask the server, so an outage is over only when none has failed for this long.

@@ -23,7 +23,7 @@ pub struct Timestamp(i64);
 impl Timestamp {
     /// The time on this machine's clock.
     pub fn now() -> Self {
-        crate::simulation::now().unwrap_or_else(|| SystemTime::now().into())
+        crate::runtime::simulation::now().unwrap_or_else(|| SystemTime::now().into())
     }
 
     /// From milliseconds since the Unix epoch.

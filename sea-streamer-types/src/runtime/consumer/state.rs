@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Health, Message, Result, ShardId, Status,
-    health::Beacon,
+    runtime::health::Beacon,
     telemetry::{ERRORS, Traffic},
 };
 

@@ -7,8 +7,8 @@ pub use info::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, Stre
 use crate::{
     Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
     backend::{Admin, Backend, Cursor, describe_members},
-    stream::{check_name, check_shard_count},
-    streamer::check_stream,
+    model::stream::{check_name, check_shard_count},
+    runtime::streamer::check_stream,
 };
 
 pub(crate) fn of(backend: &dyn Backend) -> Result<&dyn Admin> {

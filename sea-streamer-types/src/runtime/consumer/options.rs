@@ -3,9 +3,9 @@ use std::time::Duration;
 use crate::{
     Capability, Error, Health, Position, Result, StreamName, StreamUrl, Until,
     backend::{Backend, OptionValue, Subscription},
-    stream::{check_name, check_shard_count},
-    streamer::{DEFAULT_CLOSE_TIMEOUT, check_stream},
-    url::choice,
+    model::stream::{check_name, check_shard_count},
+    model::url::choice,
+    runtime::streamer::{DEFAULT_CLOSE_TIMEOUT, check_stream},
 };
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
@@ -309,7 +309,7 @@ impl ConsumerOptions {
             member: format!(
                 "sea-{}-{:08x}",
                 std::process::id(),
-                crate::simulation::unique_number()
+                crate::runtime::simulation::unique_number()
             ),
             from: (self.from).unwrap_or(if reads_the_past {
                 Position::Earliest

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-use crate::{Error, Health, Result, health::Beacon, telemetry::RETRIES};
+use crate::{Error, Health, Result, runtime::health::Beacon, telemetry::RETRIES};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const WARN_EVERY: u32 = 20;

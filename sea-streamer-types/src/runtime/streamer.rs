@@ -4,8 +4,8 @@ use async_trait::async_trait;
 
 use crate::{
     Capabilities, Consumer, ConsumerOptions, Error, GroupInfo, Position, Producer, ProducerOptions,
-    Result, StreamInfo, StreamName, StreamOptions, Task, TaskOptions, admin, backend::Backend,
-    stream::check_name, task::Session,
+    Result, StreamInfo, StreamName, StreamOptions, Task, TaskOptions, backend::Backend,
+    model::stream::check_name, runtime::admin, runtime::task::Session,
 };
 
 pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);

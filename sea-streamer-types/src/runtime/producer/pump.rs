@@ -8,7 +8,7 @@ use super::{Receipt, buffer::Buffer, router::Router};
 use crate::{
     Error, ErrorKind, ProducerOptions, Record, Result, ShardId,
     backend::{Batch, Pending, Writer, Written},
-    retry::Backoff,
+    runtime::retry::Backoff,
     telemetry::{self, Traffic},
 };
 

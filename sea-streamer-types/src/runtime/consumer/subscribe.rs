@@ -19,10 +19,10 @@ use super::{
 use crate::{
     Capability, Error, Mode, Result, ShardId, Status, StreamName,
     backend::{Backend, Subscription},
-    health::Beacon,
-    retry::persist,
+    model::url::PRODUCER_OPTIONS,
+    runtime::health::Beacon,
+    runtime::retry::persist,
     telemetry::{self, Traffic},
-    url::PRODUCER_OPTIONS,
 };
 
 /// Longer than a Kafka group takes to form, or to drop a dead member at our default lease.

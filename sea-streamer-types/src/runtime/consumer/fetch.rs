@@ -6,7 +6,7 @@ use super::state::Shared;
 use crate::{
     Loss, Result, Timestamp,
     backend::{Backend, Fetched, Reader, Want},
-    retry::Backoff,
+    runtime::retry::Backoff,
 };
 
 /// So few messages go to a waiting program before the next read is made, which would delay them.

@@ -19,9 +19,9 @@ use super::{
 };
 use crate::{
     Capability, Loss, Message, Position, Result, ShardId, Until,
-    admin::locate,
     backend::{Attendance, Backend, Cursor, Queue, Subscription},
-    retry::Backoff,
+    runtime::admin::locate,
+    runtime::retry::Backoff,
 };
 
 const LARGEST_CLAIM: usize = 1000;

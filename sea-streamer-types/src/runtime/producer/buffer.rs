@@ -9,7 +9,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{Delivery, Receipt, delivery::Outcome, failures::Failures};
 use crate::{
     Error, ProducerOptions, Record, Result, ShardId,
-    health::Beacon,
+    runtime::health::Beacon,
     telemetry::{self, Labels, Level},
 };
 

@@ -3,8 +3,8 @@ use std::{collections::HashMap, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    Error, ErrorKind, Record, Result, ShardId, StreamName, backend::Writer, shard_for_key,
-    stream::check_expected_shards,
+    Error, ErrorKind, Record, Result, ShardId, StreamName, backend::Writer,
+    model::stream::check_expected_shards, shard_for_key,
 };
 
 const REFRESH: Duration = Duration::from_secs(5);

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Health, Result, StreamUrl, streamer::DEFAULT_CLOSE_TIMEOUT};
+use crate::{Health, Result, StreamUrl, runtime::streamer::DEFAULT_CLOSE_TIMEOUT};
 
 /// How a [`Producer`](crate::Producer) behaves. Each option is also a URL option of the same name,
 /// and the URL wins.
@@ -75,7 +75,7 @@ impl ProducerOptions {
             close_timeout: url.option("close_timeout")?.unwrap_or(self.close_timeout),
             health: self.health,
         };
-        options.shards.map_or(Ok(()), crate::stream::check_shard_count)?;
+        options.shards.map_or(Ok(()), crate::model::stream::check_shard_count)?;
         Ok(options)
     }
 }

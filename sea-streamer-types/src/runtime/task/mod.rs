@@ -15,9 +15,9 @@ use tracing::Instrument;
 use crate::{
     Error, ErrorKind, Health, IntoBytes, Record, Result, ShardId, StreamName,
     backend::{Backend, TaskStore},
-    health::Beacon,
-    producer::{Router, address},
-    streamer::check_stream,
+    runtime::health::Beacon,
+    runtime::producer::{Router, address},
+    runtime::streamer::check_stream,
     telemetry::{self, Traffic},
 };
 

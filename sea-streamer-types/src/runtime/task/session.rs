@@ -8,8 +8,8 @@ use super::{Committer, Task, TaskOptions};
 use crate::{
     Result,
     backend::{Backend, WriterSettings},
-    producer::Router,
-    stream::{check_name, check_shard_count},
+    model::stream::{check_name, check_shard_count},
+    runtime::producer::Router,
     telemetry::{self, Traffic},
 };
 

@@ -1,0 +1,14 @@
+//! The values: messages, names, positions, URLs and errors.
+
+pub(crate) mod annex;
+pub(crate) mod capability;
+pub(crate) mod error;
+pub(crate) mod loss;
+pub(crate) mod message;
+pub(crate) mod position;
+pub(crate) mod record;
+pub(crate) mod secret;
+pub(crate) mod sequence;
+pub(crate) mod stream;
+pub(crate) mod timestamp;
+pub(crate) mod url;

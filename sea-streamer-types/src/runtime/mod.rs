@@ -1,0 +1,13 @@
+//! All that is written once above a backend: producers, consumers, tasks and administration.
+
+pub(crate) mod admin;
+pub(crate) mod consumer;
+pub(crate) mod health;
+pub(crate) mod mirrors;
+pub(crate) mod producer;
+pub(crate) mod renewal;
+pub(crate) mod retry;
+pub(crate) mod simulation;
+pub(crate) mod streamer;
+pub(crate) mod task;
+pub mod telemetry;
