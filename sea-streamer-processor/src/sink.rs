@@ -6,7 +6,7 @@ use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Error, Health, Position, Producer, ProducerOptions, Result, ShardId, Status, Streamer, Task,
     backend::{Backend, Cursor},
-    internal::{Beacon, Session},
+    internal::{HealthReporter, Session},
 };
 
 use crate::{
@@ -130,8 +130,8 @@ impl Transactions {
         shard: &ShardId,
     ) -> Result<(OpenTask, Option<Cursor>)> {
         let Input { backend, group, stored, session } = &self.inputs[input];
-        let beacon = Beacon::helper(&self.health);
-        beacon.set(Status::Starting);
+        let reporter = HealthReporter::helper(&self.health);
+        reporter.set(Status::Starting);
         let mut task = session.open_task(&checkpoint::task_name(shard)).await?;
         let row = task.table().await?.remove(checkpoint::KEY.as_bytes());
         let identity = checkpoint::identity_of(&**backend, shard, row.is_some()).await?;

@@ -46,10 +46,10 @@ pub mod internal {
         model::annex::Annex,
         runtime::admin::only_assigned,
         runtime::consumer::{Tickets, subscription},
-        runtime::health::{Beacon, watch_run},
+        runtime::health::{HealthReporter, watch_run},
         runtime::mirrors::Mirrors,
         runtime::renewal::{RENEW_POSITIONS_EVERY, renew_positions},
-        runtime::retry::{Backoff, persist},
+        runtime::retry::{Backoff, retry_for},
         runtime::simulation::simulate,
         runtime::task::Session,
     };

@@ -298,7 +298,7 @@ impl Engine {
                     };
                     let confirming = Box::pin(async move {
                         let flushed = try_join_all(producers.iter().map(Producer::flush)).await;
-                        let result = flushed.map(|_| tickets.redeem(&acker)).map(|()| summary);
+                        let result = flushed.map(|_| tickets.acknowledge(&acker)).map(|()| summary);
                         Report::Written { lane: id, load, result }
                     });
                     Report::Sent { lane: id, open_task, confirming }
@@ -408,7 +408,7 @@ impl Engine {
         }
         tracing::warn!(stream = %shard.stream(), shard = shard.index(), "{shard} goes on from its checkpoint, after: {error}");
         RETRIES.count_error("committing", &error);
-        self.beacon.trouble(Some(&error));
+        self.reporter.trouble(Some(&error));
         self.hold_back(input, &shard);
         let id = self.lanes.add(input, shard.clone(), true);
         if is_revoking {

@@ -8,7 +8,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use sea_streamer_types::{
     Error, ErrorKind, Event, Message, Result, Status,
-    internal::{Beacon, watch_run},
+    internal::{HealthReporter, watch_run},
     telemetry::{IN_FLIGHT, Level},
 };
 use tokio::time::{Instant, sleep_until};
@@ -39,7 +39,7 @@ struct Engine {
     summary: Summary,
     meters: Meters,
     in_flight: Level,
-    beacon: Beacon,
+    reporter: HealthReporter,
     /// Set once the processor is stopping.
     deadline: Option<Instant>,
     failure: Option<Error>,
@@ -61,7 +61,7 @@ async fn start_and_serve<H, W: Worker>(
     handler: H,
     employ: impl FnOnce(Caller<H>) -> Result<W>,
 ) -> Result<Summary> {
-    let beacon = Beacon::owner(&processor.health);
+    let reporter = HealthReporter::owner(&processor.health);
     processor.options = processor.options.health(&processor.health);
     let starting = async {
         let plan = Plan::make(&processor).await?;
@@ -88,11 +88,11 @@ async fn start_and_serve<H, W: Worker>(
     let group = plan.groups();
     let span = tracing::info_span!("processor", group);
     let worker = span.in_scope(|| employ(caller))?;
-    beacon.set(Status::Ready);
+    reporter.set(Status::Ready);
     let mut engine = Engine {
         meters: Meters::new(&group),
         in_flight: IN_FLIGHT.level(&[("group", &group)]),
-        beacon,
+        reporter,
         window: Window::new(&settings),
         lanes: Lanes::new(Arc::new(sink)),
         settings,
@@ -104,7 +104,7 @@ async fn start_and_serve<H, W: Worker>(
     };
     engine.serve(&worker, stop).instrument(span).await;
     drop(worker);
-    engine.beacon.set(Status::Stopped);
+    engine.reporter.set(Status::Stopped);
     match engine.close().await {
         // As with `| head`, the only reader has had all that it wanted.
         (summary, Err(error))
@@ -252,7 +252,7 @@ impl Engine {
     }
 
     fn stop_receiving(&mut self) {
-        self.beacon.set(Status::Stopped);
+        self.reporter.set(Status::Stopped);
         self.inputs.stop();
         self.cut_lanes(|input| input.is_resumable);
     }

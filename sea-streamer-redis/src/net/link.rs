@@ -105,7 +105,7 @@ impl Link {
     }
 
     pub(crate) async fn primaries(&self) -> Vec<Node> {
-        self.server.topology.doubt();
+        self.server.topology.invalidate();
         self.server.topology.routes().await.primaries().into_iter().cloned().collect()
     }
 
@@ -119,7 +119,7 @@ impl Link {
 
     fn failed(&self, error: Error) -> Error {
         if error.is_retryable() {
-            self.server.topology.doubt();
+            self.server.topology.invalidate();
         }
         error.with_server(self.server.address.server())
     }
@@ -224,7 +224,7 @@ impl Sent {
                 pool.forget(&leg.node);
             }
             if result.error().is_some_and(Error::is_retryable) && !is_asking {
-                server.topology.doubt();
+                server.topology.invalidate();
             }
             if let Some(node) = target.filter(|_| server.topology.is_cluster) {
                 redirected.entry(node).or_default().push((place, is_asking));

@@ -96,7 +96,7 @@ impl Topology {
     }
 
     /// Has the routes looked up again before they are next used.
-    pub(super) fn doubt(&self) {
+    pub(super) fn invalidate(&self) {
         self.is_doubted.store(true, Relaxed);
     }
 

@@ -41,7 +41,7 @@ pub use async_trait::async_trait;
 pub use cursor::Cursor;
 pub use group::{Change, Membership, OnLoss, Queue, Subscription};
 pub use lease::LeaseStore;
-pub(crate) use lease::{Attendance, describe_members};
+pub(crate) use lease::{Heartbeat, describe_members};
 pub use read::{Fetched, Reader, Want};
 #[doc(hidden)]
 pub use session::{Claim, Committed, SessionStore, TaskWrite};

@@ -134,9 +134,9 @@ impl Status {
 }
 
 /// One activity's report to a [`Health`], until it is dropped.
-pub struct Beacon(Arc<Mutex<Report>>);
+pub struct HealthReporter(Arc<Mutex<Report>>);
 
-impl Beacon {
+impl HealthReporter {
     /// For a handle that the program holds. It is [starting](Status::Starting).
     pub fn owner(health: &Health) -> Self {
         Self::new(health, true, Status::Starting)
@@ -194,7 +194,7 @@ impl fmt::Debug for Health {
     }
 }
 
-impl fmt::Debug for Beacon {
+impl fmt::Debug for HealthReporter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Beacon({})", self.0.lock().status())
     }
@@ -208,9 +208,9 @@ mod tests {
     async fn the_worst_live_report_decides() {
         let health = Health::new();
         let shown = || health.status().to_string();
-        let helper = Beacon::helper(&health);
+        let helper = HealthReporter::helper(&health);
         assert_eq!(shown(), "starting");
-        let (one, other) = (Beacon::owner(&health), Beacon::owner(&health));
+        let (one, other) = (HealthReporter::owner(&health), HealthReporter::owner(&health));
         one.set(Status::Ready);
         assert_eq!(shown(), "starting");
         drop(other);
@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn reports_that_have_ended_are_forgotten() {
         let health = Health::new();
-        (0..1000).for_each(|_| _ = Beacon::helper(&health));
+        (0..1000).for_each(|_| _ = HealthReporter::helper(&health));
         assert!(health.0.lock().reports.len() < 10);
     }
 }

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-use crate::{Error, Health, Result, runtime::health::Beacon, telemetry::RETRIES};
+use crate::{Error, Health, Result, runtime::health::HealthReporter, telemetry::RETRIES};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const WARN_EVERY: u32 = 20;
@@ -22,25 +22,25 @@ pub struct Backoff {
     activity: &'static str,
     pauses: ExponentialBackoff,
     failures: u32,
-    beacon: Option<Beacon>,
+    reporter: Option<HealthReporter>,
 }
 
 impl Backoff {
     /// `activity` is for the log, as in "reading".
     pub fn new(activity: &'static str) -> Self {
-        Self { activity, pauses: pauses(), failures: 0, beacon: None }
+        Self { activity, pauses: pauses(), failures: 0, reporter: None }
     }
 
     /// Shows each outage in `health` too.
     #[must_use]
     pub fn reporting_to(self, health: &Health) -> Self {
-        Self { beacon: Some(Beacon::helper(health)), ..self }
+        Self { reporter: Some(HealthReporter::helper(health)), ..self }
     }
 
     /// Notes a failure.
     pub fn failed(&mut self, error: &Error) {
         RETRIES.count_error(self.activity, error);
-        self.beacon.iter().for_each(|beacon| beacon.trouble(Some(error)));
+        self.reporter.iter().for_each(|reporter| reporter.trouble(Some(error)));
         if self.failures.is_multiple_of(WARN_EVERY) {
             tracing::warn!("{} failed and will be retried: {error:#}", self.activity);
         }
@@ -58,7 +58,7 @@ impl Backoff {
         if self.failures > 0 {
             tracing::info!("{} works again", self.activity);
             (self.pauses, self.failures) = (pauses(), 0);
-            self.beacon.iter().for_each(|beacon| beacon.trouble(None));
+            self.reporter.iter().for_each(|reporter| reporter.trouble(None));
         }
     }
 }
@@ -67,7 +67,7 @@ impl Backoff {
 ///
 /// # Errors
 /// The last attempt's.
-pub async fn persist<T, F: Future<Output = Result<T>>>(
+pub async fn retry_for<T, F: Future<Output = Result<T>>>(
     activity: &'static str,
     patience: Duration,
     mut attempt: impl FnMut() -> F,

@@ -159,7 +159,7 @@ impl Input {
     pub(super) fn ack(&mut self) {
         self.tap.commit(self.cursor);
         if let Some((acker, tickets)) = &mut self.passed {
-            std::mem::take(tickets).redeem(acker);
+            std::mem::take(tickets).acknowledge(acker);
         }
     }
 

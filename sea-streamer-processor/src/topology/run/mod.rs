@@ -34,7 +34,7 @@ pub(super) use restore::{Checkpoint, from_json};
 use sea_streamer_types::{
     Error, ErrorKind, Result, Status, Streamer,
     backend::off_runtime,
-    internal::{Beacon, Session},
+    internal::{HealthReporter, Session},
     traits::{Consumer, Producer},
 };
 use stage::Stage;
@@ -155,7 +155,7 @@ impl Run {
         Holdings { disk: self.disk.clone(), stores, tasks: Default::default() }
     }
 
-    async fn serve(self: &Arc<Self>, mut requests: Stop, beacon: &Beacon) -> Result<()> {
+    async fn serve(self: &Arc<Self>, mut requests: Stop, reporter: &HealthReporter) -> Result<()> {
         let (mut helpers, mut stages) = (JoinSet::new(), JoinSet::new());
         // All consumers of stdin must exist before any of them receives.
         let mut readings = Vec::new();
@@ -168,7 +168,7 @@ impl Run {
         for (number, stage) in self.stages.iter().enumerate() {
             let set = if stage.plan.is_global { &mut helpers } else { &mut stages };
             set.spawn(
-                stage::serve(self.clone(), number, Beacon::owner(&self.application.health))
+                stage::serve(self.clone(), number, HealthReporter::owner(&self.application.health))
                     .in_current_span(),
             );
         }
@@ -176,10 +176,10 @@ impl Run {
             self.globals_loaded.cancel();
         }
 
-        beacon.set(Status::Ready);
+        reporter.set(Status::Ready);
         let overdue = async {
             self.stop.cancelled().await;
-            beacon.set(Status::Stopped);
+            reporter.set(Status::Stopped);
             tokio::time::sleep(self.application.drain_timeout).await;
         };
         let (mut overdue, mut was_asked) = (std::pin::pin!(overdue), false);
@@ -242,7 +242,8 @@ impl Drop for Withdraw {
 }
 
 async fn run(application: Application) -> Result<Summary> {
-    let (shutdown, beacon) = (application.shutdown.clone(), Beacon::owner(&application.health));
+    let (shutdown, reporter) =
+        (application.shutdown.clone(), HealthReporter::owner(&application.health));
     let Some(prepared) =
         shutdown.clone().unwrap_or_default().run_until_cancelled(Run::prepare(application)).await
     else {
@@ -252,8 +253,8 @@ async fn run(application: Application) -> Result<Summary> {
     *run.application.reader.0.lock() = Some(run.holdings());
     let shown = Withdraw(run.application.reader.clone());
     let span = tracing::info_span!("application", group = run.application.label());
-    let served = run.serve(Stop::new(shutdown)?, &beacon).instrument(span).await;
-    beacon.set(Status::Stopped);
+    let served = run.serve(Stop::new(shutdown)?, &reporter).instrument(span).await;
+    reporter.set(Status::Stopped);
     drop(shown);
 
     let (summary, loss) = (*run.summary.lock(), run.loss.lock().take());

@@ -7,7 +7,7 @@ use sea_streamer_types::{
     BadLine, Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId,
     Status, Streamer, Timestamp, Until,
     backend::{Cursor, Fetched, Reader},
-    internal::{Backoff, Beacon, persist},
+    internal::{Backoff, HealthReporter, retry_for},
     telemetry::{Level, Traffic},
     traits::Consumer as _,
 };
@@ -135,7 +135,7 @@ async fn room(feed: &Feed) {
 }
 
 async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
-    let beacon = Beacon::helper(&run.application.health);
+    let reporter = HealthReporter::helper(&run.application.health);
     let backend = origin.streamer.backend();
     for look in 1_u32.. {
         let pause = LOOK_EVERY.max(LOOK_EVERY_PER_SHARD * feed.state.lock().queues.len() as u32);
@@ -145,7 +145,7 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
         if shards.is_empty() {
             continue;
         }
-        beacon.waiting_since(Some(tokio::time::Instant::now()));
+        reporter.waiting_since(Some(tokio::time::Instant::now()));
         if look % LOOKS_PER_SHARD_COUNT == 0
             && let Ok([Some(count)]) = backend
                 .shard_counts(std::slice::from_ref(&origin.stream), Some(origin.shards))
@@ -167,8 +167,8 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
         };
         // A shard that cannot be reached may have a backlog, so it must not turn idle. The reader says why.
         let ends = timeout(LONGEST_LOOK, backend.locate(&shards, Position::Latest)).await;
-        beacon.waiting_since(None);
-        beacon.set(match &ends {
+        reporter.waiting_since(None);
+        reporter.set(match &ends {
             Ok(Ok(_)) => Status::Ready,
             Ok(Err(error)) => Status::Degraded(error.clone()),
             Err(_) => Status::Degraded(
@@ -209,7 +209,7 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
 async fn end_repartition(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
     let OriginKind::Repartition { from, .. } = origin.kind else { return Ok(()) };
     run.stages[from].done.cancelled().await;
-    let producer = persist("ending a repartitioning", Duration::MAX, || {
+    let producer = retry_for("ending a repartitioning", Duration::MAX, || {
         origin.streamer.producer(&origin.stream, ProducerOptions::new())
     })
     .await?;

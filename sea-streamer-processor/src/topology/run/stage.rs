@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Error, ErrorKind, Position, Result, ShardId, Status, StreamName, Streamer,
     backend::{Change, Cursor, Membership},
-    internal::{Backoff, Beacon, Mirrors, RENEW_POSITIONS_EVERY, renew_positions},
+    internal::{Backoff, HealthReporter, Mirrors, RENEW_POSITIONS_EVERY, renew_positions},
 };
 use tokio::{
     task::JoinSet,
@@ -105,8 +105,8 @@ struct StageOwner {
     trimmable: (BTreeMap<ShardId, Cursor>, Instant),
 }
 
-/// `beacon` says "starting" until the group has had time to give this instance its tasks.
-pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Result<()> {
+/// `reporter` says "starting" until the group has had time to give this instance its tasks.
+pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter) -> Result<()> {
     let plan = &run.stages[number].plan;
     if !plan.is_global
         && run.stop.run_until_cancelled(run.globals_loaded.cancelled()).await.is_none()
@@ -140,7 +140,7 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, beacon: Beacon) -> Resul
             owner.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
         membership.offer(&ShardId::all(&lead.stream, plan.tasks).collect::<Vec<_>>()).await?;
     }
-    let served = owner.serve(&beacon).await;
+    let served = owner.serve(&reporter).await;
     owner.tasks.shutdown().await;
     if let Some(membership) = &mut owner.membership
         && let Err(error) = membership.leave().await
@@ -182,7 +182,7 @@ async fn next_change(membership: &mut Option<Box<dyn Membership>>) -> Result<Cha
 }
 
 impl StageOwner {
-    async fn serve(&mut self, beacon: &Beacon) -> Result<()> {
+    async fn serve(&mut self, reporter: &HealthReporter) -> Result<()> {
         let (run, mut ticks, mut backoff) = (
             self.run.clone(),
             tokio::time::interval(TICK),
@@ -206,14 +206,14 @@ impl StageOwner {
             {
                 let stop = self.running.entry(index).or_insert(run.stop.child_token()).clone();
                 let span = tracing::info_span!("task", stream = %stage.plan.origins[stage.plan.lead].stream, shard = index);
-                let beacon = Beacon::helper(&run.application.health);
-                beacon.set(Status::Restoring);
+                let reporter = HealthReporter::helper(&run.application.health);
+                reporter.set(Status::Restoring);
                 let task =
-                    task::serve(run.clone(), self.number, index, stop, beacon).instrument(span);
+                    task::serve(run.clone(), self.number, index, stop, reporter).instrument(span);
                 self.tasks.spawn(async move { (index, task.await) });
             }
             if !self.owned.is_empty() || Instant::now() >= self.joined_at {
-                beacon.set(Status::Ready);
+                reporter.set(Status::Ready);
                 *stage.running.lock() = Some(self.running.len());
             }
             tokio::select! {

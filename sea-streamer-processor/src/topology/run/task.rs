@@ -8,7 +8,7 @@ use std::{
 
 use sea_streamer_types::{
     Error, ErrorKind, Record, Result, Status, Streamer, Task,
-    internal::Beacon,
+    internal::HealthReporter,
     telemetry::{RESTORING, RETRIES},
 };
 use tokio::{
@@ -43,11 +43,11 @@ pub(super) async fn serve(
     stage: usize,
     index: u32,
     stop: CancellationToken,
-    beacon: Beacon,
+    reporter: HealthReporter,
 ) -> Result<bool> {
     let plan = &run.stages[stage].plan;
     loop {
-        let (error, is_in_doubt) = match live(&run, stage, index, &stop, &beacon).await {
+        let (error, is_in_doubt) = match live(&run, stage, index, &stop, &reporter).await {
             Ok(Life::Ended) => return Ok(true),
             Ok(Life::Stopped) => return Ok(false),
             Ok(Life::Rewound(refusal)) => (refusal, true),
@@ -72,7 +72,7 @@ pub(super) async fn serve(
             plan.task_name(index)
         );
         RETRIES.count_error("committing", &error);
-        beacon.trouble(Some(&error));
+        reporter.trouble(Some(&error));
         if stop.run_until_cancelled(tokio::time::sleep(PAUSE_BEFORE_REOPENING)).await.is_none() {
             return Ok(false);
         }
@@ -92,12 +92,12 @@ async fn live(
     number: usize,
     index: u32,
     stop: &CancellationToken,
-    beacon: &Beacon,
+    reporter: &HealthReporter,
 ) -> Result<Life> {
     let (stage, wake) = (&run.stages[number], Arc::new(Notify::new()));
     let restoring = RESTORING.level(&[("group", run.application.label())]);
     restoring.set(1);
-    beacon.set(Status::Restoring);
+    reporter.set(Status::Restoring);
     let Some(opened) = stop.run_until_cancelled(open(run, number, index, stop, &wake)).await else {
         return Ok(Life::Stopped);
     };
@@ -171,7 +171,7 @@ async fn live(
             shown.get_or_insert_with(|| {
                 let shown = run.application.reader.show(&stage.plan.task_name(index));
                 restoring.set(0);
-                beacon.set(Status::Ready);
+                reporter.set(Status::Ready);
                 shown
             });
             run.globals_loaded.cancel();

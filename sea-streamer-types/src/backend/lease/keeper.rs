@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Attendance, Request, presence, quota::quotas};
+use super::{Heartbeat, Request, presence, quota::quotas};
 use crate::{
     Health, Result, ShardId,
     backend::{Change, OnLoss},
@@ -23,7 +23,7 @@ const LONGEST_ROUND: Duration = Duration::from_secs(1);
 const ROUND_WHILE_SHORT: Duration = Duration::from_millis(200);
 
 pub(super) struct Keeper {
-    me: Attendance,
+    me: Heartbeat,
     shards: Vec<ShardId>,
     owned: BTreeSet<ShardId>,
     revoking: BTreeSet<ShardId>,
@@ -36,7 +36,7 @@ pub(super) struct Keeper {
 
 impl Keeper {
     pub(super) fn new(
-        me: Attendance,
+        me: Heartbeat,
         changes: mpsc::Sender<Result<Change>>,
         on_loss: Arc<OnceLock<OnLoss>>,
     ) -> Self {

@@ -17,7 +17,7 @@ use tracing::Instrument;
 use super::{Change, Cursor, Membership, OnLoss, Subscription};
 use crate::{Error, ErrorKind, MemberInfo, Result, ShardId};
 use keeper::Keeper;
-pub(crate) use presence::Attendance;
+pub(crate) use presence::Heartbeat;
 use presence::Presence;
 
 /// The storage for groups on a server that has no group protocol. Everything expires by the
@@ -66,7 +66,7 @@ pub(super) async fn join(
     store: Arc<dyn LeaseStore>,
     subscription: &Subscription,
 ) -> Result<Box<dyn Membership>> {
-    let attendance = Attendance::begin(store.clone(), subscription).await?;
+    let heartbeat = Heartbeat::begin(store.clone(), subscription).await?;
     let (requests, inbox) = mpsc::channel(16);
     let (outbox, changes) = mpsc::channel(1024);
     let on_loss = Arc::new(OnceLock::new());
@@ -78,7 +78,7 @@ pub(super) async fn join(
         requests,
         changes,
         keeper: AbortOnDropHandle::new(tokio::spawn(
-            Keeper::new(attendance, outbox, on_loss.clone())
+            Keeper::new(heartbeat, outbox, on_loss.clone())
                 .run(inbox, subscription.health.0.clone())
                 .in_current_span(),
         )),

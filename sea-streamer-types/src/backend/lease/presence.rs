@@ -57,14 +57,14 @@ pub(super) async fn of_all(store: &dyn LeaseStore, group: &str) -> Result<Vec<Pr
 }
 
 /// One member's entry among its group's live members.
-pub(crate) struct Attendance {
+pub(crate) struct Heartbeat {
     pub(super) store: Arc<dyn LeaseStore>,
     pub(super) group: String,
     pub(super) lease: Duration,
     pub(super) presence: Presence,
 }
 
-impl Attendance {
+impl Heartbeat {
     pub(crate) async fn begin(
         store: Arc<dyn LeaseStore>,
         subscription: &Subscription,
@@ -82,10 +82,10 @@ impl Attendance {
         }
         let presence =
             Presence::new(member, *work_queue, streams.iter().map(|s| (s.clone(), 0)).collect());
-        let attendance =
+        let heartbeat =
             Self { store, group: group.clone(), lease: subscription.lease_or_default(), presence };
-        attendance.renew().await?;
-        Ok(attendance)
+        heartbeat.renew().await?;
+        Ok(heartbeat)
     }
 
     pub(crate) async fn renew(&self) -> Result<()> {

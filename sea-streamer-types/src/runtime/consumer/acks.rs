@@ -48,7 +48,7 @@ impl Tickets {
     }
 
     /// Acknowledges them all.
-    pub fn redeem(self, acker: &Acker) {
+    pub fn acknowledge(self, acker: &Acker) {
         let each = |(epoch, numbers): (_, Range<_>)| {
             numbers.map(move |number| Ticket { epoch, number, ..Ticket::default() })
         };

@@ -293,7 +293,7 @@ fn stopped() -> Error {
 impl Drop for Consumer {
     fn drop(&mut self) {
         self.shared.closing.cancel();
-        self.shared.beacon.lock().take();
+        self.shared.reporter.lock().take();
         let state = self.shared.lock();
         if state.has_received && !state.has_acked && !matches!(state.tracking, Tracking::Nothing) {
             let of = self.group().map(|group| format!(" of group {group:?}")).unwrap_or_default();

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Capability, Loss, Message, Position, Result, ShardId, Until,
-    backend::{Attendance, Backend, Cursor, Queue, Subscription},
+    backend::{Backend, Cursor, Heartbeat, Queue, Subscription},
     runtime::admin::locate,
     runtime::retry::Backoff,
 };
@@ -40,7 +40,7 @@ pub(super) struct QueueDriver {
     pub(super) queue: Arc<dyn Queue>,
     /// Absent where there are no shards to discover.
     discovery: Option<Discovery>,
-    attendance: Option<Attendance>,
+    heartbeat: Option<Heartbeat>,
     sources: Sources,
     acking: Acking,
     has_ends: bool,
@@ -61,8 +61,8 @@ impl QueueDriver {
             true => Some(Discovery::start(backend, subscription, options.shards).await?),
             false => None,
         };
-        let attendance = match backend.leases() {
-            Some(store) => Some(Attendance::begin(store, subscription).await?),
+        let heartbeat = match backend.leases() {
+            Some(store) => Some(Heartbeat::begin(store, subscription).await?),
             None => None,
         };
         let queue: Arc<dyn Queue> = backend.queue(subscription).await?.into();
@@ -87,7 +87,7 @@ impl QueueDriver {
             ),
             queue,
             discovery,
-            attendance,
+            heartbeat,
             sources,
             acking,
             has_ends: false,
@@ -133,8 +133,8 @@ impl Driver for QueueDriver {
                 _ => Vec::new(),
             };
             self.queue.keep(&held).await?;
-            if let Some(attendance) = &self.attendance {
-                attendance.renew().await?;
+            if let Some(heartbeat) = &self.heartbeat {
+                heartbeat.renew().await?;
             }
             self.kept = Instant::now();
         }
@@ -175,8 +175,8 @@ impl Driver for QueueDriver {
     async fn leave(&mut self) -> Result<()> {
         let shards = self.discovery.as_ref().map_or(&[][..], |discovery| &discovery.shards);
         self.queue.leave(shards).await?;
-        match &self.attendance {
-            Some(attendance) => attendance.end().await,
+        match &self.heartbeat {
+            Some(heartbeat) => heartbeat.end().await,
             None => Ok(()),
         }
     }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Health, Message, Result, ShardId, Status,
-    runtime::health::Beacon,
+    runtime::health::HealthReporter,
     telemetry::{ERRORS, Traffic},
 };
 
@@ -32,7 +32,7 @@ pub(super) struct Shared {
     pub(super) closing: CancellationToken,
     pub(super) health: Health,
     /// Shows a failure for as long as the program has the consumer.
-    pub(super) beacon: Mutex<Option<Beacon>>,
+    pub(super) reporter: Mutex<Option<HealthReporter>>,
 }
 
 /// What is done with acknowledgements.
@@ -110,7 +110,7 @@ impl Shared {
             redirect: Notify::new(),
             closing: CancellationToken::new(),
             health: options.health.clone(),
-            beacon: Mutex::new(None),
+            reporter: Mutex::new(None),
         }
     }
 
@@ -144,7 +144,10 @@ impl Shared {
     pub(super) fn fail(&self, error: Error) {
         if self.lock().failure.is_none() && !self.closing.is_cancelled() {
             ERRORS.count_error("reading", &error);
-            self.beacon.lock().iter().for_each(|beacon| beacon.set(Status::Failed(error.clone())));
+            self.reporter
+                .lock()
+                .iter()
+                .for_each(|reporter| reporter.set(Status::Failed(error.clone())));
         }
         self.update(|state| {
             state.failure.get_or_insert(error);

@@ -20,8 +20,8 @@ use crate::{
     Capability, Error, Mode, Result, ShardId, Status, StreamName,
     backend::{Backend, Subscription},
     model::url::PRODUCER_OPTIONS,
-    runtime::health::Beacon,
-    runtime::retry::persist,
+    runtime::health::HealthReporter,
+    runtime::retry::retry_for,
     telemetry::{self, Traffic},
 };
 
@@ -56,7 +56,7 @@ impl Consumer {
         subscription: Subscription,
         options: ConsumerOptions,
     ) -> Result<Self> {
-        let starting = Beacon::owner(&options.health);
+        let starting = HealthReporter::owner(&options.health);
         let can = backend.capabilities();
         let reads_shards = can.has(Capability::Replay) && !subscription.work_queue;
         let tracking = match subscription.mode {
@@ -88,9 +88,9 @@ impl Consumer {
             subscription: subscription.clone(),
             assumed: options.shards,
         };
-        let beacon = Beacon::owner(&options.health);
-        beacon.set(shared.lock().failure.clone().map_or(Status::Ready, Status::Failed));
-        *shared.beacon.lock() = Some(beacon);
+        let reporter = HealthReporter::owner(&options.health);
+        reporter.set(shared.lock().failure.clone().map_or(Status::Ready, Status::Failed));
+        *shared.reporter.lock() = Some(reporter);
         let consumer = Self {
             is_mirror: options.mirror,
             _watch: AbortOnDropHandle::new(tokio::spawn(watch.run().in_current_span())),
@@ -124,7 +124,7 @@ impl Consumer {
                 return Err(error);
             }
             let stored = || self.backend.positions(group, shards);
-            if persist("joining", PATIENCE_FOR_START, stored).await?.iter().all(Option::is_some) {
+            if retry_for("joining", PATIENCE_FOR_START, stored).await?.iter().all(Option::is_some) {
                 break;
             }
             if began.elapsed() >= PATIENCE_FOR_START {

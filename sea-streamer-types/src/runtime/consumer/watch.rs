@@ -10,7 +10,7 @@ use crate::{
     Capability, Result, ShardId, Status,
     backend::{Backend, Subscription},
     runtime::admin::lags,
-    runtime::health::Beacon,
+    runtime::health::HealthReporter,
     telemetry::{self, Level},
 };
 
@@ -55,24 +55,24 @@ impl Watch {
 
     /// It also shows whether the server answers, which Kafka's client does not tell a reader.
     async fn probe(&self) {
-        let (beacon, mut levels) = (Beacon::helper(&self.shared.health), HashMap::new());
+        let (reporter, mut levels) = (HealthReporter::helper(&self.shared.health), HashMap::new());
         let (server, group) = (self.backend.address().server(), &self.subscription.group);
         let mut pause = SAMPLE_EVERY;
         while self.backend.capabilities().has(Capability::Replay) {
             sleep(pause).await;
-            beacon.waiting_since(Some(Instant::now()));
+            reporter.waiting_since(Some(Instant::now()));
             let found = self.lags().await;
-            beacon.waiting_since(None);
+            reporter.waiting_since(None);
             let found = match found {
                 Err(error) if error.is_retryable() => {
-                    beacon.set(Status::Degraded(error));
+                    reporter.set(Status::Degraded(error));
                     pause = SAMPLE_EVERY;
                     continue;
                 }
                 // Reading reports any other fault that matters.
                 found => found.unwrap_or_default(),
             };
-            beacon.set(Status::Ready);
+            reporter.set(Status::Ready);
             pause = PROBE_EVERY.max(PAUSE_PER_SHARD * found.len() as u32);
             let mut earlier = std::mem::take(&mut levels);
             for (shard, lag) in found {

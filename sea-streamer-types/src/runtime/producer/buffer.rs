@@ -9,7 +9,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{Delivery, Receipt, delivery::Outcome, failures::Failures};
 use crate::{
     Error, ProducerOptions, Record, Result, ShardId,
-    runtime::health::Beacon,
+    runtime::health::HealthReporter,
     telemetry::{self, Labels, Level},
 };
 
@@ -22,7 +22,7 @@ pub(super) struct Buffer {
     pub(super) failures: Arc<Mutex<Failures>>,
     filled: Notify,
     drained: Notify,
-    beacon: Beacon,
+    reporter: HealthReporter,
     level: Level,
     send_time: Histogram,
 }
@@ -84,7 +84,7 @@ impl Buffer {
             failures: Arc::default(),
             filled: Notify::new(),
             drained: Notify::new(),
-            beacon: Beacon::helper(&options.health),
+            reporter: HealthReporter::helper(&options.health),
             level: telemetry::SEND_BUFFER.level(labels),
             send_time: telemetry::SEND_TIME.histogram(labels),
         }
@@ -119,7 +119,7 @@ impl Buffer {
     }
 
     fn show(&self, state: &State) {
-        self.beacon.waiting_since(state.batches.front().map(|oldest| oldest.opened));
+        self.reporter.waiting_since(state.batches.front().map(|oldest| oldest.opened));
         self.level.set(state.bytes as u64);
     }
 

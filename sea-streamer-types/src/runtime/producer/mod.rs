@@ -28,7 +28,7 @@ use crate::{
     backend::{Backend, WriterSettings},
     model::stream::check_expected_shards,
     model::url::CONSUMER_OPTIONS,
-    runtime::health::Beacon,
+    runtime::health::HealthReporter,
     runtime::streamer::check_stream,
     telemetry::Traffic,
     traits,
@@ -58,7 +58,7 @@ struct Shared {
     pump: AbortHandle,
     pump_ended: CancellationToken,
     finisher: Mutex<Option<BoxFuture<'static, Result<()>>>>,
-    _beacon: Beacon,
+    _reporter: HealthReporter,
 }
 
 /// Why [`Producer::try_send`] did not take a record.
@@ -81,7 +81,7 @@ impl Producer {
     ) -> Result<Self> {
         let url = backend.address().url();
         let options = options.overridden_by(url)?;
-        let beacon = Beacon::owner(&options.health);
+        let reporter = HealthReporter::owner(&options.health);
         url.warn_of_ignored(CONSUMER_OPTIONS, "consumers");
         if let Some(stream) = &anchor {
             check_stream(&*backend, stream)?;
@@ -104,7 +104,7 @@ impl Producer {
             pump.run().await;
             drop(ending);
         };
-        beacon.set(Status::Ready);
+        reporter.set(Status::Ready);
         let shared = Arc::new(Shared {
             backend,
             buffer,
@@ -112,7 +112,7 @@ impl Producer {
             pump: tokio::spawn(pump.instrument(span)).abort_handle(),
             pump_ended,
             finisher,
-            _beacon: beacon,
+            _reporter: reporter,
         });
         let anchor = anchor.as_ref().map(StreamName::kept);
         Ok(Self { shared, anchor, sink: Mutex::new(None) })

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use crate::{
     Error, ErrorKind, Health, IntoBytes, Record, Result, ShardId, StreamName,
     backend::{Backend, TaskStore},
-    runtime::health::Beacon,
+    runtime::health::HealthReporter,
     runtime::producer::{Router, address},
     runtime::streamer::check_stream,
     telemetry::{self, Traffic},
@@ -222,8 +222,8 @@ impl Transaction<'_> {
     /// Cancelling leaves the outcome unknown.
     pub async fn commit(self) -> Result<Option<u64>> {
         let (commit_time, started) = (self.task.commit_time.clone(), Instant::now());
-        let beacon = Beacon::helper(&self.task.health);
-        beacon.waiting_since(Some(started));
+        let reporter = HealthReporter::helper(&self.task.health);
+        reporter.waiting_since(Some(started));
         let span = tracing::debug_span!(
             "transaction",
             task = self.task.name,
