@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::{
     Kafka,
-    client::{LogContext, OffThread, blocking, retry_blocking},
+    client::{LogContext, OffThread, retry_blocking},
     config::Config,
     ffi,
     offsets::list_at,
@@ -24,13 +24,14 @@ use crate::{
 async fn admin_client(
     config: &Arc<Config>,
 ) -> Result<(OffThread<AdminClient<LogContext>>, AdminOptions)> {
-    let config = config.clone();
-    blocking(move || {
-        let client = config.client(&config.for_control(), LogContext::default(), |_| {})?;
-        let timeout = Some(config.timeout);
-        Ok((client, AdminOptions::new().request_timeout(timeout).operation_timeout(timeout)))
-    })
-    .await
+    let (threads, config) = (&config.threads, config.clone());
+    threads
+        .run(move || {
+            let client = config.client(&config.for_control(), LogContext::default(), |_| {})?;
+            let timeout = Some(config.timeout);
+            Ok((client, AdminOptions::new().request_timeout(timeout).operation_timeout(timeout)))
+        })
+        .await
 }
 
 fn outcome(
@@ -68,14 +69,15 @@ impl Admin for Kafka {
 
     async fn list_streams(&self) -> Result<Vec<StreamName>> {
         let control = self.control.clone();
-        blocking(move || {
-            let metadata = control.client.fetch_metadata(None, control.config.timeout);
-            let metadata =
-                metadata.map_err(|error| control.config.failure("list topics", error))?;
-            let names = metadata.topics().iter().map(|topic| topic.name());
-            Ok(names.filter(|name| !name.starts_with("__")).map(StreamName::from).collect())
-        })
-        .await
+        self.config
+            .blocking(move || {
+                let metadata = control.client.fetch_metadata(None, control.config.timeout);
+                let metadata =
+                    metadata.map_err(|error| control.config.failure("list topics", error))?;
+                let names = metadata.topics().iter().map(|topic| topic.name());
+                Ok(names.filter(|name| !name.starts_with("__")).map(StreamName::from).collect())
+            })
+            .await
     }
 
     async fn stream_options(&self, stream: &StreamName) -> Result<StreamOptions> {
@@ -93,13 +95,16 @@ impl Admin for Kafka {
             }
         }
         let (control, stream) = (self.control.clone(), stream.clone());
-        options.replication = blocking(move || {
-            let metadata = control.client.fetch_metadata(Some(&stream), control.config.timeout);
-            let metadata = metadata.map_err(|error| control.config.failure(doing, error))?;
-            let partition = metadata.topics().first().and_then(|topic| topic.partitions().first());
-            Ok(partition.map(|partition| partition.replicas().len() as u32))
-        })
-        .await?;
+        options.replication = self
+            .config
+            .blocking(move || {
+                let metadata = control.client.fetch_metadata(Some(&stream), control.config.timeout);
+                let metadata = metadata.map_err(|error| control.config.failure(doing, error))?;
+                let partition =
+                    metadata.topics().first().and_then(|topic| topic.partitions().first());
+                Ok(partition.map(|partition| partition.replicas().len() as u32))
+            })
+            .await?;
         Ok(options)
     }
 
@@ -120,38 +125,43 @@ impl Admin for Kafka {
         )?;
         self.topics.forget(stream);
         let (control, stream) = (self.control.clone(), stream.clone());
-        blocking(move || {
-            retry_blocking(control.config.timeout, || match control.shard_count(&stream)? {
-                Some(_) => {
-                    Err(control.config.refusal("see the topic gone", Code::OperationTimedOut))
-                }
-                None => Ok(()),
+        self.config
+            .blocking(move || {
+                retry_blocking(control.config.timeout, || match control.shard_count(&stream)? {
+                    Some(_) => {
+                        Err(control.config.refusal("see the topic gone", Code::OperationTimedOut))
+                    }
+                    None => Ok(()),
+                })
             })
-        })
-        .await
+            .await
     }
 
     async fn list_groups(&self) -> Result<Vec<String>> {
         let control = self.control.clone();
-        blocking(move || {
-            let names = ffi::group_names(control.client.client(), control.config.timeout);
-            names.map_err(|code| control.config.refusal("list groups", code))
-        })
-        .await
+        self.config
+            .blocking(move || {
+                let names = ffi::group_names(control.client.client(), control.config.timeout);
+                names.map_err(|code| control.config.refusal("list groups", code))
+            })
+            .await
     }
 
     async fn members(&self, group: &str) -> Result<Vec<MemberInfo>> {
         let (client, _) = admin_client(&self.config).await?;
         let (config, group) = (self.config.clone(), group.to_owned());
-        blocking(move || {
-            retry_blocking(config.timeout, || {
-                match ffi::members(client.inner(), &group, None, config.timeout) {
-                    Err(Code::GroupIdNotFound) => Ok(Vec::new()),
-                    members => members.map_err(|code| config.refusal("describe the group", code)),
-                }
+        self.config
+            .blocking(move || {
+                retry_blocking(config.timeout, || {
+                    match ffi::members(client.inner(), &group, None, config.timeout) {
+                        Err(Code::GroupIdNotFound) => Ok(Vec::new()),
+                        members => {
+                            members.map_err(|code| config.refusal("describe the group", code))
+                        }
+                    }
+                })
             })
-        })
-        .await
+            .await
     }
 
     async fn delete_group(&self, group: &str, _: &[ShardId]) -> Result<()> {

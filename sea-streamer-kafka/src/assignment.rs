@@ -17,10 +17,11 @@ use rdkafka::{
 use sea_streamer_types::{
     ErrorKind, Message, Result, ShardId, StreamName,
     backend::{Cursor, Fetched, Want},
+    internal::Threads,
 };
 
 use crate::{
-    client::{Fetcher, blocking, spawn},
+    client::{Fetcher, threads},
     error::{is_unknown_topic, kind},
     ffi,
     inbox::{Failure, Inbox, Raw},
@@ -31,12 +32,18 @@ use crate::{
 const READ_MESSAGES: usize = 1000;
 const READ_BYTES: usize = 1 << 20;
 
+type Call<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+
 pub(crate) struct Assignment {
     pub(crate) fetcher: Arc<Fetcher>,
     inbox: Arc<Inbox>,
     running: HashMap<StreamName, HashMap<u32, Partition>>,
     /// A change of assignment that must finish before the next poll, even if a read is cancelled.
-    reassigning: Option<Pin<Box<dyn Future<Output = Result<()>> + Send>>>,
+    /// It gives the partitions that it has started.
+    reassigning: Option<Call<Vec<ShardId>>>,
+    /// Nobody waits for the leaders to wake, and one that is down would hold a thread for long.
+    waker: Threads,
+    waking: Option<Call<()>>,
     /// The partitions that have stopped, or do not lead up to their cursors, until that is looked into.
     pub(crate) suspects: HashSet<ShardId>,
     arena: BytesMut,
@@ -57,17 +64,19 @@ struct Partition {
 }
 
 impl Assignment {
-    pub(crate) fn new(fetcher: Arc<Fetcher>, keeps_provenance: bool) -> Self {
-        Self {
+    pub(crate) fn new(fetcher: Arc<Fetcher>, keeps_provenance: bool) -> Result<Self> {
+        Ok(Self {
             inbox: Arc::new(Inbox::new(fetcher.clone())),
             fetcher,
             running: HashMap::new(),
             reassigning: None,
+            waker: threads(1)?,
+            waking: None,
             suspects: HashSet::new(),
             arena: BytesMut::new(),
             last_run: 0,
             keeps_provenance,
-        }
+        })
     }
 
     fn partition(&mut self, topic: &str, index: u32) -> Option<&mut Partition> {
@@ -140,7 +149,7 @@ impl Assignment {
             topic.insert(shard.index(), partition);
         }
         let (fetcher, inbox) = (self.fetcher.clone(), self.inbox.clone());
-        self.reassigning = Some(Box::pin(blocking(move || {
+        self.reassigning = Some(Box::pin(self.fetcher.config.blocking(move || {
             let stopped = fetcher.client.incremental_unassign(&list_of(&stop));
             start.iter().for_each(|(shard, _)| inbox.divert(shard));
             let started =
@@ -150,9 +159,7 @@ impl Assignment {
             })?;
             // Stopping undoes the diversion, and is sure to be done only now.
             start.iter().for_each(|(shard, _)| inbox.divert(shard));
-            let shards: Vec<_> = start.into_iter().map(|(shard, _)| shard).collect();
-            _ = spawn(move || fetcher.wake_leaders(&shards));
-            Ok(())
+            Ok(start.into_iter().map(|(shard, _)| shard).collect())
         })));
         self.finish_reassigning().await?;
         let shards: Vec<_> = wants.iter().map(|want| &want.shard).collect();
@@ -169,7 +176,14 @@ impl Assignment {
         let Some(change) = &mut self.reassigning else { return Ok(()) };
         let result = change.await;
         self.reassigning = None;
-        result
+        let (fetcher, started) = (self.fetcher.clone(), result?);
+        if !started.is_empty() {
+            self.waking = Some(Box::pin(self.waker.run(move || {
+                fetcher.wake_leaders(&started);
+                Ok(())
+            })));
+        }
+        Ok(())
     }
 
     /// Takes what has been fetched. `wants` are those that were last followed.

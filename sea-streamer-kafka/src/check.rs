@@ -12,7 +12,7 @@ use sea_streamer_types::{Loss, Position, Result, ShardId, StreamName, backend::C
 
 use crate::{
     Kafka,
-    client::{Fetcher, blocking},
+    client::Fetcher,
     identity::Identities,
     inbox::Raw,
     offsets::list_of,
@@ -45,7 +45,7 @@ impl Kafka {
         patience: Duration,
     ) -> Result<Vec<Checked>> {
         let (control, asked) = (self.control.clone(), cursors.to_vec());
-        let mut all = blocking(move || examine(&control, &asked, patience)).await?;
+        let mut all = self.config.blocking(move || examine(&control, &asked, patience)).await?;
         let mut keeps_all = HashMap::new();
         for ((shard, at), checked) in cursors.iter().zip(&mut all) {
             let topic = shard.stream();

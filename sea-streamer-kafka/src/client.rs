@@ -15,26 +15,29 @@ use rdkafka::{
     error::{KafkaError, RDKafkaErrorCode as Code},
     producer::{Producer, ProducerContext, ThreadedProducer},
 };
-use sea_streamer_types::{Error, ErrorKind, Result};
-use tokio::sync::{Notify, oneshot};
+use sea_streamer_types::{Error, ErrorKind, Result, internal::Threads};
+use tokio::sync::Notify;
 
 use crate::{OAuthToken, config::Config, ffi, security::diagnose, statistics::Latest};
 
 const QUIET_AFTER_WARNING: Duration = Duration::from_secs(20);
 
-/// Starts `call` on a thread of its own, at once. The runtime's blocking pool would keep a program
-/// from ending until a call to a dead broker had timed out.
-pub(crate) fn blocking<T: Send + 'static>(
-    call: impl FnOnce() -> Result<T> + Send + 'static,
-) -> impl Future<Output = Result<T>> + Send + 'static {
-    let (reply, answer) = oneshot::channel();
-    let started = spawn(move || _ = reply.send(call()));
-    async {
-        started?;
-        answer.await.map_err(|_| Error::new(ErrorKind::Backend, "the Kafka client panicked"))?
+impl Config {
+    /// Runs a call on one of the connection's threads.
+    pub(crate) fn blocking<T: Send + 'static, F: FnOnce() -> Result<T> + Send + 'static>(
+        &self,
+        call: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F> {
+        self.threads.run(call)
     }
 }
 
+/// Work that has to go on while the connection's threads wait for a broker gets a pool of its own.
+pub(crate) fn threads(most: usize) -> Result<Threads> {
+    Threads::new("sea-streamer-kafka", most)
+}
+
+/// A thread for the whole of a client's life, or for its end.
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = std::thread::Builder::new().name("sea-streamer-kafka".into()).spawn(work);
     let failed = |cause: std::io::Error| {

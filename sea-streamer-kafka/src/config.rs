@@ -6,6 +6,7 @@ use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError};
 use sea_streamer_types::{
     Error, ErrorKind, Result, StreamUrl,
     backend::{Address, Subscription, WriterSettings, nearest},
+    internal::Threads,
 };
 
 use crate::{
@@ -13,6 +14,9 @@ use crate::{
     oauth::{self, Tokens},
     security,
 };
+
+/// How many of a connection's questions to the cluster are under way at once.
+const CALLS_AT_ONCE: usize = 8;
 
 const UNDOTTED: &[&str] = &["acks", "debug", "retries"];
 
@@ -60,6 +64,7 @@ pub(crate) struct Config {
     pub(crate) max_message_bytes: usize,
     pub(crate) properties: BTreeMap<String, String>,
     pub(crate) tokens: Option<Arc<Tokens>>,
+    pub(crate) threads: Threads,
 }
 
 fn wrong(message: impl Into<String>) -> Error {
@@ -124,6 +129,7 @@ impl Config {
         Ok(Self {
             timeout,
             tokens,
+            threads: Threads::new("sea-streamer-kafka", CALLS_AT_ONCE)?,
             max_message_bytes: limit.unwrap_or(1_000_000),
             properties,
             address,

@@ -52,7 +52,7 @@ use sea_streamer_types::{
 };
 pub use statistics::{BrokerStatistics, Statistics};
 
-use client::{Fetcher, blocking};
+use client::Fetcher;
 use config::Config;
 use statistics::Latest;
 
@@ -84,7 +84,7 @@ impl KafkaStreamer {
     pub async fn connect_with(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
         let config = Arc::new(Config::new(url, options).await?);
         let settings = config.clone();
-        let control = blocking(move || Fetcher::connect(&settings)).await?;
+        let control = config.blocking(move || Fetcher::connect(&settings)).await?;
         Ok(Self(Arc::new(Kafka {
             config,
             topics: topics::Topics::new(control.clone()),
@@ -126,7 +126,7 @@ impl Kafka {
         }
         let (config, mut settings) = (self.config.clone(), self.config.for_reading(group));
         settings.remove(statistics::INTERVAL);
-        let client = blocking(move || Fetcher::new(&config, &settings)).await?;
+        let client = self.config.blocking(move || Fetcher::new(&config, &settings)).await?;
         self.share_client(group, &client);
         Ok(client)
     }
@@ -141,7 +141,7 @@ impl Kafka {
         if settings.get("fetch.error.backoff.ms").is_none() {
             settings.set("fetch.error.backoff.ms", "100");
         }
-        blocking(move || Fetcher::new(&config, &settings)).await
+        self.config.blocking(move || Fetcher::new(&config, &settings)).await
     }
 
     fn share_client(&self, group: &str, client: &Arc<Fetcher>) {
@@ -209,7 +209,9 @@ impl Backend for Kafka {
         _: Option<u32>,
     ) -> Result<Vec<Option<u32>>> {
         let (control, streams) = (self.control.clone(), streams.to_vec());
-        blocking(move || streams.iter().map(|stream| control.shard_count(stream)).collect()).await
+        self.config
+            .blocking(move || streams.iter().map(|stream| control.shard_count(stream)).collect())
+            .await
     }
 
     async fn writer(&self, settings: &WriterSettings) -> Result<Box<dyn Writer>> {
@@ -218,7 +220,7 @@ impl Backend for Kafka {
 
     async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
         let (control, shards) = (self.control.clone(), shards.to_vec());
-        blocking(move || control.locate_tied(&shards, position)).await
+        self.config.blocking(move || control.locate_tied(&shards, position)).await
     }
 
     async fn check_cursors(
@@ -241,13 +243,15 @@ impl Backend for Kafka {
     async fn positions(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {
         let (client, control) = (self.group_client(group).await?, self.control.clone());
         let shards = shards.to_vec();
-        self.unless_denied(group, blocking(move || client.committed(&control, &shards))).await
+        self.unless_denied(group, self.config.blocking(move || client.committed(&control, &shards)))
+            .await
     }
 
     async fn store_positions(&self, group: &str, positions: &[(ShardId, Cursor)]) -> Result<()> {
         let (client, control) = (self.group_client(group).await?, self.control.clone());
         let (name, positions) = (group.to_owned(), positions.to_vec());
-        let stored = blocking(move || client.commit_from_outside(&control, &name, positions));
+        let stored =
+            self.config.blocking(move || client.commit_from_outside(&control, &name, positions));
         self.unless_denied(group, stored).await
     }
 
@@ -257,12 +261,13 @@ impl Backend for Kafka {
 
     async fn stream_identity(&self, stream: &StreamName) -> Result<String> {
         let (control, stream) = (self.control.clone(), stream.clone());
-        blocking(move || {
-            let found = control.describe(&[&stream])?.pop().flatten();
-            let code = Code::UnknownTopicOrPartition;
-            Ok(found.ok_or_else(|| control.config.refusal("describe the topic", code))?.id)
-        })
-        .await
+        self.config
+            .blocking(move || {
+                let found = control.describe(&[&stream])?.pop().flatten();
+                let code = Code::UnknownTopicOrPartition;
+                Ok(found.ok_or_else(|| control.config.refusal("describe the topic", code))?.id)
+            })
+            .await
     }
 
     async fn open_task(

@@ -19,11 +19,12 @@ use rdkafka::{
 use sea_streamer_types::{
     Error, ErrorKind, Result, ShardId, StreamName,
     backend::{Change, Cursor, Membership, OnLoss, Subscription, async_trait},
+    internal::Threads,
 };
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    client::{LogContext, OffThread, blocking, forwards_to_log_context, spawn},
+    client::{LogContext, OffThread, forwards_to_log_context, spawn, threads},
     commits::commit_list,
     config::Config,
     error::{is_unknown_topic, kind},
@@ -31,10 +32,14 @@ use crate::{
     offsets::{list, list_of, partitions, shards_in},
 };
 
+/// A member makes one call at a time, but those that it has given up may still be waiting.
+const CALLS_AT_ONCE: usize = 4;
+
 type Client = BaseConsumer<Rebalancer>;
 
 pub(crate) struct Member {
     config: Arc<Config>,
+    threads: Threads,
     client: Arc<OffThread<Client>>,
     /// Closing this is what tells the polling thread to leave the group.
     changes: mpsc::Receiver<Result<Change>>,
@@ -66,7 +71,11 @@ impl ConsumerContext for Rebalancer {
             report(assign(client, &shards));
             self.tell(Change::Assigned, shards);
         } else if client.assignment_lost() || self.changes.is_closed() || shards.is_empty() {
-            self.shards.lock().owned.retain(|shard| !shards.contains(shard));
+            let mut ours = self.shards.lock();
+            for shard in &shards {
+                ours.owned.remove(shard);
+            }
+            drop(ours);
             self.on_loss.lock().iter().for_each(|stop| stop(&shards));
             self.tell(Change::Lost, shards.clone());
             // Unassigning joins again, which would let a commit from before the loss through.
@@ -163,24 +172,27 @@ fn keep_polling(client: &Client, config: &Config) {
 impl Member {
     pub(crate) async fn join(config: Arc<Config>, subscription: &Subscription) -> Result<Self> {
         let settings = config.for_membership(subscription)?;
-        blocking(move || {
-            let (sender, changes) = mpsc::channel(64);
-            let context = Rebalancer {
-                log_context: LogContext::default(),
-                changes: sender,
-                shards: Mutex::default(),
-                on_loss: Mutex::default(),
-            };
-            let client = Arc::new(config.client::<_, Client>(&settings, context, |_| {})?);
-            let (has_left, left) = oneshot::channel();
-            let polled = (client.clone(), config.clone());
-            spawn(move || {
-                keep_polling(&polled.0, &polled.1);
-                _ = has_left.send(());
-            })?;
-            Ok(Self { config, client, changes, left, topics: BTreeSet::new() })
-        })
-        .await
+        let threads = threads(CALLS_AT_ONCE)?;
+        config
+            .clone()
+            .blocking(move || {
+                let (sender, changes) = mpsc::channel(64);
+                let context = Rebalancer {
+                    log_context: LogContext::default(),
+                    changes: sender,
+                    shards: Mutex::default(),
+                    on_loss: Mutex::default(),
+                };
+                let client = Arc::new(config.client::<_, Client>(&settings, context, |_| {})?);
+                let (has_left, left) = oneshot::channel();
+                let polled = (client.clone(), config.clone());
+                spawn(move || {
+                    keep_polling(&polled.0, &polled.1);
+                    _ = has_left.send(());
+                })?;
+                Ok(Self { config, threads, client, changes, left, topics: BTreeSet::new() })
+            })
+            .await
     }
 }
 
@@ -190,19 +202,20 @@ impl Membership for Member {
         let topics: BTreeSet<_> = shards.iter().map(|shard| shard.stream().clone()).collect();
         let (client, config, wanted) = (self.client.clone(), self.config.clone(), topics.clone());
         let is_new = topics != self.topics;
-        blocking(move || {
-            if is_new {
-                let names: Vec<_> = wanted.iter().map(StreamName::as_str).collect();
-                return client
-                    .subscribe(&names)
-                    .map_err(|error| config.failure("subscribe", error));
-            }
-            // Fresh metadata is what makes the group's leader notice new partitions.
-            wanted
-                .iter()
-                .try_for_each(|topic| partitions(client.client(), &config, topic).map(drop))
-        })
-        .await?;
+        self.threads
+            .run(move || {
+                if is_new {
+                    let names: Vec<_> = wanted.iter().map(StreamName::as_str).collect();
+                    return client
+                        .subscribe(&names)
+                        .map_err(|error| config.failure("subscribe", error));
+                }
+                // Fresh metadata is what makes the group's leader notice new partitions.
+                wanted
+                    .iter()
+                    .try_for_each(|topic| partitions(client.client(), &config, topic).map(drop))
+            })
+            .await?;
         self.topics = topics;
         Ok(())
     }
@@ -219,40 +232,46 @@ impl Membership for Member {
     async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool> {
         let (client, config, mut positions) =
             (self.client.clone(), self.config.clone(), positions.to_vec());
-        blocking(move || {
-            // The broker checks that we are a member, but not that the partition is ours.
-            let shards = client.context().shards.lock();
-            let asked = positions.len();
-            positions.retain(|(shard, _)| shards.owned.contains(shard));
-            drop(shards);
-            if positions.is_empty() {
-                return Ok(false);
-            }
-            let cluster = ffi::cluster_id(client.client(), config.timeout);
-            let list = commit_list(&positions, cluster.as_deref());
-            let Err(error) = client.commit(&list, CommitMode::Sync) else {
-                return Ok(positions.len() == asked);
-            };
-            match error.rdkafka_error_code() {
-                Some(Code::UnknownMemberId | Code::AssignmentLost) => Ok(false),
-                Some(code) if is_unknown_topic(code) => Ok(false),
-                Some(Code::IllegalGeneration | Code::StaleMemberEpoch) => {
-                    Err(config.failure("commit", error).with_retryable(true))
+        self.threads
+            .run(move || {
+                // The broker checks that we are a member, but not that the partition is ours.
+                let shards = client.context().shards.lock();
+                let asked = positions.len();
+                positions.retain(|(shard, _)| shards.owned.contains(shard));
+                drop(shards);
+                if positions.is_empty() {
+                    return Ok(false);
                 }
-                _ => Err(config.failure("commit", error)),
-            }
-        })
-        .await
+                let cluster = ffi::cluster_id(client.client(), config.timeout);
+                let list = commit_list(&positions, cluster.as_deref());
+                let Err(error) = client.commit(&list, CommitMode::Sync) else {
+                    return Ok(positions.len() == asked);
+                };
+                match error.rdkafka_error_code() {
+                    Some(Code::UnknownMemberId | Code::AssignmentLost) => Ok(false),
+                    Some(code) if is_unknown_topic(code) => Ok(false),
+                    Some(Code::IllegalGeneration | Code::StaleMemberEpoch) => {
+                        Err(config.failure("commit", error).with_retryable(true))
+                    }
+                    _ => Err(config.failure("commit", error)),
+                }
+            })
+            .await
     }
 
     async fn release(&mut self, shards: &[ShardId]) -> Result<()> {
-        let (client, shards) = (self.client.clone(), shards.to_vec());
-        blocking(move || {
-            let revoking = client.context().shards.lock().revoking.clone();
-            finish_revocation(&client, |shard| shards.contains(shard) && revoking.contains(shard));
-            Ok(())
-        })
-        .await
+        let (client, shards) =
+            (self.client.clone(), HashSet::<_>::from_iter(shards.iter().cloned()));
+        self.threads
+            .run(move || {
+                let revoking =
+                    HashSet::<_>::from_iter(client.context().shards.lock().revoking.clone());
+                finish_revocation(&client, |shard| {
+                    shards.contains(shard) && revoking.contains(shard)
+                });
+                Ok(())
+            })
+            .await
     }
 
     async fn leave(&mut self) -> Result<()> {

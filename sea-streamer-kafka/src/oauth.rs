@@ -10,9 +10,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sea_streamer_types::{BoxError, Error, ErrorKind, Result, Secret};
+use sea_streamer_types::{BoxError, Error, ErrorKind, Result, Secret, backend::off_runtime};
 
-use crate::client::{Native, blocking};
+use crate::client::Native;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
@@ -111,7 +111,7 @@ async fn renew(tokens: Weak<Tokens>, mut pause: Duration, source: TokenSource, t
         tokio::time::sleep(pause).await;
         let Some(tokens) = tokens.upgrade() else { return };
         let renewed = match fetch(&source, timeout).await {
-            Ok(token) => blocking(move || tokens.replace(token)).await,
+            Ok(token) => off_runtime(move || tokens.replace(token)).await,
             Err(error) => Err(error),
         };
         if let (Err(error), false) = (&renewed, has_warned) {

@@ -1,6 +1,9 @@
 //! Blocking questions about topics and offsets. A cursor is the next offset to read, as a commit is.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use rdkafka::{
     ClientContext, Offset, TopicPartitionList,
@@ -155,9 +158,10 @@ pub(crate) fn offsets_in<'a>(
     list: &'a TopicPartitionList,
     shards: &'a [ShardId],
 ) -> impl Iterator<Item = Result<Option<i64>, KafkaError>> + 'a {
-    shards.iter().map(|shard| {
-        let entry = list.find_partition(shard.stream(), shard.index() as i32);
-        let entry = entry.ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
+    let entries = list.elements().into_iter();
+    let entries: HashMap<_, _> = shards_in(list).into_iter().zip(entries).collect();
+    shards.iter().map(move |shard| {
+        let entry = entries.get(shard).ok_or(KafkaError::OffsetFetch(Code::UnknownPartition))?;
         entry.error()?;
         Ok(entry.offset().to_raw().filter(|offset| *offset >= 0))
     })

@@ -15,8 +15,8 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    Kafka, assignment::Assignment, client::blocking, identity::Identities, inbox::Failure,
-    lookout::Lookout, offsets::NEWS_SPREADS_IN, probe,
+    Kafka, assignment::Assignment, identity::Identities, inbox::Failure, lookout::Lookout,
+    offsets::NEWS_SPREADS_IN, probe,
 };
 
 /// How long after its last event the client is asked whether it has passed a gap.
@@ -50,7 +50,7 @@ impl KafkaReader {
         Ok(Self {
             group: group.to_owned(),
             lookout: Lookout::new(fetcher.clone(), kafka.statistics.clone()),
-            assignment: Assignment::new(fetcher, kafka.statistics.is_some()),
+            assignment: Assignment::new(fetcher, kafka.statistics.is_some())?,
             kafka,
             topics: Identities::default(),
             doubts_topics: false,
@@ -78,7 +78,11 @@ impl KafkaReader {
     /// Brings the topics up to date. Returns whether each has the ID that it had.
     async fn look_up(&mut self, wants: &[Want]) -> Result<bool> {
         let (control, asked) = (self.kafka.control.clone(), wants.to_vec());
-        let found = blocking(move || control.topics(asked.iter().map(|want| &want.shard))).await?;
+        let found = self
+            .kafka
+            .config
+            .blocking(move || control.topics(asked.iter().map(|want| &want.shard)))
+            .await?;
         let are_same = !found.conflict_with(&self.topics);
         if !are_same {
             self.assignment.restart_begun();
@@ -144,10 +148,10 @@ impl KafkaReader {
         let fetcher = self.kafka.reading_client(&self.group).await?;
         // The old client may know brokers that are up while those in the URL are down.
         let (new, topic) = (fetcher.clone(), want.shard.stream().clone());
-        if blocking(move || new.shard_count(&topic)).await.is_ok() {
+        if self.kafka.config.blocking(move || new.shard_count(&topic)).await.is_ok() {
             self.kafka.share_client(&self.group, &fetcher);
             self.lookout = Lookout::new(fetcher.clone(), self.kafka.statistics.clone());
-            self.assignment = Assignment::new(fetcher, self.kafka.statistics.is_some());
+            self.assignment = Assignment::new(fetcher, self.kafka.statistics.is_some())?;
             self.doubts_topics = true;
         }
         Ok(())
@@ -198,7 +202,7 @@ impl KafkaReader {
         for want in &mut asked {
             want.until.take_if(|_| self.assignment.suspects.contains(&want.shard));
         }
-        blocking(move || probe::unreachable_ends(&control, &asked)).await
+        self.kafka.config.blocking(move || probe::unreachable_ends(&control, &asked)).await
     }
 }
 

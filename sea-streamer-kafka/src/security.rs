@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode as Code};
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, StreamUrl};
 
-use crate::{Kafka, client::blocking, ffi};
+use crate::{Kafka, ffi};
 
 const SUSPECT_DENIAL_AFTER: Duration = Duration::from_millis(500);
 
@@ -121,7 +121,7 @@ impl Kafka {
         let denial = async {
             tokio::time::sleep(SUSPECT_DENIAL_AFTER.min(self.config.timeout / 4)).await;
             let (control, name) = (self.control.clone(), group.to_owned());
-            let refusal = blocking(move || {
+            let refusal = self.config.blocking(move || {
                 // Any broker will do: it checks the ACL before whether it is the coordinator.
                 let (client, timeout) = (&control.client, control.config.timeout);
                 let broker = client.fetch_metadata(Some("sea-streamer"), timeout).ok();

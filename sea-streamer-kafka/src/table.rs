@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use sea_streamer_types::{Position, Result, ShardId, StreamName, backend::Cursor, shard_for_key};
 
 use crate::{
-    client::blocking,
     offsets::NEWS_SPREADS_IN,
     topics::{ON_OPENING, Role, Topics},
 };
@@ -120,7 +119,11 @@ impl TableTopic {
     async fn warn_if_trimmed(&self) {
         let control = self.topics.control.clone();
         let shards: Vec<_> = ShardId::all(&self.name, PARTITIONS).collect();
-        let firsts = blocking(move || control.locate(&shards, Position::Earliest)).await;
+        let firsts = self
+            .topics
+            .config()
+            .blocking(move || control.locate(&shards, Position::Earliest))
+            .await;
         if firsts.is_ok_and(|firsts| firsts.iter().any(|first| first.next.parts().0 > 0)) {
             tracing::warn!(
                 "topic {:?} has lost its oldest rows, to retention or trimming, so state that has not \
@@ -142,7 +145,7 @@ impl TableTopic {
         }
         let (control, name, asked) =
             (self.topics.control.clone(), self.name.clone(), Instant::now());
-        let id = blocking(move || {
+        let id = self.topics.config().blocking(move || {
             let shard = ShardId::new(&name, 0);
             control
                 .settled_topics([&shard].into_iter(), NEWS_SPREADS_IN, |found| found.has(&shard))

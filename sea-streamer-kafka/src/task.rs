@@ -14,7 +14,6 @@ use sea_streamer_types::{
 
 use crate::{
     Kafka,
-    client::blocking,
     limits::Limits,
     offsets::await_leaders,
     scan::Scan,
@@ -72,12 +71,14 @@ impl KafkaTask {
             KafkaWriter::with_settings(topics.clone(), client_settings, limits, None).await?;
 
         let (client, topic) = (writer.client.clone(), partition.stream().clone());
-        blocking(move || {
-            await_leaders(client.client(), &config, &topic)?;
-            let doing = format!("open the task, whose transactional ID is {id:?}");
-            client.init_transactions(PATIENCE).map_err(|error| config.failure(&doing, error))
-        })
-        .await?;
+        kafka
+            .config
+            .blocking(move || {
+                await_leaders(client.client(), &config, &topic)?;
+                let doing = format!("open the task, whose transactional ID is {id:?}");
+                client.init_transactions(PATIENCE).map_err(|error| config.failure(&doing, error))
+            })
+            .await?;
         Ok(Self {
             writer,
             topics,
@@ -120,7 +121,11 @@ impl KafkaTask {
     ) -> Result<Option<u64>> {
         let (client, config) = (self.writer.client.clone(), self.writer.config.clone());
         let (asking, timeout) = (config.clone(), self.transaction_timeout);
-        let transaction = blocking(move || Transaction::begin(client, timeout, &asking)).await?;
+        let transaction = self
+            .writer
+            .config
+            .blocking(move || Transaction::begin(client, timeout, &asking))
+            .await?;
 
         let before = self.table.log(&self.partition);
         let written = self.writer.write_all(records).await?;
@@ -141,7 +146,7 @@ impl KafkaTask {
         if failure.is_none() {
             failure = self.check_table().await.err();
         }
-        match blocking(move || Ok(transaction.finish(&config, failure))).await? {
+        match self.writer.config.blocking(move || Ok(transaction.finish(&config, failure))).await? {
             Ok(()) => Ok(version),
             Err(Failed { error, must_reopen }) => {
                 self.must_reopen = must_reopen;
@@ -183,7 +188,8 @@ impl TaskStore for KafkaTask {
             None => {
                 let (config, partition) = (self.writer.config.clone(), self.partition.clone());
                 let before = self.table.log(&partition);
-                let started = blocking(move || Scan::start(&config, &partition, version));
+                let started =
+                    self.writer.config.blocking(move || Scan::start(&config, &partition, version));
                 let scan = started.await.map_err(retryable_if_missing)?;
                 let generation = self.table.observe(&self.partition, before, scan.end, scan.end);
                 self.generation.get_or_insert(generation);
@@ -191,7 +197,7 @@ impl TaskStore for KafkaTask {
             }
         };
         let prefix = self.prefix.clone();
-        let page = blocking(move || scan.page(&prefix).map(|rows| (scan, rows)));
+        let page = self.writer.config.blocking(move || scan.page(&prefix).map(|rows| (scan, rows)));
         let (scan, rows) = page.await.map_err(retryable_if_missing)?;
         self.scan = Some(scan).filter(|_| !rows.is_empty());
         Ok(rows)
@@ -208,7 +214,7 @@ impl TaskStore for KafkaTask {
         let trusted =
             kept.map_or(Position::Latest, |kept| Position::Time(Timestamp::ago(kept / 2)));
         let (control, partition) = (self.topics.control.clone(), self.partition.clone());
-        let found = blocking(move || control.locate(&[partition], trusted));
+        let found = self.writer.config.blocking(move || control.locate(&[partition], trusted));
         let found = found.await.map_err(retryable_if_missing)?;
         Ok(found.first().map_or(0, |first_trusted| first_trusted.next.parts().0))
     }

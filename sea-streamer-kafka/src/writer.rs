@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     Kafka,
-    client::{LogContext, OffThread, blocking, forwards_to_log_context},
+    client::{LogContext, OffThread, forwards_to_log_context},
     config::Config,
     limits::Limits,
     offsets::{await_leaders, partitions},
@@ -115,17 +115,18 @@ async fn new_client(
     batch_bytes: usize,
     statistics: Option<Latest>,
 ) -> Result<Client> {
-    let (config, mut settings) = (config.clone(), settings.clone());
+    let (threads, config, mut settings) = (&config.threads, config.clone(), settings.clone());
     settings.set("batch.size", batch_bytes.to_string());
-    blocking(move || {
-        let reports = Reports {
-            log_context: LogContext::of_producer(&settings, statistics),
-            config: config.clone(),
-            batches: Mutex::default(),
-        };
-        Ok(Arc::new(config.client(&settings, reports, |_| {})?))
-    })
-    .await
+    threads
+        .run(move || {
+            let reports = Reports {
+                log_context: LogContext::of_producer(&settings, statistics),
+                config: config.clone(),
+                batches: Mutex::default(),
+            };
+            Ok(Arc::new(config.client(&settings, reports, |_| {})?))
+        })
+        .await
 }
 
 impl KafkaWriter {
@@ -152,7 +153,8 @@ impl KafkaWriter {
     /// Asking through the producer itself teaches it the partitions that it will be sent to.
     async fn shard_count(&self, topic: &StreamName) -> Result<Option<u32>> {
         let (client, config, topic) = (self.client.clone(), self.config.clone(), topic.clone());
-        let found = blocking(move || partitions(client.client(), &config, &topic)).await?;
+        let found =
+            self.config.blocking(move || partitions(client.client(), &config, &topic)).await?;
         Ok(found.map(|(count, _)| count))
     }
 
@@ -275,7 +277,7 @@ impl Writer for KafkaWriter {
             return Ok(count);
         }
         let (client, config, topic) = (self.client.clone(), self.config.clone(), stream.clone());
-        blocking(move || await_leaders(client.client(), &config, &topic)).await
+        self.config.blocking(move || await_leaders(client.client(), &config, &topic)).await
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {

@@ -52,5 +52,6 @@ pub mod internal {
         runtime::retry::{Backoff, retry_for},
         runtime::simulation::simulate,
         runtime::task::Session,
+        runtime::threads::Threads,
     };
 }

@@ -6,10 +6,7 @@ use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode as Code};
 use sea_streamer_types::{ErrorKind, Position, Result, ShardId, StreamName, StreamOptions};
 
 use super::{Setting, Topics, requests};
-use crate::{
-    client::{blocking, retry_blocking},
-    offsets::await_leaders,
-};
+use crate::{client::retry_blocking, offsets::await_leaders};
 
 const SMALLEST_SEGMENT: u64 = 1 << 20;
 const DEFAULT_SEGMENT: u64 = 1 << 30;
@@ -97,7 +94,7 @@ impl Topics {
     /// Returns whether the cluster took all of the settings.
     pub(crate) async fn create(&self, topic: &StreamName, new: NewTopic) -> Result<bool> {
         let (control, name) = (self.control.clone(), topic.clone());
-        let created = blocking(move || {
+        let created = self.config().blocking(move || {
             let config = &control.config;
             let timeout = config.timeout.max(CREATION_TIMEOUT);
             // A request goes to the controller that the client last heard of, which may be gone.
@@ -130,7 +127,7 @@ impl Topics {
     /// long, and its users wait for it in their turn, so that is no failure.
     pub(crate) async fn await_service(&self, topic: &StreamName) {
         let (control, topic) = (self.control.clone(), topic.clone());
-        let served = blocking(move || {
+        let served = self.config().blocking(move || {
             retry_blocking(control.config.timeout.max(CREATION_TIMEOUT), || {
                 let count = await_leaders(control.client.client(), &control.config, &topic)?;
                 // A leader is named a moment before it serves.

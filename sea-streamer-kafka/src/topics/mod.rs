@@ -21,7 +21,7 @@ use sea_streamer_types::{Error, ErrorKind, Result, StreamName};
 pub(crate) use settings::TopicSettings;
 
 use crate::{
-    client::{Fetcher, blocking, retry_blocking},
+    client::{Fetcher, retry_blocking},
     config::Config,
 };
 
@@ -101,7 +101,7 @@ impl Topics {
 
     pub(crate) async fn exists(&self, topic: &StreamName) -> Result<bool> {
         let (control, topic) = (self.control.clone(), topic.clone());
-        blocking(move || Ok(control.shard_count(&topic)?.is_some())).await
+        self.config().blocking(move || Ok(control.shard_count(&topic)?.is_some())).await
     }
 
     /// The topic's settings as they were at most `max_age` ago.
@@ -118,7 +118,7 @@ impl Topics {
             return Ok(described.clone());
         }
         let (control, topic) = (self.control.clone(), topic.clone());
-        let described = match blocking(move || describe(&control, &topic)).await {
+        let described = match self.config().blocking(move || describe(&control, &topic)).await {
             Ok(settings) => Described::Known(Arc::new(settings)),
             Err(error) if error.is_retryable() || error.kind() == ErrorKind::NotFound => {
                 return Err(error);
@@ -151,22 +151,23 @@ impl Topics {
 
     async fn set(&self, topic: &StreamName, setting: &Setting) -> Result<()> {
         let (control, name, setting) = (self.control.clone(), topic.clone(), setting.clone());
-        blocking(move || {
-            let config = &control.config;
-            retry_blocking(config.timeout, || {
-                requests::set(&control, &name, &setting, config.timeout)
-                    .map_err(|refusal| refusal.into_error(config, "change the topic", &name))
-            })?;
-            // The controller answers before the brokers have heard of the change.
-            _ = retry_blocking(config.timeout, || {
-                if describe(&control, &name)?.text(setting.name) == setting.value {
-                    return Ok(());
-                }
-                Err(config.refusal("see the topic changed", Code::OperationTimedOut))
-            });
-            Ok(())
-        })
-        .await?;
+        self.config()
+            .blocking(move || {
+                let config = &control.config;
+                retry_blocking(config.timeout, || {
+                    requests::set(&control, &name, &setting, config.timeout)
+                        .map_err(|refusal| refusal.into_error(config, "change the topic", &name))
+                })?;
+                // The controller answers before the brokers have heard of the change.
+                _ = retry_blocking(config.timeout, || {
+                    if describe(&control, &name)?.text(setting.name) == setting.value {
+                        return Ok(());
+                    }
+                    Err(config.refusal("see the topic changed", Code::OperationTimedOut))
+                });
+                Ok(())
+            })
+            .await?;
         *self.memory(topic).described.lock().await = None;
         Ok(())
     }

@@ -11,3 +11,4 @@ pub(crate) mod simulation;
 pub(crate) mod streamer;
 pub(crate) mod task;
 pub mod telemetry;
+pub(crate) mod threads;

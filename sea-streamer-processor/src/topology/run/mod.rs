@@ -34,7 +34,7 @@ pub(super) use restore::{Checkpoint, from_json};
 use sea_streamer_types::{
     Error, ErrorKind, Result, Status, Streamer,
     backend::off_runtime,
-    internal::{HealthReporter, Session},
+    internal::{HealthReporter, Session, Threads},
     traits::{Consumer, Producer},
 };
 use stage::Stage;
@@ -52,7 +52,7 @@ use crate::{
 
 /// Tasks beyond these wait their turn. A function that blocks holds a thread, so there are more than cores.
 const LEAST_THREADS: usize = 16;
-/// Each restore holds a page of rows and a thread.
+/// Each restore holds a page of rows.
 const RESTORES_AT_ONCE: usize = 16;
 
 /// What all tasks of one run share.
@@ -66,7 +66,7 @@ struct Run {
     program: Program,
     disk: Arc<Disk>,
     stages: Vec<Stage>,
-    threads: Semaphore,
+    threads: Threads,
     restores: Semaphore,
     stop: CancellationToken,
     globals_loaded: CancellationToken,
@@ -87,15 +87,6 @@ impl Run {
     fn report_loss(&self, error: Error) {
         log_loss(&error);
         self.loss.lock().get_or_insert(error.context("messages were lost on the way"));
-    }
-
-    /// Runs a call that blocks, when one of the run's threads is free.
-    async fn on_a_thread<T: Send + 'static>(
-        &self,
-        call: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let _turn = self.threads.acquire().await;
-        off_runtime(call).await
     }
 
     fn count(&self, done: Summary) {
@@ -136,7 +127,7 @@ impl Run {
             application,
             layout,
             repartition_identities,
-            threads: Semaphore::new(LEAST_THREADS.max(2 * cores())),
+            threads: Threads::new("sea-streamer-task", LEAST_THREADS.max(2 * cores()))?,
             restores: Semaphore::new(RESTORES_AT_ONCE),
             stop: CancellationToken::new(),
             globals_loaded: CancellationToken::new(),

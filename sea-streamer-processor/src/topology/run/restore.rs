@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sea_streamer_types::{Bytes, Error, ErrorKind, Result, Task, backend::off_runtime};
+use sea_streamer_types::{Bytes, Error, ErrorKind, Result, Task, internal::Threads};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::lineage::{Lineage, Stamp};
@@ -62,35 +62,37 @@ pub(super) fn stamp(changes: &mut Changes, version: u64, lineage: &Lineage) {
 pub(super) async fn restore(
     task: &mut Task,
     local: &Local,
+    threads: &Threads,
     count: impl Fn(u64) + Copy,
 ) -> Result<Option<(Checkpoint, u64)>> {
     let copy = local.clone();
-    let known = off_runtime(move || copy.snapshot()?.read(&STAMP, Stamp::parse)).await?.flatten();
+    let known = threads.run(move || copy.snapshot()?.read(&STAMP, Stamp::parse)).await?.flatten();
     let mut found = None;
     if let Some(stamp) = known
         && stamp.version >= task.horizon().await?
     {
         // Starting at the copy's own checkpoint shows whether it is a copy of this table at all.
-        found = replay(task, local, stamp.version.saturating_sub(1), count).await?;
+        found = replay(task, local, threads, stamp.version.saturating_sub(1), count).await?;
         found.take_if(|(checkpoint, version)| !checkpoint.lineage.descends_from(&stamp, *version));
     }
     if found.is_none() {
         let copy = local.clone();
-        off_runtime(move || copy.wipe()).await?;
-        found = replay(task, local, 0, count).await?;
+        threads.run(move || copy.wipe()).await?;
+        found = replay(task, local, threads, 0, count).await?;
     }
     let Some((checkpoint, version)) = found else { return Ok(None) };
     // This fails if the server has gone back between two pages, which are then of different tables.
     task.begin().commit().await?;
     let (copy, mut changes) = (local.clone(), Changes::new());
     stamp(&mut changes, version, &checkpoint.lineage);
-    off_runtime(move || copy.apply(&changes)).await.map(|()| Some((checkpoint, version)))
+    threads.run(move || copy.apply(&changes)).await.map(|()| Some((checkpoint, version)))
 }
 
 /// Copies the rows after `version`, and returns the last checkpoint among them with its version.
 async fn replay(
     task: &mut Task,
     local: &Local,
+    threads: &Threads,
     mut version: u64,
     count: impl Fn(u64),
 ) -> Result<Option<(Checkpoint, u64)>> {
@@ -118,7 +120,7 @@ async fn replay(
         if !changes.is_empty() {
             // Until the last page, the copy is no state that the table has ever had.
             changes.insert(STAMP, None);
-            off_runtime(move || copy.apply(&changes)).await?;
+            threads.run(move || copy.apply(&changes)).await?;
         }
     }
     match is_a_processors {

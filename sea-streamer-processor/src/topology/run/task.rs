@@ -111,7 +111,7 @@ async fn live(
             let failed = Error::new(ErrorKind::Handler, "a function of the topology failed");
             Ok((worked.map_err(|panic| failed.with_source(panic_words(&*panic)))?, machine))
         };
-        (worked, machine) = run.on_a_thread(work).await?;
+        (worked, machine) = run.threads.run(work).await?;
         let (pause, sealed) = worked?;
         let missed = machine.take_missed();
         let confirms = !missed.is_empty() || confirmed.elapsed() >= CONFIRM_EVERY;
@@ -157,7 +157,7 @@ async fn live(
             });
             if !changes.is_empty() {
                 let local = machine.local.clone();
-                run.on_a_thread(move || local.apply(&changes)).await?;
+                run.threads.run(move || local.apply(&changes)).await?;
             }
             stage
                 .positions
@@ -268,7 +268,7 @@ async fn open(
         let task = task.insert(session.open_task(&name).await?);
         let _turn = run.restores.acquire().await;
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
-        lineage = Some(match restore(task, &local, count).await? {
+        lineage = Some(match restore(task, &local, &run.threads, count).await? {
             Some((Checkpoint { lineage, time, serial, inputs, .. }, version)) => {
                 (cx.time, cx.serial, places) = (time, serial, inputs);
                 lineage.with_new_epoch(version)
@@ -281,7 +281,7 @@ async fn open(
         tracing::debug!("state restored");
     } else {
         let local = local.clone();
-        run.on_a_thread(move || local.wipe()).await?;
+        run.threads.run(move || local.wipe()).await?;
     }
 
     let mut inputs = Vec::new();
