@@ -3,8 +3,10 @@
 
 use sea_streamer_types::{
     Error, ErrorKind, Loss, Position, Result, ShardId,
-    backend::{Address, Backend, Cursor},
+    backend::{Address, Cursor},
 };
+
+use crate::lookups::Lookups;
 
 pub(crate) const KEY: &str = "checkpoint";
 pub(crate) const RESET_ADVICE: &str =
@@ -43,13 +45,13 @@ pub(crate) fn decode(row: &[u8]) -> Result<(&str, Cursor)> {
 
 /// The identity of the stream that `shard` is in. One that a checkpoint refers to may be gone.
 pub(crate) async fn identity_of(
-    input: &dyn Backend,
+    input: &Lookups,
     shard: &ShardId,
     has_checkpoint: bool,
 ) -> Result<String> {
-    input.stream_identity(shard.stream()).await.map_err(|error| {
+    input.identity(shard.stream()).await.map_err(|error| {
         if error.kind() == ErrorKind::NotFound && has_checkpoint {
-            refusal(input.address(), shard, Loss::Replaced)
+            refusal(input.backend.address(), shard, Loss::Replaced)
         } else {
             error
         }
@@ -73,31 +75,28 @@ pub(crate) struct Verified {
 /// Refuses a checkpoint that was not taken in this very stream, as it is now.
 pub(crate) async fn verify(
     row: &[u8],
-    input: &dyn Backend,
+    input: &Lookups,
     identity: &str,
     shard: &ShardId,
 ) -> Result<Verified> {
     let (recorded, stored) = decode(row)?;
     if recorded != identity && !can_be_compared(stored, input, shard).await? {
-        return Err(refusal(input.address(), shard, Loss::Replaced));
+        return Err(refusal(input.backend.address(), shard, Loss::Replaced));
     }
-    match input.check_cursors(&[(shard.clone(), stored)]).await?.pop().unwrap_or((stored, None)) {
-        (_, Some(loss)) if loss.rewinds() => Err(refusal(input.address(), shard, loss)),
+    match input.check(shard, stored).await? {
+        (_, Some(loss)) if loss.rewinds() => Err(refusal(input.backend.address(), shard, loss)),
         (next, loss) => Ok(Verified { stored, next, loss }),
     }
 }
 
 /// A server that gives streams no identity has one recorded for it, and can lose that record while it
 /// keeps the stream. Then the message before the cursor decides, if it has not been trimmed.
-async fn can_be_compared(cursor: Cursor, input: &dyn Backend, shard: &ShardId) -> Result<bool> {
+async fn can_be_compared(cursor: Cursor, input: &Lookups, shard: &ShardId) -> Result<bool> {
     let Some(previous) = cursor.previous().filter(|_| !cursor.has_identity()) else {
         return Ok(false);
     };
-    let shards = std::slice::from_ref(shard);
-    let checked = input.check_cursors(&[(shard.clone(), cursor)]).await?.pop();
-    let first = input.locate(shards, Position::Earliest).await?.pop();
-    Ok(checked.is_some_and(|(_, loss)| loss.is_none())
-        && first.is_some_and(|first| first.next <= previous))
+    let (_, loss) = input.check(shard, cursor).await?;
+    Ok(loss.is_none() && input.locate(shard, Position::Earliest).await?.next <= previous)
 }
 
 /// Going on could only skip messages or repeat their output, and which is worse is for a person to say.

@@ -10,6 +10,7 @@ mod failure;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handler;
+mod lookups;
 mod meters;
 mod own;
 mod plan;

@@ -3,13 +3,14 @@
 use futures::{StreamExt, TryStreamExt};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Capability, Mode, Position, Result, Streamer, TaskOptions, backend::Subscription,
-    internal::only_assigned,
+    Capability, Mode, Position, Result, Streamer, TaskOptions,
+    backend::Subscription,
+    internal::{Session, only_assigned},
 };
 
 use crate::{Processor, checkpoint, plan::Plan, sink::existing_shards, wrong};
 
-/// Tasks that share a Kafka partition wait for each other's open transactions, so they open together.
+/// Tasks that are cleared together share their transactions.
 const TASKS_AT_ONCE: usize = 32;
 const ROWS_PER_COMMIT: usize = 20_000;
 
@@ -116,20 +117,15 @@ pub(crate) async fn clear_tables(
     tasks: Vec<String>,
     options: &TaskOptions,
 ) -> Result<bool> {
-    let clearings: Vec<_> =
-        tasks.iter().map(|task| clear_table(server, group, task, options)).collect();
+    let session = Session::new(server.backend(), group, options.clone());
+    let clearings: Vec<_> = tasks.iter().map(|task| clear_table(&session, task)).collect();
     let cleared: Vec<_> =
         futures::stream::iter(clearings).buffer_unordered(TASKS_AT_ONCE).try_collect().await?;
     Ok(cleared.contains(&true))
 }
 
-async fn clear_table(
-    server: &SeaStreamer,
-    group: &str,
-    name: &str,
-    options: &TaskOptions,
-) -> Result<bool> {
-    let mut task = server.open_task(group, name, options.clone()).await?;
+async fn clear_table(session: &Session, name: &str) -> Result<bool> {
+    let mut task = session.open_task(name).await?;
     let (mut version, mut live, mut has_cleared) = (0, std::collections::HashSet::new(), false);
     loop {
         let page = task.rows_after(version).await?;

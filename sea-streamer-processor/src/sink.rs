@@ -12,6 +12,7 @@ use sea_streamer_types::{
 use crate::{
     Guarantee, checkpoint,
     emitter::{Emitted, Output},
+    lookups::Lookups,
     plan::Plan,
 };
 
@@ -29,7 +30,7 @@ pub(crate) struct Transactions {
 }
 
 struct Input {
-    backend: Arc<dyn Backend>,
+    lookups: Lookups,
     group: String,
     /// Inputs with the same group share one.
     session: Arc<Session>,
@@ -66,7 +67,7 @@ impl Sink {
             let stored = positions.filter_map(|(shard, at)| Some((shard.clone(), at?))).collect();
             let new_session = || Arc::new(Session::new(server.backend(), &group, options.clone()));
             let session = sessions.entry(group.clone()).or_insert_with(new_session).clone();
-            inputs.push(Input { stored, backend, group, session });
+            inputs.push(Input { stored, lookups: Lookups::new(backend), group, session });
         }
         Ok(Self::Transactions(Transactions {
             server: server.clone(),
@@ -129,15 +130,15 @@ impl Transactions {
         input: usize,
         shard: &ShardId,
     ) -> Result<(OpenTask, Option<Cursor>)> {
-        let Input { backend, group, stored, session } = &self.inputs[input];
+        let Input { lookups, group, stored, session } = &self.inputs[input];
         let reporter = HealthReporter::helper(&self.health);
         reporter.set(Status::Starting);
         let mut task = session.open_task(&checkpoint::task_name(shard)).await?;
         let row = task.table().await?.remove(checkpoint::KEY.as_bytes());
-        let identity = checkpoint::identity_of(&**backend, shard, row.is_some()).await?;
+        let identity = checkpoint::identity_of(lookups, shard, row.is_some()).await?;
         let cursor = match row {
             // The consumer checks it too, and reports a loss that can be gone on from.
-            Some(row) => Some(checkpoint::verify(&row, &**backend, &identity, shard).await?.stored),
+            Some(row) => Some(checkpoint::verify(&row, lookups, &identity, shard).await?.stored),
             None => None,
         };
         match (cursor, stored.get(shard)) {
@@ -147,8 +148,8 @@ impl Transactions {
                 checkpoint::RESET_ADVICE
             ),
             (None, Some(stored)) if stored.is_mirror && !stored.has_checkpoint => {
-                let first = backend.locate(std::slice::from_ref(shard), Position::Earliest).await?;
-                if first.iter().any(|first| first.next < stored.next) {
+                let first = lookups.locate(shard, Position::Earliest).await?;
+                if first.next < stored.next {
                     tracing::warn!(
                         "group {group:?} has no checkpoint in {shard}, and starts at its position, {}. \
                          If it has processed that shard before, the output's server has lost data; {}",

@@ -25,7 +25,7 @@ use super::{
     layout::{Origin, OriginKind, StagePlan},
     task,
 };
-use crate::topology::query::Shown;
+use crate::{lookups::Lookups, topology::query::Shown};
 
 const TICK: Duration = Duration::from_millis(250);
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
@@ -35,6 +35,7 @@ pub(super) struct Stage {
     pub(super) plan: StagePlan,
     /// One for each origin.
     pub(super) feeds: Vec<Arc<Feed>>,
+    pub(super) lookups: Vec<Lookups>,
     pub(super) positions: Mutex<Positions>,
     /// The tasks that have reached their end here. They can still be queried.
     pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
@@ -61,9 +62,12 @@ impl Positions {
 impl Stage {
     pub(super) fn new(plan: StagePlan) -> Self {
         let feeds = plan.origins.iter().map(|_| Arc::default()).collect();
+        let lookups =
+            plan.origins.iter().map(|origin| Lookups::new(origin.streamer.backend())).collect();
         Self {
             plan,
             feeds,
+            lookups,
             positions: Mutex::default(),
             ended: Mutex::default(),
             done: CancellationToken::new(),

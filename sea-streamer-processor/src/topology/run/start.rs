@@ -1,5 +1,6 @@
 //! Where a task starts in each shard, and whether that place can be trusted.
 
+use futures::future::try_join_all;
 use sea_streamer_types::{Loss, Result, ShardId, Streamer, Task, backend::Cursor};
 
 use super::{
@@ -10,7 +11,10 @@ use super::{
     restore::Place,
     stage::Stage,
 };
-use crate::checkpoint::{self, Verified};
+use crate::{
+    checkpoint::{self, Verified},
+    lookups::Lookups,
+};
 
 /// Refuses to begin with empty state a task that has committed before.
 pub(super) async fn check_is_new(
@@ -26,7 +30,8 @@ pub(super) async fn check_is_new(
         return Ok(());
     }
     let shards: Vec<_> = stage.plan.shards_of(index, lead).map(|index| lead.shard(index)).collect();
-    let stored = lead.streamer.backend().positions(&state_server.name, &shards).await?;
+    let position = |shard| stage.lookups[stage.plan.lead].position(&state_server.name, shard);
+    let stored = try_join_all(shards.iter().map(position)).await?;
     let has_committed = |(shard, stored): &(&ShardId, Option<Cursor>)| {
         stored.is_some_and(|stored| stored.is_mirror) || stage.positions.lock().has(shard)
     };
@@ -40,13 +45,14 @@ pub(super) async fn check_is_new(
 /// A server that has lost a repartitioning may have lost the manifest too, and a reset would then not
 /// find the state that a task wrote.
 async fn check_repartitions(run: &Run) -> Result<()> {
-    let origins = run.stages.iter().flat_map(|stage| &stage.plan.origins);
-    let repartitions =
-        origins.filter(|origin| matches!(origin.kind, OriginKind::Repartition { .. }));
-    for (repartition, expected) in repartitions.zip(&run.repartition_identities) {
-        let (backend, shard) = (repartition.streamer.backend(), repartition.shard(0));
-        if checkpoint::identity_of(&*backend, &shard, true).await? != *expected {
-            return Err(checkpoint::refusal(backend.address(), &shard, Loss::Replaced));
+    let mut identities = run.repartition_identities.iter();
+    for stage in &run.stages {
+        for (origin, lookups) in stage.plan.origins.iter().zip(&stage.lookups) {
+            let OriginKind::Repartition { .. } = origin.kind else { continue };
+            let shard = origin.shard(0);
+            if Some(&checkpoint::identity_of(lookups, &shard, true).await?) != identities.next() {
+                return Err(checkpoint::refusal(lookups.backend.address(), &shard, Loss::Replaced));
+            }
         }
     }
     Ok(())
@@ -56,6 +62,7 @@ async fn check_repartitions(run: &Run) -> Result<()> {
 pub(super) async fn start(
     run: &Run,
     origin: &Origin,
+    lookups: &Lookups,
     shard: &ShardId,
     identity: &str,
     place: Option<&Place>,
@@ -64,27 +71,23 @@ pub(super) async fn start(
     if origin.is_pipe() {
         return Ok(start_of_pipe());
     }
-    let (backend, shards) = (origin.streamer.backend(), std::slice::from_ref(shard));
     let (cursor, loss) = if let Some(place) = place {
         let Verified { next, loss, .. } =
-            checkpoint::verify(place.position.as_bytes(), &*backend, identity, shard).await?;
+            checkpoint::verify(place.position.as_bytes(), lookups, identity, shard).await?;
         (next, loss)
     } else {
         let stored = match state_server.filter(|_| origin.kind == OriginKind::Log) {
-            Some(state_server) => {
-                backend.positions(&state_server.name, shards).await?.pop().flatten()
-            }
+            Some(state_server) => lookups.position(&state_server.name, shard).await?,
             None => None,
         };
         let cursor = match stored.filter(|stored| !stored.is_mirror) {
-            Some(stored) => Some(stored),
-            None => backend.locate(shards, origin.subscription.from).await?.pop(),
+            Some(stored) => stored,
+            None => lookups.locate(shard, origin.subscription.from).await?,
         };
-        let cursor = cursor.ok_or_else(|| backend.address().no_such_stream(shard.stream()))?;
-        backend.check_cursors(&[(shard.clone(), cursor)]).await?.pop().unwrap_or((cursor, None))
+        lookups.check(shard, cursor).await?
     };
     if let Some(loss) = loss {
-        run.report_loss(backend.address().loss(shard, loss));
+        run.report_loss(lookups.backend.address().loss(shard, loss));
     }
     Ok(cursor)
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, Status, Streamer, Task,
+    Error, ErrorKind, Record, Result, Status, Task,
     internal::HealthReporter,
     telemetry::{RESTORING, RETRIES},
 };
@@ -285,16 +285,17 @@ async fn open(
     }
 
     let mut inputs = Vec::new();
-    for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
+    for ((origin, feed), lookups) in stage.plan.origins.iter().zip(&stage.feeds).zip(&stage.lookups)
+    {
         let mut identity = String::new();
         for shard in stage.plan.shards_of(index, origin).map(|index| origin.shard(index)) {
             let place = places.remove(&checkpoint::task_name(&shard));
             if state_server.is_some() && !origin.is_pipe() && identity.is_empty() {
-                let backend = origin.streamer.backend();
-                identity = checkpoint::identity_of(&*backend, &shard, place.is_some()).await?;
+                identity = checkpoint::identity_of(lookups, &shard, place.is_some()).await?;
             }
             let cursor =
-                start(run, origin, &shard, &identity, place.as_ref(), state_server).await?;
+                start(run, origin, lookups, &shard, &identity, place.as_ref(), state_server)
+                    .await?;
             let tap = feed.tap(shard.clone(), cursor, wake.clone());
             inputs.push(Input::new(
                 tap,
