@@ -20,14 +20,11 @@ mod own_types;
 mod probe;
 mod queue;
 mod reader;
-mod scan;
 mod seam;
 mod security;
 mod statistics;
-mod table;
-mod task;
+mod tasks;
 mod topics;
-mod transaction;
 mod writer;
 
 use std::{
@@ -46,8 +43,8 @@ use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
     StreamName, StreamUrl, Streamer,
     backend::{
-        Address, Admin, Backend, Cursor, Membership, Reader, Subscription, TaskStore, Writer,
-        WriterSettings, async_trait,
+        Address, Admin, Backend, Cursor, Membership, Reader, SessionStore, Subscription, TaskStore,
+        Writer, WriterSettings, async_trait,
     },
 };
 pub use statistics::{BrokerStatistics, Statistics};
@@ -89,7 +86,7 @@ impl KafkaStreamer {
             config,
             topics: topics::Topics::new(control.clone()),
             control,
-            tables: Arc::default(),
+            compacted: Arc::default(),
             group_clients: Arc::default(),
             without_previous: Arc::default(),
             statistics: None,
@@ -109,7 +106,7 @@ struct Kafka {
     /// For metadata and offsets. It never fetches, so nothing waits behind a long poll.
     control: Arc<Fetcher>,
     topics: Arc<topics::Topics>,
-    tables: Arc<table::TableTopics>,
+    compacted: Arc<tasks::CompactedTopics>,
     /// The clients of live readers, which serve their group's positions too.
     group_clients: Arc<Mutex<HashMap<String, Weak<Fetcher>>>>,
     /// The text of each shard's latest cursor whose previous message was trimmed or compacted away.
@@ -276,7 +273,15 @@ impl Backend for Kafka {
         task: &str,
         settings: &WriterSettings,
     ) -> Result<Box<dyn TaskStore>> {
-        Ok(Box::new(task::KafkaTask::open(self, application, task, settings).await?))
+        tasks::open_task(self, application, task, settings).await
+    }
+
+    async fn open_session(
+        &self,
+        application: &str,
+        settings: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        tasks::open_session(self, application, settings).await
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

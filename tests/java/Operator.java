@@ -33,7 +33,7 @@ import org.apache.kafka.common.utils.SecurityUtils;
  * set TOPIC NAME=VALUE
  * get TOPIC NAME
  * allow USER RESOURCE NAME OPERATION...    (a NAME that ends in * is a prefix)
- * transaction ID
+ * transactions PREFIX
  * </pre>
  */
 public final class Operator {
@@ -63,9 +63,8 @@ public final class Operator {
             case "get" -> {
                 return get(subject, rest.get(0));
             }
-            case "transaction" -> {
-                return orNone(() -> admin.describeTransactions(List.of(subject))
-                        .description(subject).get().state().toString());
+            case "transactions" -> {
+                return orNone(() -> transactions(subject));
             }
             default -> throw new IllegalArgumentException(words.get(0));
         }
@@ -100,6 +99,15 @@ public final class Operator {
             boolean isOwn = entry.source() == ConfigEntry.ConfigSource.DYNAMIC_TOPIC_CONFIG;
             return entry.value() + (isOwn ? "" : " inherited");
         });
+    }
+
+    /** Each ID's state, and the partitions of its open transaction. */
+    private String transactions(String prefix) throws Exception {
+        List<String> ids = admin.listTransactions().all().get().stream()
+                .map(listed -> listed.transactionalId()).filter(id -> id.startsWith(prefix)).toList();
+        List<String> states = admin.describeTransactions(ids).all().get().values().stream()
+                .map(found -> found.state() + found.topicPartitions().toString()).toList();
+        return states.isEmpty() ? "none" : String.join(";", states);
     }
 
     private void allow(String user, List<String> words) throws Exception {

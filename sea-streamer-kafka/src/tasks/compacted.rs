@@ -1,6 +1,6 @@
-//! The topic with an application's tables, and whether it is still the one that a task has read.
+//! An application's two compacted topics, and whether each is still the one that a task has read.
 //!
-//! All of a connection's tasks share this, so the checks cost no more for many tasks than for one.
+//! All of a connection's tasks share these, so the checks cost no more for many tasks than for one.
 
 use std::{
     collections::HashMap,
@@ -20,38 +20,47 @@ const PREFIX: &str = "__sea-streamer.";
 /// Fixed, so that a task finds its rows even if somebody adds partitions.
 const PARTITIONS: u32 = 8;
 /// How long the topic's ID is trusted. In that time a new topic gives itself away by its low offsets.
-pub(crate) const ID_TRUSTED_FOR: Duration = Duration::from_secs(1);
+pub(super) const ID_TRUSTED_FOR: Duration = Duration::from_secs(1);
 
-/// The table topics that a connection has tasks in.
+/// Those that a connection has tasks in.
 #[derive(Default)]
-pub(crate) struct TableTopics(Mutex<HashMap<StreamName, Weak<TableTopic>>>);
+pub(crate) struct CompactedTopics(Mutex<HashMap<StreamName, Weak<CompactedTopic>>>);
 
-impl TableTopics {
-    pub(crate) fn of(&self, application: &str, topics: &Arc<Topics>) -> Arc<TableTopic> {
+impl CompactedTopics {
+    /// The topic with the application's tables, and that with its claims.
+    pub(super) fn of(&self, application: &str, topics: &Arc<Topics>) -> [Arc<CompactedTopic>; 2] {
         let legal = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
         let readable: String = application.chars().map(legal).take(100).collect();
         let hash = shard_for_key(application.as_bytes(), u32::MAX);
-        let name = StreamName::from(format!("{PREFIX}{readable}.{hash:08x}"));
 
         let mut open = self.0.lock();
-        open.retain(|_, table| table.strong_count() > 0);
-        open.get(&name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let table = Arc::new(TableTopic {
-                topics: topics.clone(),
-                name: name.clone(),
-                creating: Default::default(),
-                identity: Default::default(),
-                logs: Mutex::default(),
-            });
-            open.insert(name, Arc::downgrade(&table));
-            table
-        })
+        open.retain(|_, topic| topic.strong_count() > 0);
+        [(Role::Table, "", PARTITIONS), (Role::Claims, ".claims", 1)].map(
+            |(role, suffix, partitions)| {
+                let name = StreamName::from(format!("{PREFIX}{readable}.{hash:08x}{suffix}"));
+                open.get(&name).and_then(Weak::upgrade).unwrap_or_else(|| {
+                    let topic = Arc::new(CompactedTopic {
+                        topics: topics.clone(),
+                        name: name.clone(),
+                        role,
+                        partitions,
+                        creating: Default::default(),
+                        identity: Default::default(),
+                        logs: Mutex::default(),
+                    });
+                    open.insert(name, Arc::downgrade(&topic));
+                    topic
+                })
+            },
+        )
     }
 }
 
-pub(crate) struct TableTopic {
+pub(super) struct CompactedTopic {
     topics: Arc<Topics>,
     name: StreamName,
+    role: Role,
+    partitions: u32,
     creating: tokio::sync::Mutex<()>,
     identity: tokio::sync::Mutex<Option<Identity>>,
     logs: Mutex<[Log; PARTITIONS as usize]>,
@@ -65,9 +74,9 @@ struct Identity {
 
 /// What has been seen of one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Log {
+pub(super) struct Log {
     /// Rises whenever rows that were seen turn out to be gone.
-    pub(crate) generation: u64,
+    pub(super) generation: u64,
     end: u64,
 }
 
@@ -90,35 +99,48 @@ impl Log {
     }
 }
 
-impl TableTopic {
-    pub(crate) fn partition_of(&self, task: &str) -> ShardId {
-        ShardId::new(&self.name, shard_for_key(task.as_bytes(), PARTITIONS))
+impl CompactedTopic {
+    pub(super) fn name(&self) -> &StreamName {
+        &self.name
     }
 
-    /// Creates the topic if it is missing, and checks its settings.
-    pub(crate) async fn prepare(&self) -> Result<()> {
-        if !self.topics.exists(&self.name).await? {
+    pub(super) fn partition_of(&self, task: &str) -> ShardId {
+        ShardId::new(&self.name, shard_for_key(task.as_bytes(), self.partitions))
+    }
+
+    pub(super) fn partitions(&self) -> impl Iterator<Item = ShardId> {
+        ShardId::all(&self.name, self.partitions)
+    }
+
+    pub(super) async fn exists(&self) -> Result<bool> {
+        self.topics.exists(&self.name).await
+    }
+
+    /// Creates the topic if it is missing, and checks its settings. Returns whether this call made it.
+    pub(super) async fn prepare(&self) -> Result<bool> {
+        let mut is_new = false;
+        if !self.exists().await? {
             let _alone = self.creating.lock().await;
-            if !self.topics.exists(&self.name).await? {
-                let new = Role::Table.new_topic(PARTITIONS, self.topics.config());
-                self.topics.create_missing(&self.name, new).await?;
+            if !self.exists().await? {
+                let new = self.role.new_topic(self.partitions, self.topics.config());
+                is_new = self.topics.create_missing(&self.name, new).await?;
                 self.topics.await_service(&self.name).await;
             }
             self.identify(Duration::ZERO).await?;
         }
         self.identify(ID_TRUSTED_FOR).await?;
-        self.topics.check(&self.name, Role::Table, ON_OPENING).await?;
-        if self.topics.memory(&self.name).is_first("beginning") {
+        self.topics.check(&self.name, self.role, ON_OPENING).await?;
+        if self.role == Role::Table && self.topics.memory(&self.name).is_first("beginning") {
             self.warn_if_trimmed().await;
         }
-        Ok(())
+        Ok(is_new)
     }
 
     /// Compaction leaves a partition's first offset at 0, and only deletion moves it. Whether the rows
     /// that went had been overwritten cannot be told, so this is no reason to refuse.
     async fn warn_if_trimmed(&self) {
         let control = self.topics.control.clone();
-        let shards: Vec<_> = ShardId::all(&self.name, PARTITIONS).collect();
+        let shards: Vec<_> = self.partitions().collect();
         let firsts = self
             .topics
             .config()
@@ -134,14 +156,14 @@ impl TableTopic {
         }
     }
 
-    /// Asks for the topic's ID, unless that was done less than `max_age` ago. If it has changed,
+    /// The topic's ID, if it exists. It is asked for, unless that was done less than `max_age` ago. If it has changed,
     /// every partition begins a new generation.
-    pub(crate) async fn identify(&self, max_age: Duration) -> Result<()> {
+    pub(super) async fn identify(&self, max_age: Duration) -> Result<Option<Cursor>> {
         let called = Instant::now();
         let mut known = self.identity.lock().await;
         // Counting from the call lets those who waited for the lock share a slow answer.
-        if known.as_ref().is_some_and(|known| known.asked + max_age > called) {
-            return Ok(());
+        if let Some(known) = known.as_ref().filter(|known| known.asked + max_age > called) {
+            return Ok(known.id);
         }
         let (control, name, asked) =
             (self.topics.control.clone(), self.name.clone(), Instant::now());
@@ -161,15 +183,24 @@ impl TableTopic {
             self.topics.forget(&self.name);
         }
         *known = Some(Identity { id, asked });
-        Ok(())
+        Ok(id)
     }
 
-    pub(crate) fn log(&self, partition: &ShardId) -> Log {
+    pub(super) fn log(&self, partition: &ShardId) -> Log {
         self.logs.lock()[partition.index() as usize]
     }
 
+    pub(super) fn logs(&self) -> [Log; PARTITIONS as usize] {
+        *self.logs.lock()
+    }
+
+    /// Rises with that of any partition.
+    pub(super) fn generations(&self) -> u64 {
+        self.logs().iter().map(|log| log.generation).sum()
+    }
+
     /// See [`Log::observe`].
-    pub(crate) fn observe(&self, partition: &ShardId, before: Log, found: u64, left: u64) -> u64 {
+    pub(super) fn observe(&self, partition: &ShardId, before: Log, found: u64, left: u64) -> u64 {
         self.logs.lock()[partition.index() as usize].observe(before, found, left)
     }
 }

@@ -14,27 +14,34 @@ use crate::{
 };
 
 /// Longer than another task's abandoned transaction stays open, by default.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+pub(super) const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Whether the server has said what is wrong with a message or its topic, so that trying again is
 /// no use. Any other failure is of the producer or of the moment, and a new producer may succeed.
-pub(crate) fn is_definite(error: &Error) -> bool {
+pub(super) fn is_definite(error: &Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), TooLarge | InvalidData | Unauthorized | NotFound | Config | Unsupported)
 }
 
-pub(crate) struct Transaction {
+pub(super) struct Transaction {
     client: Client,
     /// When the broker may abort it for taking too long.
     deadline: Instant,
 }
 
 /// Why a transaction was not confirmed.
-pub(crate) struct Failed {
-    pub(crate) error: Error,
+pub(super) struct Failed {
+    pub(super) error: Error,
+    /// Whether nothing more may be committed under this transactional ID.
     /// To recover, librdkafka may have asked for a new epoch. If the transactional ID had expired, the
     /// broker grants that even to a holder that it once fenced, whose view of the table is out of date.
-    pub(crate) must_reopen: bool,
+    pub(super) spends_id: bool,
+}
+
+impl From<Error> for Failed {
+    fn from(error: Error) -> Self {
+        Self { error, spends_id: true }
+    }
 }
 
 fn unknown(config: &Config, what: impl Into<String>, cause: impl ToString) -> Error {
@@ -42,7 +49,7 @@ fn unknown(config: &Config, what: impl Into<String>, cause: impl ToString) -> Er
 }
 
 impl Transaction {
-    pub(crate) fn begin(client: Client, timeout: Duration, config: &Config) -> Result<Self> {
+    pub(super) fn begin(client: Client, timeout: Duration, config: &Config) -> Result<Self> {
         let deadline = Instant::now() + timeout;
         match client.begin_transaction().map_err(|error| config.failure("begin", error)) {
             Ok(()) => Ok(Self { client, deadline }),
@@ -53,7 +60,7 @@ impl Transaction {
     }
 
     /// Commits, unless there has been a `failure`.
-    pub(crate) fn finish(self, config: &Config, failure: Option<Error>) -> Result<(), Failed> {
+    pub(super) fn finish(self, config: &Config, failure: Option<Error>) -> Result<(), Failed> {
         let failure = match failure {
             Some(failure) => failure,
             None => match self.commit() {
@@ -64,7 +71,7 @@ impl Transaction {
                 // Even being fenced here may follow a first attempt that succeeded unseen.
                 Err(error) => {
                     let error = unknown(config, "Kafka did not confirm a commit", error);
-                    return Err(Failed { error, must_reopen: true });
+                    return Err(Failed { error, spends_id: true });
                 }
             },
         };
@@ -75,7 +82,7 @@ impl Transaction {
         let aborted = aborted.map_err(|error| config.failure("abort", error));
         let is_overdue = Instant::now() >= self.deadline;
         Err(Failed {
-            must_reopen: aborted.is_err() || !is_definite(&cause),
+            spends_id: aborted.is_err() || !is_definite(&cause),
             error: verdict(config, failure, cause, aborted, is_overdue),
         })
     }

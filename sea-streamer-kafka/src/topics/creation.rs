@@ -115,11 +115,11 @@ impl Topics {
         Ok(is_as_asked)
     }
 
-    /// Creates a topic that was seen to be missing, unless somebody else has done so since.
-    pub(crate) async fn create_missing(&self, topic: &StreamName, new: NewTopic) -> Result<()> {
+    /// Creates a topic that was seen to be missing. Returns false if somebody else has done so since.
+    pub(crate) async fn create_missing(&self, topic: &StreamName, new: NewTopic) -> Result<bool> {
         match self.create(topic, new).await {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-            _ => Ok(()),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            created => created.map(|_| true),
         }
     }
 

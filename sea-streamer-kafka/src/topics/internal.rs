@@ -1,4 +1,4 @@
-//! The settings that table and repartition topics need, and what is done about a topic that lacks them.
+//! The settings that table, claims and repartition topics need, and what is done about a topic that lacks them.
 
 use std::time::Duration;
 
@@ -13,13 +13,15 @@ const DELETIONS_KEPT: Duration = Duration::from_secs(86_400);
 const DELETIONS_KEPT_AT_LEAST: Duration = Duration::from_secs(3600);
 /// The open segment is never compacted, and whoever opens a task has to read it.
 const TABLE_SEGMENT: u64 = 8 << 20;
+const CLAIMS_SEGMENT: u64 = 1 << 20;
 const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
 /// More than a batch adds to the one message in it.
 const BATCH_OVERHEAD: usize = 1024;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
     Table,
+    Claims,
     Repartition,
 }
 
@@ -53,6 +55,7 @@ impl Role {
                 let kept = Setting::new("delete.retention.ms", DELETIONS_KEPT.as_millis());
                 ("compact", vec![kept], TABLE_SEGMENT)
             }
+            Self::Claims => ("compact", Vec::new(), CLAIMS_SEGMENT),
             // Trimming frees the disk a segment at a time.
             Self::Repartition => {
                 let unlimited =
@@ -74,6 +77,9 @@ impl Role {
     fn flaws(self, settings: &TopicSettings, message_limit: Option<usize>) -> Vec<Flaw> {
         let mut flaws = match self {
             Self::Table => flaws_of_table(settings),
+            Self::Claims => {
+                return expiry(settings, "a task could have two holders").into_iter().collect();
+            }
             Self::Repartition => flaws_of_repartition(settings),
         };
         if let Some((limit, needed)) = settings.max_batch_bytes().zip(message_limit)
@@ -90,18 +96,19 @@ impl Role {
     }
 }
 
-fn flaws_of_table(settings: &TopicSettings) -> Vec<Flaw> {
-    let mut flaws = Vec::new();
+/// Rows may be gone already, so somebody has to know.
+fn expiry(settings: &TopicSettings, harm: &'static str) -> Option<Flaw> {
     let is_limited = settings.max_age().is_some() || settings.max_bytes().is_some();
-    if is_limited || settings.deletes() && !settings.compacts() {
-        // Rows may be gone already, so somebody has to know.
-        flaws.push(Flaw {
-            fix: Setting::new("cleanup.policy", "compact"),
-            may_be_mended: false,
-            severity: Severity::Refuse,
-            harm: "the application's state would expire",
-        });
-    }
+    (is_limited || settings.deletes() && !settings.compacts()).then(|| Flaw {
+        fix: Setting::new("cleanup.policy", "compact"),
+        may_be_mended: false,
+        severity: Severity::Refuse,
+        harm,
+    })
+}
+
+fn flaws_of_table(settings: &TopicSettings) -> Vec<Flaw> {
+    let mut flaws = Vec::from_iter(expiry(settings, "the application's state would expire"));
     let Some(kept) = settings.deletions_kept() else { return flaws };
     // The horizon is worked out from this setting, and would promise deletions that are already
     // forgotten if the setting rose. So it is pinned at the value that it has had, and never raised.
@@ -168,6 +175,8 @@ impl Topics {
                         Role::Table => {
                             "keeps its rows, and local state is rebuilt whenever a task is opened"
                         }
+                        // The warning for the table says all that there is to do.
+                        Role::Claims => return Ok(()),
                         Role::Repartition => "keeps records until they are read",
                     };
                     tracing::warn!("it is not known whether an internal topic {harm}: {why}");

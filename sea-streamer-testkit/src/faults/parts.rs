@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Bytes, Error, Message, Record, Result, Row, Sequence, ShardId, StreamName,
     backend::{
-        Batch, Change, Committed, Cursor, Fetched, LeaseStore, Membership, OnLoss, Pending, Queue,
-        Reader, SessionStore, TaskStore, TaskWrite, Want, Writer, async_trait,
+        Batch, Change, Claim, Committed, Cursor, Fetched, LeaseStore, Membership, OnLoss, Pending,
+        Queue, Reader, SessionStore, TaskStore, TaskWrite, Want, Writer, async_trait,
     },
 };
 
@@ -200,6 +200,10 @@ impl TaskStore for Part<Box<dyn TaskStore>> {
 impl SessionStore for Part<Arc<dyn SessionStore>> {
     async fn claim(&self, task: &str, holder: &str) -> Result<u64> {
         self.faults.around(Call::OpenTask, self.inner.claim(task, holder)).await
+    }
+
+    fn release(&self, claim: &Claim) {
+        self.inner.release(claim);
     }
 
     async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {

@@ -53,7 +53,7 @@ pub use crate::model::url::OptionValue;
 pub use crate::model::url::nearest;
 use crate::{
     Capabilities, Loss, MemberInfo, Position, Record, Result, ShardId, StreamName, StreamOptions,
-    runtime::task::Committer,
+    runtime::task::open_task_in,
 };
 
 /// Runs a short call that blocks, such as reading a file, where it holds up no task.
@@ -193,7 +193,7 @@ pub trait Backend: Debug + Send + Sync + 'static {
         settings: &WriterSettings,
     ) -> Result<Box<dyn TaskStore>> {
         match self.open_session(application, settings).await? {
-            Some(store) => Committer::new(store).open_task(task).await,
+            Some(store) => open_task_in(store, task).await,
             None => Err(self.address().cannot("do transactions")),
         }
     }

@@ -40,6 +40,9 @@ pub trait SessionStore: Send + Sync {
     /// Makes `holder` the task's only holder, and returns the revision for its [`Claim`].
     async fn claim(&self, task: &str, holder: &str) -> Result<u64>;
 
+    /// Tells that the holder will send no more commits. Its claim may have failed or been given up.
+    fn release(&self, _claim: &Claim) {}
+
     /// As [`Writer::prepare`](super::Writer::prepare).
     async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32>;
 

@@ -1,6 +1,6 @@
 //! Users whose ACLs allow only so much.
 
-use super::broker::{Broker, count_words, relay, repartition_of, table_of};
+use super::broker::{Broker, claims_of, count_words, relay, repartition_of, table_of};
 use crate::support::*;
 
 const STATEFUL: &[&str] = &[
@@ -124,6 +124,16 @@ pub(super) fn a_user_who_may_not_mend_a_topic_is_given_the_command(broker: &Brok
     let counted = count_words(&from, &to, "bound");
     let advice = format!("--topic {repartition} --add-config retention.ms=-1`");
     assert!(counted.stderr.contains(&advice), "{}", counted.stderr);
+    let advice = format!("create the topic {:?}", claims_of("bound"));
+    assert_eq!(counted.stderr.matches(&advice).count(), 1, "{}", counted.stderr);
     counted.text();
     assert_eq!(broker.consume("bound-out"), "tea 1\n");
+
+    // Without a topic for claims, each task has had an ID of its own, which the next run takes over.
+    broker.create(&claims_of("bound"), 1, "cleanup.policy=compact");
+    broker.produce("bound-in", "tea\n");
+    let counted = count_words(&from, &to, "bound");
+    assert!(!counted.stderr.contains(&advice), "{}", counted.stderr);
+    counted.text();
+    assert_eq!(broker.consume("bound-out"), "tea 1\ntea 2\n");
 }

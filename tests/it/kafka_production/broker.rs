@@ -95,10 +95,9 @@ impl Broker {
         self.operate(&format!("get {topic} {name}"))
     }
 
-    /// The state of the transactional ID of an exactly-once relay's first shard.
-    pub(super) fn transaction(&self, group: &str, input: &str) -> String {
-        let task = format!("{input}/0");
-        self.operate(&format!("transaction sea-streamer:{group}:{task}:{}", task.len()))
+    /// The state and the partitions of each of a group's transactional IDs, with `;` between, or "none".
+    pub(super) fn transactions(&self, group: &str) -> String {
+        self.operate(&format!("transactions sea-streamer:{group}:"))
     }
 
     /// Runs the command that a message gives between backticks.
@@ -142,6 +141,10 @@ impl Broker {
 
 pub(super) fn table_of(application: &str) -> String {
     format!("__sea-streamer.{application}.{:08x}", shard_for_key(application.as_bytes(), u32::MAX))
+}
+
+pub(super) fn claims_of(application: &str) -> String {
+    format!("{}.claims", table_of(application))
 }
 
 /// An exactly-once relay, which joins no group and so starts quickly.

@@ -59,6 +59,7 @@ fn a_broker_with_retention_expiry_acls_and_a_policy() {
         tables::a_table_that_would_expire_is_refused_with_a_fix_that_works,
         tables::a_table_that_has_lost_its_beginning_is_reported,
         tables::a_task_does_not_commit_to_a_table_that_was_replaced,
+        tables::a_task_does_not_commit_on_a_claim_that_was_deleted,
         tables::the_horizon_follows_the_topics_own_retention_of_deletions,
         topics::internal_topics_do_not_expire,
         topics::internal_topics_of_an_earlier_version_are_mended,

@@ -20,7 +20,7 @@ pub(super) fn an_idle_relay_outlives_its_transactional_id(broker: &Broker) {
     broker.produce("idle-in", "a\n");
     let mut relay = relay(&broker.url("idle-in"), &broker.url("idle-out"), "idle").start();
     await_output(broker, &mut relay, "idle-out", "a\n");
-    wait_until(|| broker.transaction("idle", "idle-in") == "none");
+    wait_until(|| broker.transactions("idle") == "none");
     broker.produce("idle-in", "b\n");
     await_output(broker, &mut relay, "idle-out", "a\nb\n");
 }
@@ -36,10 +36,10 @@ pub(super) fn an_expired_holder_cannot_commit_over_a_later_one(broker: &Broker) 
         };
         let mut earlier = open().await;
         eventually(async || put(&mut open().await, "later").await.is_ok()).await;
-        eventually(async || broker.transaction("expired", "in") == "none").await;
+        eventually(async || broker.transactions("expired") == "none").await;
         for _ in 0..2 {
             let error = put(&mut earlier, "earlier").await.unwrap_err();
-            assert!(error.is_retryable() || error.kind() == ErrorKind::OutcomeUnknown, "{error:?}");
+            assert!(error.is_retryable() || error.kind() == ErrorKind::Fenced, "{error:?}");
         }
         assert_eq!(open().await.table().await.unwrap()[&b"row"[..]], "later");
     });
@@ -52,7 +52,7 @@ fn stuck_relay(broker: &Broker, name: &str) -> Process {
     broker.produce(&input, "a\nb\n");
     let output = format!("{}&transaction.timeout.ms=4000", broker.url(&output));
     let relay = relay(&broker.url(&input), &output, name).start();
-    wait_until(|| !["none", "Empty"].contains(&broker.transaction(name, &input).as_str()));
+    wait_until(|| broker.transactions(name).contains(&format!("{name}-out-0")));
     relay
 }
 
@@ -74,7 +74,7 @@ pub(super) fn a_producer_warns_when_a_retry_may_write_twice(broker: &Broker) {
 pub(super) fn a_transaction_that_the_broker_times_out_is_no_takeover(broker: &Broker) {
     let mut relay = stuck_relay(broker, "overdue");
     relay.signal(Signal::STOP);
-    wait_until(|| broker.transaction("overdue", "overdue-in") != "Ongoing");
+    wait_until(|| !broker.transactions("overdue").contains("Ongoing"));
     broker.operate("set overdue-out min.insync.replicas=1");
     relay.signal(Signal::CONT);
     await_output(broker, &mut relay, "overdue-out", "a\nb\n");

@@ -3,7 +3,7 @@
 use sea_streamer::*;
 use sea_streamer_testkit::eventually;
 
-use super::broker::{Broker, relay, table_of};
+use super::broker::{Broker, claims_of, relay, table_of};
 use crate::support::*;
 
 async fn change(task: &mut Task, key: &str, value: Option<&str>) -> Result<u64> {
@@ -80,6 +80,23 @@ pub(super) fn a_task_does_not_commit_to_a_table_that_was_replaced(broker: &Broke
             assert_eq!(task.table().await.unwrap().into_values().collect::<Vec<_>>(), ["3"]);
         });
     }
+}
+
+pub(super) fn a_task_does_not_commit_on_a_claim_that_was_deleted(broker: &Broker) {
+    with(&broker.url("unwritten"), async |kafka| {
+        let (mut earlier, _) = open_and_change(kafka, "unclaimed", "row", Some("1")).await;
+        let claims = broker.url(&claims_of("unclaimed"));
+        sea(&["stream", "delete", &claims, "--yes"]).output_for("").text();
+        let elsewhere = || {
+            with(&broker.url("unwritten"), async |other| {
+                open_and_change(other, "unclaimed", "row", Some("2")).await;
+            });
+        };
+        std::thread::scope(|scope| _ = scope.spawn(elsewhere));
+        assert_must_reopen(change(&mut earlier, "row", Some("3")).await, "the task's claim");
+        let (mut task, _) = open_and_change(kafka, "unclaimed", "other", None).await;
+        assert_eq!(task.table().await.unwrap().into_values().collect::<Vec<_>>(), ["2"]);
+    });
 }
 
 /// A broker that crashes loses what it had not flushed, and an unclean election does the same.

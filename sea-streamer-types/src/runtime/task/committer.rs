@@ -46,6 +46,14 @@ struct Request {
     reply: oneshot::Sender<Result<Committed>>,
 }
 
+/// Opens a task that has the session to itself.
+///
+/// # Errors
+/// Those of [`SessionStore::claim`].
+pub async fn open_task_in(store: Arc<dyn SessionStore>, task: &str) -> Result<Box<dyn TaskStore>> {
+    Committer::new(store).open_task(task).await
+}
+
 impl Committer {
     pub(crate) fn new(store: Arc<dyn SessionStore>) -> Arc<Self> {
         Arc::new(Self { store, queue: Mutex::default(), shard_counts: Default::default() })
@@ -53,9 +61,11 @@ impl Committer {
 
     pub(crate) async fn open_task(self: &Arc<Self>, task: &str) -> Result<Box<dyn TaskStore>> {
         let holder = uuid::Uuid::new_v4().simple().to_string();
-        let revision = self.store.claim(task, &holder).await?;
-        let claim = Claim { task: task.to_owned(), holder, revision };
-        Ok(Box::new(SessionTask { committer: self.clone(), claim }))
+        let claim = Claim { task: task.to_owned(), holder, revision: 0 };
+        // Made first, so that a claim that is given up half-way is released too.
+        let mut opened = SessionTask { committer: self.clone(), claim };
+        opened.claim.revision = self.store.claim(task, &opened.claim.holder).await?;
+        Ok(Box::new(opened))
     }
 
     async fn commit(self: &Arc<Self>, write: TaskWrite) -> Result<Committed> {
@@ -182,6 +192,12 @@ impl Drop for Serving {
 struct SessionTask {
     committer: Arc<Committer>,
     claim: Claim,
+}
+
+impl Drop for SessionTask {
+    fn drop(&mut self) {
+        self.committer.store.release(&self.claim);
+    }
 }
 
 #[async_trait]

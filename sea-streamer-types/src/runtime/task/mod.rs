@@ -6,7 +6,8 @@ mod session;
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use bytes::Bytes;
-pub(crate) use committer::Committer;
+use committer::Committer;
+pub use committer::open_task_in;
 use metrics::Histogram;
 pub use session::Session;
 use tokio::time::Instant;
