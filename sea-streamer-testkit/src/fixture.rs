@@ -127,6 +127,12 @@ impl Fixture {
         self.log.text()
     }
 
+    /// What the threads of client libraries have logged, for any test.
+    #[doc(hidden)]
+    pub fn log_of_clients(&self) -> String {
+        crate::logs::ELSEWHERE.lock().clone()
+    }
+
     /// Waits until the log has `words`.
     #[track_caller]
     pub fn logs(&self, words: &str) -> impl Future<Output = ()> {

@@ -8,6 +8,9 @@ thread_local! {
     static CURRENT: RefCell<Option<Log>> = const { RefCell::new(None) };
 }
 
+/// What threads that belong to no test have logged, such as those of a client library.
+pub(crate) static ELSEWHERE: Mutex<String> = Mutex::new(String::new());
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Log(Arc<Mutex<String>>);
 
@@ -31,8 +34,10 @@ impl io::Write for Router {
         let text = String::from_utf8_lossy(line);
         // The test harness shows this if the test fails.
         eprint!("{text}");
-        _ = CURRENT
-            .try_with(|log| log.borrow().iter().for_each(|log| log.0.lock().push_str(&text)));
+        match CURRENT.try_with(|log| log.borrow().clone()) {
+            Ok(Some(log)) => log.0.lock().push_str(&text),
+            _ => ELSEWHERE.lock().push_str(&text),
+        }
         Ok(line.len())
     }
 

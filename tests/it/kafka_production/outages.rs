@@ -66,9 +66,19 @@ pub(super) fn a_relay_waits_for_enough_replicas(broker: &Broker) {
 
 pub(super) fn a_producer_warns_when_a_retry_may_write_twice(broker: &Broker) {
     broker.operate(&format!("create renumbered 1 0,{} min.insync.replicas=2", broker.absent));
-    let url = format!("{}&delivery_timeout=2s", broker.url("renumbered"));
-    let finished = sea(&["produce", &url]).output_for("a\n");
-    finished.failed_with("may be written twice").failed_with("in-sync replicas");
+    // The warning follows the failure, from the client's own thread, so the producer has to live on.
+    with(&format!("{}&delivery_timeout=2s", broker.url("renumbered")), async |kafka| {
+        let producer = kafka.writer("renumbered").await;
+        let error = producer.send("a").await.unwrap().await.unwrap_err();
+        assert!(error.to_string().contains("in-sync replicas"), "{error}");
+        let warns = |line: &str| line.contains("may be written twice") && line.contains("renumbered");
+        eventually(async || {
+            _ = producer.clear_failure();
+            _ = producer.send("b").await.unwrap().await;
+            kafka.log_of_clients().lines().any(warns)
+        })
+        .await;
+    });
 }
 
 pub(super) fn a_transaction_that_the_broker_times_out_is_no_takeover(broker: &Broker) {
