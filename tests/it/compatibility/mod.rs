@@ -94,7 +94,9 @@ async fn load_topics(fixture: &Fixture, release: &Path) {
     let mut renamed = Vec::new();
     for (topic, old) in ids {
         let options = if topic.starts_with("__") {
-            StreamOptions::new().shards(8).compact(true)
+            StreamOptions::new()
+                .shards(if topic.ends_with(".claims") { 1 } else { 8 })
+                .compact(true)
         } else {
             StreamOptions::new()
         };
@@ -108,7 +110,7 @@ async fn load_topics(fixture: &Fixture, release: &Path) {
     for message in lines_of(&release.join("kafka.json"), "json").await {
         let mut record =
             Record::from(&message).with_stream(message.stream()).with_shard(message.shard());
-        if let Ok(text) = message.text() {
+        if let Some(Ok(text)) = message.payload().map(str::from_utf8) {
             record = record.with_payload(
                 renamed.iter().fold(text.to_owned(), |text, (old, new)| text.replace(old, new)),
             );

@@ -71,7 +71,8 @@ pub(super) fn a_producer_warns_when_a_retry_may_write_twice(broker: &Broker) {
         let producer = kafka.writer("renumbered").await;
         let error = producer.send("a").await.unwrap().await.unwrap_err();
         assert!(error.to_string().contains("in-sync replicas"), "{error}");
-        let warns = |line: &str| line.contains("may be written twice") && line.contains("renumbered");
+        let warns =
+            |line: &str| line.contains("may be written twice") && line.contains("renumbered");
         eventually(async || {
             _ = producer.clear_failure();
             _ = producer.send("b").await.unwrap().await;
