@@ -128,7 +128,6 @@ impl Fixture {
     }
 
     /// What the threads of client libraries have logged, for any test.
-    #[doc(hidden)]
     pub fn log_of_clients(&self) -> String {
         crate::logs::ELSEWHERE.lock().clone()
     }

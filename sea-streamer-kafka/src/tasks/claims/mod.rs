@@ -194,11 +194,14 @@ impl<C: Cluster> Claims<C> {
             let end = self.append(self.held.keys().map(claim).collect()).await?;
             self.is_sound = false;
             self.catch_up(end).await?;
-            let Self { held, ledger, forgotten, notes, .. } = self;
-            let is_lost = |task: &String, holder: &mut String| ledger.holder(task) != Some(holder);
-            for (task, holder) in held.extract_if(.., is_lost) {
-                forgotten.extend(ledger.holder(&task).is_none().then_some(holder));
-                notes.push(Entry::Release { session: session.clone(), task });
+            for (task, holder) in std::mem::take(&mut self.held) {
+                let last = self.ledger.holder(&task);
+                if last == Some(&holder) {
+                    self.held.insert(task, holder);
+                } else {
+                    self.forgotten.extend(last.is_none().then_some(holder));
+                    self.notes.push(Entry::Release { session: session.clone(), task });
+                }
             }
         }
         self.is_sound = true;
