@@ -51,7 +51,7 @@ pub mod internal {
         runtime::renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         runtime::retry::{Backoff, retry_for},
         runtime::simulation::simulate,
-        runtime::task::{Session, open_task_in},
+        runtime::task::{Session, SharedClaim, open_task_in},
         runtime::threads::Threads,
     };
 }

@@ -1,7 +1,7 @@
 //! Group commit: the tasks that become ready while one transaction is under way share the next.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
 use tracing::Instrument;
 
+use super::claim::SharedClaim;
 use crate::{
     Error, ErrorKind, Record, Result, Row, ShardId, StreamName,
-    backend::{Batch, Claim, Committed, Pending, SessionStore, TaskStore, TaskWrite, Writer},
+    backend::{Batch, Committed, Pending, SessionStore, TaskStore, TaskWrite, Writer},
 };
 
 /// A server does nothing else during a transaction, so one takes in no more tasks beyond these.
@@ -41,9 +42,13 @@ struct Queue {
 }
 
 struct Request {
-    write: TaskWrite,
+    /// All must hold. The changes are the first one's.
+    claims: Vec<SharedClaim>,
+    records: Vec<(ShardId, Record)>,
+    changes: Vec<(Bytes, Option<Bytes>)>,
     bytes: usize,
-    reply: oneshot::Sender<Result<Committed>>,
+    /// The first claim's table version.
+    reply: oneshot::Sender<Result<u64>>,
 }
 
 /// Opens a task that has the session to itself.
@@ -51,7 +56,7 @@ struct Request {
 /// # Errors
 /// Those of [`SessionStore::claim`].
 pub async fn open_task_in(store: Arc<dyn SessionStore>, task: &str) -> Result<Box<dyn TaskStore>> {
-    Committer::new(store).open_task(task).await
+    Committer::new(store).open_task(task).await.map(|(store, _)| store)
 }
 
 impl Committer {
@@ -59,26 +64,41 @@ impl Committer {
         Arc::new(Self { store, queue: Mutex::default(), shard_counts: Default::default() })
     }
 
-    pub(crate) async fn open_task(self: &Arc<Self>, task: &str) -> Result<Box<dyn TaskStore>> {
-        let holder = uuid::Uuid::new_v4().simple().to_string();
-        let claim = Claim { task: task.to_owned(), holder, revision: 0 };
+    pub(crate) async fn open_task(
+        self: &Arc<Self>,
+        task: &str,
+    ) -> Result<(Box<dyn TaskStore>, SharedClaim)> {
+        let claim = SharedClaim::new(task);
         // Made first, so that a claim that is given up half-way is released too.
-        let mut opened = SessionTask { committer: self.clone(), claim };
-        opened.claim.revision = self.store.claim(task, &opened.claim.holder).await?;
-        Ok(Box::new(opened))
+        let opened =
+            SessionTask { committer: self.clone(), claims: vec![claim.clone()], is_holder: true };
+        claim.update(Ok(self.store.claim(task, claim.holder()).await?));
+        Ok((Box::new(opened), claim))
     }
 
-    async fn commit(self: &Arc<Self>, write: TaskWrite) -> Result<Committed> {
-        let records = write.records.iter().map(|(_, record)| record.content.footprint());
-        let rows = write
-            .changes
-            .iter()
-            .map(|(key, value)| key.len() + value.as_ref().map_or(0, Bytes::len));
-        let bytes = records.chain(rows).sum();
+    /// A store that commits in the name of all these tasks.
+    pub(crate) fn joint(
+        self: &Arc<Self>,
+        first: &SharedClaim,
+        others: &[SharedClaim],
+    ) -> Box<dyn TaskStore> {
+        let claims = std::iter::once(first).chain(others).cloned().collect();
+        Box::new(SessionTask { committer: self.clone(), claims, is_holder: false })
+    }
+
+    async fn commit(
+        self: &Arc<Self>,
+        claims: Vec<SharedClaim>,
+        records: Vec<(ShardId, Record)>,
+        changes: Vec<(Bytes, Option<Bytes>)>,
+    ) -> Result<u64> {
+        let rows =
+            changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Bytes::len));
+        let bytes = records.iter().map(|(_, record)| record.content.footprint()).chain(rows).sum();
         let (reply, answer) = oneshot::channel();
         let was_being_served = {
             let mut queue = self.queue.lock();
-            queue.waiting.push_back(Request { write, bytes, reply });
+            queue.waiting.push_back(Request { claims, records, changes, bytes, reply });
             std::mem::replace(&mut queue.is_being_served, true)
         };
         if !was_being_served {
@@ -92,11 +112,15 @@ impl Committer {
     fn next_group(&self) -> Vec<Request> {
         let mut queue = self.queue.lock();
         let (mut group, mut bytes) = (Vec::new(), 0);
-        let mut tasks = HashSet::new();
+        let mut holders = HashMap::new();
         while let Some(next) = queue.waiting.front() {
             let is_full = group.len() == GROUP_TASKS || bytes + next.bytes > GROUP_BYTES;
             // A task that has been opened again may be behind a write of its earlier holder.
-            if is_full && !group.is_empty() || !tasks.insert(next.write.claim.task.clone()) {
+            let has_another_holder = |claim: &SharedClaim| {
+                let earlier = holders.insert(claim.task().to_owned(), claim.clone());
+                earlier.is_some_and(|earlier| earlier.holder() != claim.holder())
+            };
+            if (next.claims.iter().any(has_another_holder) || is_full) && !group.is_empty() {
                 break;
             }
             bytes += next.bytes;
@@ -109,23 +133,32 @@ impl Committer {
     /// A group that is refused is halved, until the refusal has reached only the tasks that cause it.
     async fn settle(&self, group: Vec<Request>) {
         let mut groups = vec![group];
-        while let Some(mut group) = groups.pop() {
-            let writes = match &mut group[..] {
-                [only] => vec![take_write(&mut only.write)],
-                several => several.iter().map(|request| request.write.clone()).collect(),
-            };
+        while let Some(group) = groups.pop() {
+            let mut group: Vec<_> = group.into_iter().filter_map(refuse_if_spent).collect();
+            if group.is_empty() {
+                continue;
+            }
+            let Merged { claims, writes, firsts } = merge(&mut group);
             let error = match self.store.commit(writes).await {
-                Ok(committed) => {
-                    for (request, committed) in group.into_iter().zip(committed) {
-                        _ = request.reply.send(Ok(committed));
+                Ok(committed) if committed.len() == claims.len() => {
+                    for (claim, Committed { revision, .. }) in claims.iter().zip(&committed) {
+                        claim.update(Ok(*revision));
+                    }
+                    for (request, first) in group.into_iter().zip(firsts) {
+                        _ = request.reply.send(Ok(committed[first].version));
                     }
                     continue;
                 }
+                Ok(_) => no_answer(),
                 Err(error) => error,
             };
             self.shard_counts.lock().await.clear();
-            let concerns_all = error.kind() == ErrorKind::OutcomeUnknown
-                || error.is_retryable() && error.kind() != ErrorKind::NotFound;
+            let is_unknown = error.kind() == ErrorKind::OutcomeUnknown;
+            if is_unknown || error.kind() == ErrorKind::Fenced && claims.len() == 1 {
+                claims.iter().for_each(|claim| claim.update(Err(error.clone())));
+            }
+            let concerns_all =
+                is_unknown || error.is_retryable() && error.kind() != ErrorKind::NotFound;
             if concerns_all || group.len() == 1 {
                 for request in group {
                     _ = request.reply.send(Err(error.clone()));
@@ -154,13 +187,49 @@ impl Committer {
     }
 }
 
-/// Lets the backend free the records as soon as it has sent them.
-fn take_write(write: &mut TaskWrite) -> TaskWrite {
-    TaskWrite {
-        claim: write.claim.clone(),
-        records: std::mem::take(&mut write.records),
-        changes: std::mem::take(&mut write.changes),
+fn refuse_if_spent(request: Request) -> Option<Request> {
+    let Err(error) = request.claims.iter().try_for_each(SharedClaim::check) else {
+        return Some(request);
+    };
+    _ = request.reply.send(Err(error));
+    None
+}
+
+/// A group's requests, as one write for each task.
+#[derive(Default)]
+struct Merged {
+    claims: Vec<SharedClaim>,
+    writes: Vec<TaskWrite>,
+    /// For each request, the place of its first claim.
+    firsts: Vec<usize>,
+}
+
+fn merge(group: &mut [Request]) -> Merged {
+    let (mut merged, mut places) = (Merged::default(), HashMap::new());
+    let is_alone = group.len() == 1;
+    for Request { claims, records, changes, .. } in group {
+        let mut first = None;
+        for claim in &*claims {
+            let place = *places.entry(claim.task()).or_insert_with(|| {
+                let (records, changes) = Default::default();
+                merged.writes.push(TaskWrite { claim: claim.current(), records, changes });
+                merged.claims.push(claim.clone());
+                merged.claims.len() - 1
+            });
+            first.get_or_insert(place);
+        }
+        let first = first.unwrap_or_default();
+        let write = &mut merged.writes[first];
+        if is_alone {
+            // It is never tried again, so the backend can free the records as soon as it has sent them.
+            (write.records, write.changes) = (std::mem::take(records), std::mem::take(changes));
+        } else {
+            write.records.extend_from_slice(records);
+            write.changes.extend_from_slice(changes);
+        }
+        merged.firsts.push(first);
     }
+    merged
 }
 
 fn no_answer() -> Error {
@@ -191,12 +260,18 @@ impl Drop for Serving {
 
 struct SessionTask {
     committer: Arc<Committer>,
-    claim: Claim,
+    /// Never empty. Only a joint store has several, and it reads the first one's table.
+    claims: Vec<SharedClaim>,
+    is_holder: bool,
 }
 
 impl Drop for SessionTask {
     fn drop(&mut self) {
-        self.committer.store.release(&self.claim);
+        if self.is_holder {
+            let claim = self.claims[0].current();
+            self.claims[0].update(Err(Error::new(ErrorKind::Closed, "the task has been closed")));
+            self.committer.store.release(&claim);
+        }
     }
 }
 
@@ -207,11 +282,11 @@ impl TaskStore for SessionTask {
     }
 
     async fn rows_after(&mut self, version: u64) -> Result<Vec<Row>> {
-        self.committer.store.rows_after(&self.claim.task, version).await
+        self.committer.store.rows_after(self.claims[0].task(), version).await
     }
 
     async fn horizon(&mut self) -> Result<u64> {
-        self.committer.store.horizon(&self.claim.task).await
+        self.committer.store.horizon(self.claims[0].task()).await
     }
 
     async fn commit(
@@ -220,9 +295,7 @@ impl TaskStore for SessionTask {
         changes: Vec<(Bytes, Option<Bytes>)>,
     ) -> Result<Option<u64>> {
         let has_changes = !changes.is_empty();
-        let write = TaskWrite { claim: self.claim.clone(), records, changes };
-        let Committed { revision, version } = self.committer.commit(write).await?;
-        self.claim.revision = revision;
+        let version = self.committer.commit(self.claims.clone(), records, changes).await?;
         Ok(has_changes.then_some(version))
     }
 }
@@ -239,100 +312,5 @@ impl Writer for SessionTask {
 }
 
 #[cfg(test)]
-mod tests {
-    use futures::future::join_all;
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// Refuses any transaction with a task whose name starts with "bad", and notes the others.
-    #[derive(Default)]
-    struct Server {
-        calls: Mutex<usize>,
-        transactions: Mutex<Vec<Vec<String>>>,
-    }
-
-    #[async_trait]
-    impl SessionStore for Server {
-        async fn claim(&self, _: &str, _: &str) -> Result<u64> {
-            Ok(0)
-        }
-
-        async fn prepare(&self, _: &StreamName, _: Option<u32>) -> Result<u32> {
-            Ok(1)
-        }
-
-        async fn rows_after(&self, _: &str, _: u64) -> Result<Vec<Row>> {
-            Ok(Vec::new())
-        }
-
-        async fn horizon(&self, _: &str) -> Result<u64> {
-            Ok(0)
-        }
-
-        async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
-            *self.calls.lock() += 1;
-            let tasks: Vec<_> = writes.iter().map(|write| write.claim.task.clone()).collect();
-            assert!(!tasks.iter().any(|task| task == "panic"));
-            for (start, kind) in
-                [("bad", ErrorKind::Fenced), ("unknown", ErrorKind::OutcomeUnknown)]
-            {
-                if tasks.iter().any(|task| task.starts_with(start)) {
-                    return Err(Error::new(kind, start));
-                }
-            }
-            self.transactions.lock().push(tasks);
-            let version = |write: &TaskWrite| write.changes[0].0.len() as u64;
-            Ok(writes
-                .iter()
-                .map(|write| Committed { revision: 1, version: version(write) })
-                .collect())
-        }
-    }
-
-    /// All at once, each with a row whose key is as long as its place in `tasks`.
-    fn commit_all(server: &Arc<Server>, tasks: &[String]) -> Vec<Result<u64, ErrorKind>> {
-        let committer = Committer::new(server.clone());
-        let commit = async |(place, task): (usize, &String)| {
-            let mut task = committer.open_task(task).await.unwrap();
-            let result = task.commit(Vec::new(), vec![(vec![0; place].into(), None)]).await;
-            result.map(Option::unwrap).map_err(|error| error.kind())
-        };
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        runtime.block_on(tokio::task::unconstrained(join_all(tasks.iter().enumerate().map(commit))))
-    }
-
-    proptest! {
-        #[test]
-        fn only_the_tasks_to_blame_fail_and_the_others_commit_once(
-            are_bad in prop::collection::vec(prop::bool::weighted(0.1), 1..60)
-        ) {
-            let name = |(place, &is_bad)| format!("{}{place}", if is_bad { "bad" } else { "good" });
-            let (server, tasks) = (Arc::default(), Vec::from_iter(are_bad.iter().enumerate().map(name)));
-            let expected = (0..).zip(&are_bad).map(|(place, &bad)| if bad { Err(ErrorKind::Fenced) } else { Ok(place) });
-            prop_assert_eq!(commit_all(&server, &tasks), Vec::from_iter(expected));
-            let good: Vec<_> = tasks.iter().filter(|task| task.starts_with("good")).cloned().collect();
-            prop_assert_eq!(server.transactions.lock().concat(), good);
-            prop_assert!(are_bad.contains(&true) || *server.calls.lock() == 1);
-        }
-    }
-
-    #[test]
-    fn an_unknown_outcome_is_everybodys_and_is_never_repeated() {
-        for culprit in ["unknown", "panic"] {
-            let server = Arc::default();
-            let results = commit_all(&server, &["a", culprit, "b"].map(String::from));
-            assert_eq!(
-                (results, *server.calls.lock()),
-                (vec![Err(ErrorKind::OutcomeUnknown); 3], 1)
-            );
-        }
-    }
-
-    #[test]
-    fn two_holders_of_one_task_never_share_a_transaction() {
-        let server = Arc::default();
-        commit_all(&server, &["a", "b", "a"].map(String::from));
-        assert_eq!(*server.transactions.lock(), [vec!["a", "b"], vec!["a"]]);
-    }
-}
+#[path = "committer_tests.rs"]
+mod tests;

@@ -1,11 +1,13 @@
 //! Fenced transactions.
 
+mod claim;
 mod committer;
 mod session;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use bytes::Bytes;
+pub use claim::SharedClaim;
 use committer::Committer;
 pub use committer::open_task_in;
 use metrics::Histogram;
@@ -86,6 +88,8 @@ impl Row {
 pub struct Task {
     backend: Arc<dyn Backend>,
     store: Box<dyn TaskStore>,
+    /// Absent unless it shares a session's transactions.
+    claim: Option<SharedClaim>,
     router: Router,
     name: String,
     /// Why nothing more can be committed until the task is opened again.

@@ -1,13 +1,18 @@
 //! The tasks that one instance of an application holds.
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::sync::OnceCell;
 
-use super::{Committer, Task, TaskOptions};
+use super::{Committer, SharedClaim, Task, TaskOptions};
 use crate::{
-    Result,
-    backend::{Backend, WriterSettings},
+    Record, Result, StreamName,
+    backend::{Backend, TaskStore, WriterSettings},
     model::stream::{check_name, check_shard_count},
     runtime::producer::Router,
     telemetry::{self, Traffic},
@@ -36,12 +41,57 @@ impl Session {
     /// # Errors
     /// The same.
     pub async fn open_task(&self, name: &str) -> Result<Task> {
-        let Self { backend, application, options, .. } = self;
+        let Self { backend, application, .. } = self;
         check_name("application", application)?;
         check_name("task", name)?;
-        let address = backend.address();
+        let (router, streams) = self.routes()?;
+        let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
+        settings.streams = streams.into_iter().collect();
+        let open_session = async || {
+            backend
+                .open_session(application, &settings)
+                .await
+                .map(|store| store.map(Committer::new))
+        };
+        Ok(match self.committer.get_or_try_init(open_session).await? {
+            Some(committer) => {
+                let (store, claim) = committer.open_task(name).await?;
+                Task { claim: Some(claim), ..self.task(name, store, router) }
+            }
+            None => self.task(name, backend.open_task(application, name, &settings).await?, router),
+        })
+    }
+
+    /// `None` if the task has transactions of its own.
+    pub fn claim_of(task: &Task) -> Option<SharedClaim> {
+        task.claim.clone()
+    }
+
+    /// Writes the records in the name of several of this session's tasks: only if each is still held, and
+    /// the server has all of its commits. With no claim, nothing is written.
+    ///
+    /// # Errors
+    /// As [`Transaction::commit`](crate::Transaction::commit). If the outcome is unknown, it is for all
+    /// these tasks. A refusal is not known to be the fault of any, unless there is only one.
+    pub async fn send_jointly(
+        &self,
+        claims: &[SharedClaim],
+        records: Vec<(StreamName, Record)>,
+    ) -> Result<()> {
+        let (Some(Some(committer)), [first, others @ ..]) = (self.committer.get(), claims) else {
+            return Ok(());
+        };
+        let mut joint = self.task(first.task(), committer.joint(first, others), self.routes()?.0);
+        let mut transaction = joint.begin();
+        records.into_iter().try_for_each(|(stream, record)| transaction.send(stream, record))?;
+        transaction.commit().await.map(drop)
+    }
+
+    /// Also returns the streams that are known to be written, each with its `shards=`.
+    fn routes(&self) -> Result<(Router, BTreeMap<StreamName, Option<u32>>)> {
+        let address = self.backend.address();
         let in_url = address.url().option("shards")?;
-        let mut streams = options.streams.clone();
+        let mut streams = self.options.streams.clone();
         for stream in address.streams() {
             let shards = streams.entry(stream.clone()).or_default();
             *shards = in_url.or(*shards);
@@ -53,31 +103,23 @@ impl Session {
         counts.values().try_for_each(|&shards| check_shard_count(shards))?;
         let mut router = Router::new(in_url.filter(|_| address.streams().is_empty()), true);
         router.expected_by_stream = counts;
+        Ok((router, streams))
+    }
 
-        let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
-        settings.streams = streams.into_iter().collect();
-        let open_session = async || {
-            backend
-                .open_session(application, &settings)
-                .await
-                .map(|store| store.map(Committer::new))
-        };
-        let store = match self.committer.get_or_try_init(open_session).await? {
-            Some(committer) => committer.open_task(name).await?,
-            None => backend.open_task(application, name, &settings).await?,
-        };
-        let labels =
-            [("server", address.server()), ("group", application), ("kind", "transaction")];
-        Ok(Task {
-            health: options.health.clone(),
-            traffic: Traffic::sent(address.server()),
+    fn task(&self, name: &str, store: Box<dyn TaskStore>, router: Router) -> Task {
+        let (server, application) = (self.backend.address().server(), &*self.application);
+        let labels = [("server", server), ("group", application), ("kind", "transaction")];
+        Task {
+            health: self.options.health.clone(),
+            traffic: Traffic::sent(server),
             commit_time: telemetry::COMMIT_TIME.histogram(&labels),
-            backend: backend.clone(),
+            backend: self.backend.clone(),
             store,
+            claim: None,
             router,
             name: format!("{name:?} of {application:?}"),
             spent: None,
-        })
+        }
     }
 }
 
