@@ -10,6 +10,7 @@ mod program;
 mod query;
 mod repartition;
 mod run;
+mod senders;
 mod state;
 
 use std::sync::Arc;

@@ -8,41 +8,25 @@ use sea_streamer_types::{Error, ErrorKind, Message, Record, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    event::{Data, Event, Meta, NO_TIME, Window},
+    event::{Data, Event, Meta, Window},
     program::{Decoded, Outlet, Wiring},
+    senders::{Cohort, Watermark},
     state::{pack, unpack},
 };
 
 const VERSION: u8 = 1;
-
-/// Whether a task, or one of its inputs, may have more right now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Activity {
-    Idle,
-    CaughtUp,
-    /// Also when nobody is running the task, and so nobody can tell.
-    Behind,
-}
-
-/// Where a sending task stands.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Watermark {
-    pub(super) time: i64,
-    #[serde(rename = "pace")]
-    pub(super) activity: Activity,
-}
-
-impl Watermark {
-    pub(super) const UNHEARD: Self = Self { time: NO_TIME, activity: Activity::Behind };
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Envelope {
     /// The sending task and its event time; the record's time, its shard's, and its window.
     #[serde(rename = "r")]
     Record(u32, i64, i64, i64, Option<(i64, i64)>),
+    /// From a task that has transactions of its own.
     #[serde(rename = "m")]
     Watermark(u32, Watermark),
+    /// From an instance, for all its tasks.
+    #[serde(rename = "c")]
+    Cohorts(Vec<Cohort>),
     /// Only takes up a place, to which a finite run can read.
     #[serde(rename = "e")]
     End,

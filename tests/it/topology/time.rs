@@ -328,6 +328,16 @@ fn a_record_from_the_far_future_is_named_or_else_fails_and_moves_no_time() {
     });
 }
 
+/// How many entries a stream on Redis has had, trimmed or not.
+fn ever_added(server: &str, stream: &str, shards: u32) -> u32 {
+    let added = |shard| {
+        let info = redis_cli(server, &["XINFO", "STREAM", &format!("{stream}:{shard}")]);
+        let count = info.lines().skip_while(|line| *line != "entries-added").nth(1);
+        count.unwrap().parse::<u32>().unwrap()
+    };
+    (0..shards).map(added).sum()
+}
+
 #[test]
 fn a_repartitioning_that_is_only_counted_carries_no_watermarks() {
     let server = redis_url();
@@ -347,17 +357,32 @@ fn a_repartitioning_that_is_only_counted_carries_no_watermarks() {
             "100"
         );
 
-        let ever_added = |shard| {
-            let info =
-                redis_cli(&server, &["XINFO", "STREAM", &format!("{group}.n.repartition:{shard}")]);
-            info.lines()
-                .skip_while(|line| *line != "entries-added")
-                .nth(1)
-                .unwrap()
-                .parse::<u32>()
-                .unwrap()
-        };
         // The records, and the end of each shard.
-        assert_eq!((0..8).map(ever_added).sum::<u32>(), 100 + 8);
+        assert_eq!(ever_added(&server, &format!("{group}.n.repartition"), 8), 100 + 8);
+    });
+}
+
+#[test]
+fn watermarks_cost_in_proportion_to_the_shards() {
+    const SHARDS: u32 = 100;
+    let server = redis_url();
+    with(&server, async |fixture| {
+        let (input, out) = (fixture.new_stream(SHARDS).await, fixture.new_stream(1).await);
+        let one_in_each = |shard| at("key", "word", 500).with_shard(shard);
+        let the_next_second = |shard| at("key", "word", 1500).with_shard(shard);
+        fixture
+            .send(&input, (0..SHARDS).map(one_in_each).chain((0..SHARDS).map(the_next_second)))
+            .await;
+        let topology = totals(&format!("{server}/{input}?until=end"), &format!("{server}/{out}"));
+        let (group, disk) = (unique_name("app"), tempfile::tempdir().unwrap());
+        let started = std::time::Instant::now();
+        application(&topology, &group, &disk).run().await.unwrap();
+        let results = fixture.read_to_end(&out, ConsumerOptions::new()).await;
+        assert_eq!(results.iter().map(|m| m.text().unwrap()).collect::<Vec<_>>(), ["100"]);
+
+        // One at first, one in each 200 ms, and one as the last task leaves. Each task's own would be 100.
+        let announcements = 2 + started.elapsed().as_millis() as u32 / 200;
+        let added = ever_added(&server, &format!("{group}.totals.repartition"), SHARDS);
+        assert!(added <= (2 + 1 + announcements) * SHARDS, "{added} with {announcements}");
     });
 }

@@ -25,7 +25,8 @@ use crate::{
         context::Context,
         event::{NO_TIME, millis},
         program::Decoded,
-        repartition::{Activity, Envelope, Watermark},
+        repartition::Envelope,
+        senders::{Activity, Senders, Watermark},
     },
 };
 
@@ -67,8 +68,8 @@ pub(super) struct Input {
     head: Option<Head>,
     flow: Flow,
     time: i64,
-    /// For a repartitioning that carries watermarks, where each sending task stood at this point.
-    senders: Vec<Watermark>,
+    /// For a repartitioning that carries watermarks, where the sending tasks stood at this point.
+    senders: Senders,
     combiner: Combiner,
     idle: Duration,
     has_warned_of_time: bool,
@@ -93,13 +94,16 @@ impl Input {
         place: Option<Place>,
         timing: Timing,
     ) -> Self {
-        let (time, mut senders) =
-            place.map_or((NO_TIME, Vec::new()), |place| (place.time, place.senders));
-        if let OriginKind::Repartition { senders: count, .. } = origin.kind {
-            senders.resize(
-                if timing.needs_watermarks { count as usize } else { 0 },
-                Watermark::UNHEARD,
-            );
+        let mut senders = match origin.kind {
+            OriginKind::Repartition { senders, .. } if timing.needs_watermarks => {
+                Senders::unheard(senders)
+            }
+            _ => Senders::default(),
+        };
+        let time = place.as_ref().map_or(NO_TIME, |place| place.time);
+        if let Some(Place { senders: tasks, cohorts, .. }) = place {
+            (0..).zip(tasks).for_each(|(task, watermark)| senders.hear_task(task, watermark));
+            cohorts.into_iter().for_each(|cohort| senders.hear_cohort(cohort));
         }
         let (now, unread) = (Instant::now(), Vec::new().into_iter());
         Self {
@@ -167,7 +171,8 @@ impl Input {
         Place {
             position: checkpoint::encode(&self.identity, self.cursor),
             time: self.time,
-            senders: self.senders.clone(),
+            senders: Vec::new(),
+            cohorts: self.senders.cohorts().cloned().collect(),
         }
     }
 
@@ -204,8 +209,9 @@ impl Input {
 
     /// Its own shard or, behind a repartitioning, that of the slowest sender.
     pub(super) fn slowest_shard(&mut self, now: Instant) -> ShardId {
-        let sender = self.combine_senders(now).slowest;
-        sender.map_or(self.shard.clone(), |sender| ShardId::new(self.shard.stream(), sender as u32))
+        let place = self.combine_senders(now).slowest;
+        let sender = place.and_then(|place| self.senders.representatives().nth(place)?.0);
+        sender.map_or(self.shard.clone(), |sender| ShardId::new(self.shard.stream(), sender))
     }
 
     fn combine_senders(&mut self, now: Instant) -> Combined {
@@ -214,8 +220,8 @@ impl Input {
         let least = if has_waited { Activity::Idle } else { Activity::CaughtUp };
         let watermarks = self
             .senders
-            .iter()
-            .map(|sender| Watermark { activity: sender.activity.max(least), ..*sender });
+            .representatives()
+            .map(|(_, sender)| Watermark { activity: sender.activity.max(least), ..sender });
         self.combiner.combine(watermarks, now)
     }
 
@@ -239,10 +245,7 @@ impl Input {
 
     /// No sender that has a backlog will send anything before this time.
     fn promised(&self) -> i64 {
-        let behind = self.senders.iter().filter(|sender| {
-            sender.activity == Activity::Behind && !matches!(self.flow, Flow::Ended { .. })
-        });
-        behind.map(|sender| sender.time).min().unwrap_or(i64::MAX)
+        if matches!(self.flow, Flow::Ended { .. }) { i64::MAX } else { self.senders.promised() }
     }
 
     /// Whether it has no record yet, but may soon have one that should come before `time`.
@@ -410,14 +413,19 @@ impl Input {
     }
 
     fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
+        // A backlog may hold a whole lull, which has to be seen before the first sender wakes from it.
+        if self.senders.is_any_idle() {
+            self.combine_senders(Instant::now());
+        }
         match Envelope::open(&message)?.0 {
             Envelope::End => self.has_passed_an_end = true,
-            Envelope::Watermark(sender, watermark) => {
-                self.hear(sender, watermark.time, |_| watermark.activity)
+            Envelope::Watermark(sender, watermark) => self.senders.hear_task(sender, watermark),
+            Envelope::Cohorts(cohorts) => {
+                cohorts.into_iter().for_each(|cohort| self.senders.hear_cohort(cohort))
             }
             Envelope::Record(sender, time, ..) => {
                 self.has_passed_an_end = false;
-                self.hear(sender, time, |activity| activity.max(Activity::CaughtUp));
+                self.senders.hear_record(sender, time);
                 match &mut self.reorder_buffer {
                     Some(reorder_buffer) => reorder_buffer.push(cx, time, &message)?,
                     None => {
@@ -430,16 +438,6 @@ impl Input {
         }
         self.pass(message);
         Ok(())
-    }
-
-    fn hear(&mut self, sender: u32, time: i64, activity: impl FnOnce(Activity) -> Activity) {
-        // A backlog may hold a whole lull, which has to be seen before the first sender wakes from it.
-        if self.senders.get(sender as usize).is_some_and(|known| known.activity == Activity::Idle) {
-            self.combine_senders(Instant::now());
-        }
-        if let Some(known) = self.senders.get_mut(sender as usize) {
-            *known = Watermark { time: known.time.max(time), activity: activity(known.activity) };
-        }
     }
 
     /// Runs the operators on the next record.

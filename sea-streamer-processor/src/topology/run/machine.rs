@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
+    announcer::ANNOUNCE_EVERY,
     gauges::Gauges,
     input::Input,
     layout::{GLOBAL_TASK, StagePlan},
@@ -22,15 +23,14 @@ use crate::{
         context::Context,
         event::NO_TIME,
         graph::NodeId,
-        repartition::{Activity, Envelope, Watermark},
+        repartition::Envelope,
+        senders::{Activity, Watermark},
         state::{Changes, Clock, Local, Rows, Snapshot},
     },
 };
 
 /// How long a task with a backlog works between commits. One without commits at once.
 const COMMIT_EVERY: Duration = Duration::from_millis(500);
-/// Each announcement is a message to every shard of every repartitioning.
-const ANNOUNCE_EVERY: Duration = Duration::from_millis(200);
 /// How often a task looks again at a clock timer that waits for its inputs, or at a commit that may wait.
 pub(super) const TICK: Duration = Duration::from_millis(200);
 const RECORDS_PER_CLOCK: u32 = 64;
@@ -48,6 +48,21 @@ pub(super) enum Pause {
     Failed(Error),
     /// An input has been replaced or rolled back, and the work since the last commit is void.
     Rewound(Error),
+}
+
+impl Pause {
+    /// Whether the task is given up after the commit that follows.
+    pub(super) fn is_last(&self) -> bool {
+        matches!(self, Self::Ended | Self::Stopped | Self::Failed(_))
+    }
+}
+
+/// What a task has to do after some work.
+pub(super) struct Turn {
+    pub(super) pause: Pause,
+    pub(super) sealed: Option<Sealed>,
+    /// For the next stages, once all that is sealed has been committed.
+    pub(super) watermark: Option<Watermark>,
 }
 
 /// One commit.
@@ -69,6 +84,8 @@ pub(super) struct Machine {
     last_checkpoint: String,
     sealed: Instant,
     combiner: Combiner,
+    /// Otherwise the stage's announcer speaks for it.
+    pub(super) announces_itself: bool,
     announced: Option<(Watermark, Instant)>,
     /// A watermark waits to be announced.
     owes_announcement: bool,
@@ -104,6 +121,7 @@ impl Machine {
             lineage,
             last_checkpoint: String::new(),
             sealed: Instant::now(),
+            announces_itself: true,
             announced: None,
             local,
         }
@@ -114,7 +132,7 @@ impl Machine {
     }
 
     /// Works until it has to wait or to commit. After an error the machine is of no more use.
-    pub(super) fn work(&mut self) -> Result<(Pause, Option<Sealed>)> {
+    pub(super) fn work(&mut self) -> Result<Turn> {
         self.cx.rows.committed = self.local.snapshot()?;
         self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
         self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
@@ -129,7 +147,7 @@ impl Machine {
         self.worked = began;
         let pause = match self.process()? {
             Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
-                return Ok((Pause::Rewound(error), None));
+                return Ok(Turn { pause: Pause::Rewound(error), sealed: None, watermark: None });
             }
             pause => pause,
         };
@@ -141,8 +159,15 @@ impl Machine {
         (self.cx.rows.committed, self.cx.globals) = (Snapshot::default(), None);
         let may_wait =
             matches!(pause, Pause::Waiting) && self.sealed.elapsed() < COMMIT_EVERY && !is_first;
-        let sealed = if may_wait { None } else { self.seal(&pause)? };
-        Ok((pause, sealed))
+        if may_wait {
+            return Ok(Turn { pause, sealed: None, watermark: None });
+        }
+        self.cx.release_held(&self.run.program)?;
+        let watermark = self.watermark_to_send(&pause);
+        if let Some(watermark) = watermark.filter(|_| self.announces_itself) {
+            self.announce(watermark, pause.is_last())?;
+        }
+        Ok(Turn { pause, sealed: self.seal(), watermark })
     }
 
     fn watermark(&mut self, now: Instant) -> Combined {
@@ -232,9 +257,7 @@ impl Machine {
     }
 
     /// `None` if nothing has happened since the last commit.
-    fn seal(&mut self, pause: &Pause) -> Result<Option<Sealed>> {
-        self.cx.release_held(&self.run.program)?;
-        self.announce(pause)?;
+    fn seal(&mut self) -> Option<Sealed> {
         (self.cx.output_bytes, self.sealed) = (0, Instant::now());
         let (records, mut changes) =
             (std::mem::take(&mut self.cx.output), self.cx.rows.take_changes());
@@ -256,24 +279,29 @@ impl Machine {
             && changes.is_empty()
             && self.cx.summary == Summary::default()
         {
-            return Ok(None);
+            return None;
         }
         changes.extend(
             self.lineage.as_ref().map(|_| (CHECKPOINT, Some(self.last_checkpoint.clone().into()))),
         );
-        Ok(Some(Sealed { records, changes, summary: std::mem::take(&mut self.cx.summary) }))
+        Some(Sealed { records, changes, summary: std::mem::take(&mut self.cx.summary) })
     }
 
-    /// Tells the next stages how far event time has come, and whether to wait for more.
-    fn announce(&mut self, pause: &Pause) -> Result<()> {
+    /// How far event time has come, and whether the next stages should wait for more.
+    fn watermark_to_send(&mut self, pause: &Pause) -> Option<Watermark> {
         if self.plan().repartitions.is_empty() {
-            return Ok(());
+            return None;
         }
-        let (now, is_last) =
-            (Instant::now(), matches!(pause, Pause::Ended | Pause::Stopped | Pause::Failed(_)));
-        let activity =
-            if is_last { Activity::Behind } else { self.watermark(now).watermark.activity };
-        let watermark = Watermark { time: self.cx.time, activity };
+        let activity = match pause.is_last() {
+            true => Activity::Behind,
+            false => self.watermark(Instant::now()).watermark.activity,
+        };
+        Some(Watermark { time: self.cx.time, activity })
+    }
+
+    /// Writes the watermark to every shard, in the task's own transaction.
+    fn announce(&mut self, watermark: Watermark, is_last: bool) -> Result<()> {
+        let now = Instant::now();
         // A record from an idle sender counts as its waking up.
         self.announced
             .take_if(|(last, _)| last.activity == Activity::Idle && !self.cx.output.is_empty());

@@ -4,6 +4,7 @@
 //! reads one stream for all of a stage's tasks on this instance. A task's machine merges its inputs and
 //! runs the operators off the async runtime, and the task commits what that yields.
 
+mod announcer;
 mod application;
 mod connections;
 mod feed;

@@ -9,7 +9,7 @@ use super::lineage::{Lineage, Stamp};
 use crate::{
     checkpoint::{self, RESET_ADVICE},
     topology::{
-        repartition::Watermark,
+        senders::{Cohort, Watermark},
         state::{Changes, Local},
     },
     wrong,
@@ -37,7 +37,10 @@ pub(super) struct Place {
     /// As a plain processor's checkpoint.
     pub(super) position: String,
     pub(super) time: i64,
+    /// One for each sending task, in a checkpoint that has no cohorts.
     pub(super) senders: Vec<Watermark>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) cohorts: Vec<Cohort>,
 }
 
 /// Reads an object whose `version` is 1.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    convert::Infallible,
     sync::Arc,
     time::Duration,
 };
@@ -21,6 +22,7 @@ use tracing::Instrument;
 
 use super::{
     Run,
+    announcer::Announcer,
     feed::Feed,
     layout::{Origin, OriginKind, StagePlan},
     task,
@@ -36,6 +38,7 @@ pub(super) struct Stage {
     /// One for each origin.
     pub(super) feeds: Vec<Arc<Feed>>,
     pub(super) lookups: Vec<Lookups>,
+    pub(super) announcer: Announcer,
     pub(super) positions: Mutex<Positions>,
     /// The tasks that have reached their end here. They can still be queried.
     pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
@@ -68,6 +71,7 @@ impl Stage {
             plan,
             feeds,
             lookups,
+            announcer: Announcer::default(),
             positions: Mutex::default(),
             ended: Mutex::default(),
             done: CancellationToken::new(),
@@ -144,7 +148,11 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
             owner.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
         membership.offer(&ShardId::all(&lead.stream, plan.tasks).collect::<Vec<_>>()).await?;
     }
-    let served = owner.serve(&reporter).await;
+    let served = tokio::select! {
+        biased;
+        served = owner.serve(&reporter) => served,
+        never = announce(&run, &run.stages[number]) => match never {},
+    };
     owner.tasks.shutdown().await;
     if let Some(membership) = &mut owner.membership
         && let Err(error) = membership.leave().await
@@ -154,6 +162,13 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
         );
     }
     served
+}
+
+async fn announce(run: &Run, stage: &Stage) -> Infallible {
+    let Some(session) = &run.session else { return std::future::pending().await };
+    let named = |(node, shards): &(_, u32)| (run.layout.destinations[node].stream.clone(), *shards);
+    let streams: Vec<_> = stage.plan.repartitions.iter().map(named).collect();
+    stage.announcer.serve(session, &streams).await
 }
 
 fn of_stream(positions: &BTreeMap<ShardId, Cursor>, stream: &StreamName) -> Vec<(ShardId, Cursor)> {

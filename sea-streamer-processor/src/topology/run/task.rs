@@ -8,7 +8,7 @@ use std::{
 
 use sea_streamer_types::{
     Error, ErrorKind, Record, Result, Status, Task,
-    internal::HealthReporter,
+    internal::{HealthReporter, Session},
     telemetry::{RESTORING, RETRIES},
 };
 use tokio::{
@@ -22,7 +22,7 @@ use super::{
     input::{Input, Timing},
     layout::Origin,
     lineage::Lineage,
-    machine::{Machine, Pause, Sealed, TICK},
+    machine::{Machine, Pause, Sealed, TICK, Turn},
     restore::{Checkpoint, restore, stamp},
     start::{check_is_new, start},
 };
@@ -98,10 +98,14 @@ async fn live(
     let restoring = RESTORING.level(&[("group", run.application.label())]);
     restoring.set(1);
     reporter.set(Status::Restoring);
+    let seat = stage.announcer.seat(index, wake.clone());
     let Some(opened) = stop.run_until_cancelled(open(run, number, index, stop, &wake)).await else {
         return Ok(Life::Stopped);
     };
     let ((mut machine, mut task), mut shown) = (opened?, None);
+    let claim = task.as_ref().and_then(Session::claim_of);
+    let mut voice = claim.map(|claim| (seat, claim));
+    machine.announces_itself = voice.is_none();
     let mut confirmed = Instant::now();
     loop {
         let worked;
@@ -112,7 +116,8 @@ async fn live(
             Ok((worked.map_err(|panic| failed.with_source(panic_words(&*panic)))?, machine))
         };
         (worked, machine) = run.threads.run(work).await?;
-        let (pause, sealed) = worked?;
+        let Turn { pause, sealed, watermark } = worked?;
+        voice.iter().try_for_each(|(seat, _)| seat.check())?;
         let missed = machine.take_missed();
         let confirms = !missed.is_empty() || confirmed.elapsed() >= CONFIRM_EVERY;
         if let Some(task) = task.as_mut().filter(|_| confirms) {
@@ -131,6 +136,7 @@ async fn live(
                 }
             };
             if let (Some(task), Some(lineage)) = (&mut task, &machine.lineage) {
+                voice.iter().filter(|_| !records.is_empty()).for_each(|(seat, _)| seat.will_send());
                 let mut transaction = task.begin();
                 records.into_iter().try_for_each(|(node, record)| {
                     transaction.send(&run.layout.destinations[&node].stream, record)
@@ -164,6 +170,12 @@ async fn live(
                 .lock()
                 .committed
                 .extend(machine.positions(false).filter(|_| task.is_some()));
+        }
+        if let Some(watermark) = watermark {
+            match voice.take_if(|_| pause.is_last()) {
+                Some((seat, claim)) => seat.leave(&claim, watermark).await?,
+                None => voice.iter().for_each(|(seat, claim)| seat.post(claim, watermark)),
+            }
         }
         if !stage.plan.is_global
             || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded()

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::topology::{
     event::NO_TIME,
-    repartition::{Activity, Watermark},
+    senders::{Activity, Watermark},
 };
 
 pub(super) struct Combiner {
