@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use sea_streamer::{
     CancellationToken, ConsumerOptions, ErrorKind, Guarantee, OnFailure, Position, Record,
-    TaskOptions, Timestamp,
+    Registry, SeaStreamer, TaskOptions, Timestamp,
     codec::{Json, Text},
     topology::*,
 };
-use sea_streamer_testkit::eventually;
+use sea_streamer_testkit::{Call, Fault, Faults, eventually};
 
 use super::{application, at, ms, shown, text};
 use crate::support::*;
@@ -322,5 +322,45 @@ fn a_global_tables_bad_row_becomes_a_dead_letter() {
             shown(&fixture.read_to_end("rejected", ConsumerOptions::new()).await),
             ["k no number 1"]
         );
+    });
+}
+
+#[test]
+fn the_next_batch_is_processed_while_the_last_commits() {
+    let server = redis_url();
+    with(&server, async |fixture| {
+        let (input, out) = (fixture.new_stream(1).await, fixture.new_stream(1).await);
+        let (topology, faults, stop) = (Topology::new(), Faults::new(), CancellationToken::new());
+        let (holding, (highest, seen)) = (faults.clone(), tokio::sync::watch::channel(0));
+        let counts = topology.stream(text(format!("{server}/{input}"))).count("counts").to_stream();
+        let watched = counts.map(move |count| {
+            if count == 1 {
+                holding.always(Call::Transaction, Fault::Hold);
+            }
+            highest.send_replace(count);
+            count
+        });
+        watched.to(format!("{server}/{out}"), Json);
+        let wrapping = faults.clone();
+        let registry = Registry::empty().register("redis", move |url| {
+            let faults = wrapping.clone();
+            async move { Ok(faults.wrap(&SeaStreamer::connect(url.as_str()).await?)) }
+        });
+        let disk = tempfile::tempdir().unwrap();
+        let application = application(&topology, &unique_name("app"), &disk).registry(registry);
+        let running = tokio::spawn(application.shutdown_on(stop.clone()).run());
+
+        fixture.send(&input, [at("tea", "", 1)]).await;
+        eventually("the commit is held", async || faults.injected() > 0).await;
+        fixture.send(&input, [at("tea", "", 2)]).await;
+        // It has read the count that the first batch has yet to commit.
+        eventually("the second record is counted", async || *seen.borrow() == 2).await;
+        assert!(fixture.read_to_end(&out, ConsumerOptions::new()).await.is_empty());
+
+        faults.clear();
+        stop.cancel();
+        running.await.unwrap().unwrap();
+        let written = fixture.read_to_end(&out, ConsumerOptions::new()).await;
+        assert_eq!(shown(&written), ["tea 1 1", "tea 2 2"]);
     });
 }

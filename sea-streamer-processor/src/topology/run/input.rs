@@ -62,8 +62,10 @@ pub(super) struct Input {
     pub(super) cursor: Cursor,
     /// That message, until then. Only the last one before a commit is worth a fingerprint.
     last: Option<Message>,
-    /// For a queue, the messages that have had their effect since the last commit.
+    /// For a queue, the messages that have had their effect since the last seal.
     passed: Option<(Acker, Tickets)>,
+    /// Where the commit that is under way ends, and a queue's messages in it.
+    sealed: (Cursor, Tickets),
     unread: std::vec::IntoIter<Message>,
     head: Option<Head>,
     flow: Flow,
@@ -108,6 +110,7 @@ impl Input {
         let (now, unread) = (Instant::now(), Vec::new().into_iter());
         Self {
             passed: tap.acker().map(|acker| (acker, Tickets::default())),
+            sealed: (cursor, Tickets::default()),
             tap,
             origin,
             shard,
@@ -159,11 +162,17 @@ impl Input {
         }
     }
 
-    /// Call it when all that has been delivered is committed.
+    /// All that has been delivered goes into a commit.
+    pub(super) fn seal(&mut self) {
+        let tickets = self.passed.as_mut().map(|(_, tickets)| std::mem::take(tickets));
+        self.sealed = (self.cursor, tickets.unwrap_or_default());
+    }
+
+    /// Call it when that commit has succeeded.
     pub(super) fn ack(&mut self) {
-        self.tap.commit(self.cursor);
-        if let Some((acker, tickets)) = &mut self.passed {
-            std::mem::take(tickets).acknowledge(acker);
+        self.tap.commit(self.sealed.0);
+        if let Some((acker, _)) = &self.passed {
+            std::mem::take(&mut self.sealed.1).acknowledge(acker);
         }
     }
 

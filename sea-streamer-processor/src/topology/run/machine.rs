@@ -13,7 +13,7 @@ use super::{
     input::Input,
     layout::{GLOBAL_TASK, StagePlan},
     lineage::Lineage,
-    restore::{CHECKPOINT, Checkpoint},
+    restore::Checkpoint,
     watermark::{Combined, Combiner},
 };
 use crate::{
@@ -33,6 +33,8 @@ use crate::{
 const COMMIT_EVERY: Duration = Duration::from_millis(500);
 /// How often a task looks again at a clock timer that waits for its inputs, or at a commit that may wait.
 pub(super) const TICK: Duration = Duration::from_millis(200);
+/// When a commit takes longer than that, the work ahead looks this often whether it has ended.
+const LEAST_TURN: Duration = Duration::from_millis(20);
 const RECORDS_PER_CLOCK: u32 = 64;
 
 pub(super) enum Pause {
@@ -57,6 +59,24 @@ impl Pause {
     }
 }
 
+/// What a task can do for its next batch while the last is being committed.
+#[derive(Clone, Copy)]
+pub(super) enum Ahead {
+    Work,
+    Wait,
+    Stop,
+}
+
+impl Ahead {
+    pub(super) fn after(pause: &Pause) -> Self {
+        match pause {
+            Pause::Full => Self::Work,
+            Pause::Waiting | Pause::Dry => Self::Wait,
+            _ => Self::Stop,
+        }
+    }
+}
+
 /// What a task has to do after some work.
 pub(super) struct Turn {
     pub(super) pause: Pause,
@@ -68,7 +88,10 @@ pub(super) struct Turn {
 /// One commit.
 pub(super) struct Sealed {
     pub(super) records: Vec<(NodeId, Record)>,
-    pub(super) changes: Changes,
+    pub(super) changes: Arc<Changes>,
+    pub(super) checkpoint: String,
+    /// To be shown as the groups' positions.
+    pub(super) positions: Vec<(ShardId, Cursor)>,
     pub(super) summary: Summary,
 }
 
@@ -82,6 +105,8 @@ pub(super) struct Machine {
     /// Absent if the state is thrown away.
     pub(super) lineage: Option<Lineage>,
     last_checkpoint: String,
+    /// An input failed during the work ahead, and will not say so again.
+    failure: Option<Pause>,
     sealed: Instant,
     combiner: Combiner,
     /// Otherwise the stage's announcer speaks for it.
@@ -120,6 +145,7 @@ impl Machine {
             stop,
             lineage,
             last_checkpoint: String::new(),
+            failure: None,
             sealed: Instant::now(),
             announces_itself: true,
             announced: None,
@@ -132,12 +158,11 @@ impl Machine {
     }
 
     /// Works until it has to wait or to commit. After an error the machine is of no more use.
-    pub(super) fn work(&mut self) -> Result<Turn> {
+    fn work(&mut self) -> Result<Pause> {
         self.cx.rows.committed = self.local.snapshot()?;
         self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
         self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
-        let is_first = self.last_checkpoint.is_empty();
-        if is_first {
+        if self.last_checkpoint.is_empty() {
             let minds_order = self.plan().minds_order();
             self.inputs
                 .iter_mut()
@@ -147,7 +172,7 @@ impl Machine {
         self.worked = began;
         let pause = match self.process()? {
             Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
-                return Ok(Turn { pause: Pause::Rewound(error), sealed: None, watermark: None });
+                Pause::Rewound(error)
             }
             pause => pause,
         };
@@ -157,9 +182,22 @@ impl Machine {
         }
         self.show_watermark();
         (self.cx.rows.committed, self.cx.globals) = (Snapshot::default(), None);
-        let may_wait =
-            matches!(pause, Pause::Waiting) && self.sealed.elapsed() < COMMIT_EVERY && !is_first;
-        if may_wait {
+        Ok(pause)
+    }
+
+    /// Works on the next batch, but seals nothing.
+    pub(super) fn work_ahead(&mut self) -> Result<Ahead> {
+        let pause = self.work()?;
+        let next = if self.cx.is_full() { Ahead::Stop } else { Ahead::after(&pause) };
+        self.failure = matches!(pause, Pause::Failed(_) | Pause::Rewound(_)).then_some(pause);
+        Ok(next)
+    }
+
+    /// Works, and seals the batch unless that can wait. Call it only when the last one is committed.
+    pub(super) fn take_turn(&mut self) -> Result<Turn> {
+        let pause = self.failure.take().map_or_else(|| self.work(), Ok)?;
+        let is_early = self.sealed.elapsed() < COMMIT_EVERY && !self.last_checkpoint.is_empty();
+        if matches!(pause, Pause::Rewound(_)) || matches!(pause, Pause::Waiting) && is_early {
             return Ok(Turn { pause, sealed: None, watermark: None });
         }
         self.cx.release_held(&self.run.program)?;
@@ -212,6 +250,7 @@ impl Machine {
         if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))? {
             return Ok(Pause::Full);
         }
+        let due = (*sealed + COMMIT_EVERY).max(now + LEAST_TURN);
         for count in 1.. {
             if let Err(error) = inputs.iter_mut().try_for_each(|input| input.fill(run, cx)) {
                 return Ok(Pause::Failed(error));
@@ -220,7 +259,7 @@ impl Machine {
                 .combine(inputs.iter_mut().map(|input| input.watermark(now)), now)
                 .watermark
                 .time;
-            let is_due = count % RECORDS_PER_CLOCK == 0 && sealed.elapsed() >= COMMIT_EVERY;
+            let is_due = count % RECORDS_PER_CLOCK == 0 && Instant::now() >= due;
             if !cx.advance(&run.program, time)? || cx.is_full() || is_due {
                 return Ok(Pause::Full);
             }
@@ -259,8 +298,7 @@ impl Machine {
     /// `None` if nothing has happened since the last commit.
     fn seal(&mut self) -> Option<Sealed> {
         (self.cx.output_bytes, self.sealed) = (0, Instant::now());
-        let (records, mut changes) =
-            (std::mem::take(&mut self.cx.output), self.cx.rows.take_changes());
+        let (records, changes) = (std::mem::take(&mut self.cx.output), self.cx.rows.seal());
         let checkpoint = serde_json::json!(Checkpoint {
             version: 1,
             lineage: self.lineage.clone().unwrap_or_default(),
@@ -281,10 +319,14 @@ impl Machine {
         {
             return None;
         }
-        changes.extend(
-            self.lineage.as_ref().map(|_| (CHECKPOINT, Some(self.last_checkpoint.clone().into()))),
-        );
-        Some(Sealed { records, changes, summary: std::mem::take(&mut self.cx.summary) })
+        self.inputs.iter_mut().for_each(Input::seal);
+        Some(Sealed {
+            records,
+            changes,
+            checkpoint: self.last_checkpoint.clone(),
+            positions: self.positions(false).collect(),
+            summary: std::mem::take(&mut self.cx.summary),
+        })
     }
 
     /// How far event time has come, and whether the next stages should wait for more.
@@ -334,8 +376,9 @@ impl Machine {
         })
     }
 
-    /// Tells the inputs of the messages that went into the last commit. Call it before working again.
+    /// Call it when the sealed batch is committed, and the local copy has it.
     pub(super) fn ack(&mut self) {
+        self.cx.rows.forget_sealed();
         self.inputs.iter_mut().for_each(Input::ack);
     }
 

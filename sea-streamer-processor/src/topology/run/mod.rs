@@ -6,6 +6,7 @@
 
 mod announcer;
 mod application;
+mod commit;
 mod connections;
 mod feed;
 mod gauges;

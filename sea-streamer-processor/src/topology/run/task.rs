@@ -1,14 +1,15 @@
-//! One task's life: take it over, restore it, then work and commit in turns.
+//! One task's life: take it over, restore it, then work on each batch while the last is committed.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
 
+use futures::future::OptionFuture;
 use sea_streamer_types::{
-    Error, ErrorKind, Record, Result, Status, Task,
-    internal::{HealthReporter, Session},
+    Error, ErrorKind, Result, Status, Task,
+    internal::HealthReporter,
     telemetry::{RESTORING, RETRIES},
 };
 use tokio::{
@@ -19,23 +20,24 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
+    commit::{Holder, OutputFailed},
     input::{Input, Timing},
     layout::Origin,
     lineage::Lineage,
-    machine::{Machine, Pause, Sealed, TICK, Turn},
-    restore::{Checkpoint, restore, stamp},
+    machine::{Ahead, Machine, Pause, TICK, Turn},
+    restore::{Checkpoint, restore},
     start::{check_is_new, start},
 };
 use crate::{
     Summary,
     attempt::panic_words,
-    checkpoint::{self, CONFIRM_EVERY, PAUSE_BEFORE_REOPENING},
-    topology::{context::Context, graph::NodeId},
+    checkpoint::{self, PAUSE_BEFORE_REOPENING},
+    topology::context::Context,
 };
 
-/// What all tasks of a stage may have uncommitted, unless that would leave each too little.
+/// What all tasks of a stage may put into a batch each, unless that would leave each too little.
 const STAGE_BUDGET: usize = 24 << 20;
-const TASK_BUDGET: (usize, usize) = (256 << 10, 8 << 20);
+const TASK_BUDGET: (usize, usize) = (64 << 10, 8 << 20);
 
 /// Returns whether the task has reached the end of its inputs.
 pub(super) async fn serve(
@@ -102,84 +104,44 @@ async fn live(
     let Some(opened) = stop.run_until_cancelled(open(run, number, index, stop, &wake)).await else {
         return Ok(Life::Stopped);
     };
-    let ((mut machine, mut task), mut shown) = (opened?, None);
-    let claim = task.as_ref().and_then(Session::claim_of);
-    let mut voice = claim.map(|claim| (seat, claim));
-    machine.announces_itself = voice.is_none();
-    let mut confirmed = Instant::now();
+    let ((mut machine, task), mut shown) = (opened?, None);
+    let mut holder = Holder::new(run, stage, task, seat, &mut machine);
     loop {
-        let worked;
-        let span = tracing::Span::current();
-        let work = move || {
-            let worked = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| machine.work())));
-            let failed = Error::new(ErrorKind::Handler, "a function of the topology failed");
-            Ok((worked.map_err(|panic| failed.with_source(panic_words(&*panic)))?, machine))
-        };
-        (worked, machine) = run.threads.run(work).await?;
-        let Turn { pause, sealed, watermark } = worked?;
-        voice.iter().try_for_each(|(seat, _)| seat.check())?;
+        let turn;
+        (turn, machine) = off_the_runtime(run, machine, Machine::take_turn).await?;
+        let Turn { mut pause, sealed, watermark } = turn;
         let missed = machine.take_missed();
-        let confirms = !missed.is_empty() || confirmed.elapsed() >= CONFIRM_EVERY;
-        if let Some(task) = task.as_mut().filter(|_| confirms) {
-            // This fails if another instance has had the task meanwhile, and then nothing was missed.
-            task.begin().commit().await?;
-            confirmed = Instant::now();
-        }
+        // If another instance has had the task meanwhile, nothing was missed.
+        holder.confirm(!missed.is_empty()).await?;
         missed.into_iter().for_each(|loss| run.report_loss(loss));
-        if let Some(Sealed { records, mut changes, summary }) = sealed {
-            let records = match send_elsewhere(run, records).await {
-                Ok(records) => records,
-                // A producer's failure lasts, so starting again would not help.
-                Err(error) => {
-                    run.fail(error);
-                    return Ok(Life::Stopped);
-                }
-            };
-            if let (Some(task), Some(lineage)) = (&mut task, &machine.lineage) {
-                voice.iter().filter(|_| !records.is_empty()).for_each(|(seat, _)| seat.will_send());
-                let mut transaction = task.begin();
-                records.into_iter().try_for_each(|(node, record)| {
-                    transaction.send(&run.layout.destinations[&node].stream, record)
-                })?;
-                for (key, value) in changes.clone() {
-                    match value {
-                        Some(value) => transaction.put(key, value)?,
-                        None => transaction.delete(key)?,
-                    }
-                }
-                stamp(&mut changes, transaction.commit().await?.unwrap_or(0), lineage);
-                confirmed = Instant::now();
-            } else if let Some(producer) = &run.layout.global_dead_letters {
-                for (_, letter) in records {
-                    producer.send(letter).await?;
-                }
-                producer.flush().await?;
+        let can_be_shown = !stage.plan.is_global
+            || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded();
+
+        let (is_last, is_sealed, committed) =
+            (pause.is_last(), sealed.is_some(), CancellationToken::new());
+        let commit = async {
+            let _committed = committed.clone().drop_guard();
+            if let Some(sealed) = sealed
+                && let Err(OutputFailed) = holder.commit(sealed).await?
+            {
+                return Ok(Err(OutputFailed));
             }
+            if let Some(watermark) = watermark {
+                holder.announce(watermark, is_last).await?;
+            }
+            Result::Ok(Ok(()))
+        };
+        let ahead = work_ahead(run, machine, &mut pause, &wake, &committed);
+        let (commit, ahead) = tokio::join!(biased; commit, ahead);
+        if let Err(OutputFailed) = commit? {
+            return Ok(Life::Stopped);
+        }
+        machine = ahead?;
+        if is_sealed {
             machine.ack();
-            run.count(if stage.plan.is_global {
-                Summary { processed: 0, ..summary }
-            } else {
-                summary
-            });
-            if !changes.is_empty() {
-                let local = machine.local.clone();
-                run.threads.run(move || local.apply(&changes)).await?;
-            }
-            stage
-                .positions
-                .lock()
-                .committed
-                .extend(machine.positions(false).filter(|_| task.is_some()));
         }
-        if let Some(watermark) = watermark {
-            match voice.take_if(|_| pause.is_last()) {
-                Some((seat, claim)) => seat.leave(&claim, watermark).await?,
-                None => voice.iter().for_each(|(seat, claim)| seat.post(claim, watermark)),
-            }
-        }
-        if !stage.plan.is_global
-            || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded()
-        {
+
+        if can_be_shown {
             shown.get_or_insert_with(|| {
                 let shown = run.application.reader.show(&stage.plan.task_name(index));
                 restoring.set(0);
@@ -191,18 +153,14 @@ async fn live(
         match pause {
             Pause::Full => {}
             Pause::Waiting => _ = tokio::time::timeout(TICK, wake.notified()).await,
-            Pause::Dry => {
-                rest(machine.next_turn(), &wake, stop, task.as_mut(), &mut confirmed).await?
-            }
+            Pause::Dry => rest(machine.next_turn(), &wake, stop, &mut holder).await?,
             Pause::Stopped => return Ok(Life::Stopped),
             Pause::Rewound(refusal) => return Ok(Life::Rewound(refusal)),
             Pause::Failed(error) => return Err(error),
             Pause::Ended => {
-                stage
-                    .positions
-                    .lock()
-                    .committed
-                    .extend(machine.positions(true).filter(|_| task.is_some()));
+                if holder.keeps_state() {
+                    stage.positions.lock().committed.extend(machine.positions(true));
+                }
                 stage.ended.lock().insert(index, shown);
                 return Ok(Life::Ended);
             }
@@ -210,55 +168,61 @@ async fn live(
     }
 }
 
+async fn off_the_runtime<T: Send + 'static>(
+    run: &Run,
+    mut machine: Machine,
+    work: fn(&mut Machine) -> Result<T>,
+) -> Result<(T, Machine)> {
+    let span = tracing::Span::current();
+    let work = move || {
+        let worked = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| work(&mut machine))));
+        let failed = || Error::new(ErrorKind::Handler, "a function of the topology failed");
+        Ok((worked.map_err(|panic| failed().with_source(panic_words(&*panic)))??, machine))
+    };
+    run.threads.run(work).await
+}
+
+/// Works on the next batch until the last is `committed`. If it does any, `pause` says to go on at once.
+async fn work_ahead(
+    run: &Run,
+    mut machine: Machine,
+    pause: &mut Pause,
+    wake: &Notify,
+    committed: &CancellationToken,
+) -> Result<Machine> {
+    let mut next = Ahead::after(pause);
+    while !committed.is_cancelled() {
+        match next {
+            Ahead::Work => {}
+            Ahead::Wait if committed.run_until_cancelled(wake.notified()).await.is_some() => {}
+            Ahead::Wait | Ahead::Stop => break,
+        }
+        (next, machine) = off_the_runtime(run, machine, Machine::work_ahead).await?;
+        *pause = Pause::Full;
+    }
+    Ok(machine)
+}
+
 /// Waits until there is something to do, and meanwhile confirms that the task is still held.
 async fn rest(
     until: Option<Instant>,
     wake: &Notify,
     stop: &CancellationToken,
-    mut task: Option<&mut Task>,
-    confirmed: &mut Instant,
+    holder: &mut Holder<'_>,
 ) -> Result<()> {
     // After a request to stop, a pipe is still read to its end.
     let awaits_stop = !stop.is_cancelled();
     let until = if awaits_stop { until } else { Some(Instant::now() + TICK) };
+    let sleep = |until: Option<Instant>| OptionFuture::from(until.map(sleep_until));
     loop {
         tokio::select! {
             biased;
             () = wake.notified() => return Ok(()),
             () = stop.cancelled(), if awaits_stop => return Ok(()),
-            () = sleep_until(until.unwrap_or(*confirmed)), if until.is_some() => return Ok(()),
-            () = sleep_until(*confirmed + CONFIRM_EVERY), if task.is_some() => {}
-        }
-        if let Some(task) = &mut task {
-            task.begin().commit().await?;
-            *confirmed = Instant::now();
+            Some(()) = sleep(until) => return Ok(()),
+            Some(()) = sleep(holder.confirm_at()) => holder.confirm(true).await?,
         }
     }
-}
-
-/// Writes what the state's transaction cannot, before that commits. Returns the rest.
-async fn send_elsewhere(
-    run: &Run,
-    records: Vec<(NodeId, Record)>,
-) -> Result<Vec<(NodeId, Record)>> {
-    if run.layout.producers().next().is_none() {
-        return Ok(records);
-    }
-    let (mut rest, mut used) = (Vec::new(), BTreeSet::new());
-    for (node, record) in records {
-        match &run.layout.destinations[&node].producer {
-            Some(producer) => producer.send(record).await.map(|_| _ = used.insert(node))?,
-            None => rest.push((node, record)),
-        }
-    }
-    for producer in used
-        .iter()
-        .filter_map(|node| run.layout.destinations[node].producer.as_ref())
-        .collect::<Vec<_>>()
-    {
-        producer.flush().await?;
-    }
-    Ok(rest)
 }
 
 async fn open(

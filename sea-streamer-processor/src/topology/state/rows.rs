@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, ops::Bound};
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
 use sea_streamer_types::{Bytes, Result};
 
@@ -10,11 +10,13 @@ const OVERHEAD_BYTES: usize = 256;
 /// A deleted row has no value.
 pub(crate) type Changes = BTreeMap<Bytes, Option<Bytes>>;
 
-/// The committed rows, under the changes since.
+/// The committed rows, under the changes that are being committed, under the changes since.
 #[derive(Default)]
 pub(crate) struct Rows {
     /// Held only while working, because the disk cannot reuse what a snapshot may see.
     pub(crate) committed: Snapshot,
+    /// The snapshot may or may not have them yet.
+    sealed: Arc<Changes>,
     changes: Changes,
     changed_bytes: usize,
 }
@@ -28,13 +30,26 @@ impl Rows {
         self.changed_bytes
     }
 
-    pub(crate) fn take_changes(&mut self) -> Changes {
-        self.changed_bytes = 0;
-        std::mem::take(&mut self.changes)
+    /// Hands over the changes, which stay in sight until they are [forgotten](Self::forget_sealed).
+    pub(crate) fn seal(&mut self) -> Arc<Changes> {
+        (self.changed_bytes, self.sealed) = (0, Arc::new(std::mem::take(&mut self.changes)));
+        self.sealed.clone()
+    }
+
+    /// Call it when every later snapshot has them.
+    pub(crate) fn forget_sealed(&mut self) {
+        self.sealed = Arc::default();
     }
 
     pub(crate) fn read<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
         match self.changes.get(key) {
+            Some(value) => Ok(value.as_deref().map(read)),
+            None => self.read_earlier(key, read),
+        }
+    }
+
+    fn read_earlier<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+        match self.sealed.get(key) {
             Some(value) => Ok(value.as_deref().map(read)),
             None => self.committed.read(key, read),
         }
@@ -46,7 +61,7 @@ impl Rows {
 
     /// A row that comes and goes between two commits leaves no trace.
     pub(crate) fn delete(&mut self, key: &[u8]) -> Result<()> {
-        if self.committed.read(key, |_| ())?.is_some() {
+        if self.read_earlier(key, |_| ())?.is_some() {
             self.change(key, None);
         } else if let Some(value) = self.changes.remove(key) {
             self.changed_bytes -= OVERHEAD_BYTES + key.len() + value.map_or(0, |value| value.len());
@@ -67,6 +82,24 @@ impl Rows {
         }
     }
 
+    /// The latest change to each key, sealed or not, in order.
+    fn changes_within(
+        &self,
+        start: &[u8],
+        end: &[u8],
+    ) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> + use<'_> {
+        let range = (Bound::Included(start), Bound::Excluded(end));
+        let [mut older, mut newer] =
+            [&*self.sealed, &self.changes].map(|layer| layer.range::<[u8], _>(range).peekable());
+        std::iter::from_fn(move || {
+            let Some(&(key, _)) = newer.peek() else { return older.next() };
+            older
+                .next_if(|(old, _)| *old <= key)
+                .filter(|(old, _)| *old != key)
+                .or_else(|| newer.next())
+        })
+    }
+
     /// Up to `limit` rows from `start` to before `end`, in order.
     pub(crate) fn scan(
         &self,
@@ -78,10 +111,7 @@ impl Rows {
         if start >= end {
             return Ok(rows);
         }
-        let mut changes = self
-            .changes
-            .range::<[u8], _>((Bound::Included(start), Bound::Excluded(end)))
-            .peekable();
+        let mut changes = self.changes_within(start, end).peekable();
         let live = |(key, value): (&Bytes, &Option<Bytes>)| Some((key.clone(), value.clone()?));
         self.committed.scan(start, end, |key, value| {
             let mut is_replaced = false;
@@ -111,13 +141,21 @@ mod tests {
         #![proptest_config(ProptestConfig::with_cases(32))]
         #[test]
         fn behaves_as_one_map_across_commits(
-            commits in vec(vec((0u8..12, option::of(any::<u8>()), 0u8..12, 0usize..6), 0..20), 1..5)
+            commits in vec(vec((0u8..12, option::of(any::<u8>()), 0u8..12, 0usize..6), 0..20), 1..5),
+            applied_at in 0usize..20,
         ) {
             let local = futures::executor::block_on(Disk::temporary(1 << 20).unwrap().claim("task"));
-            let mut model = BTreeMap::new();
+            let (mut model, mut rows) = (BTreeMap::new(), Rows::default());
             for steps in commits {
-                let mut rows = Rows::over(local.snapshot().unwrap());
-                for (key, value, other, limit) in steps {
+                let sealed = rows.seal();
+                rows.committed = local.snapshot().unwrap();
+                local.apply(&*sealed).unwrap();
+                for (step, (key, value, other, limit)) in steps.into_iter().enumerate() {
+                    if step == applied_at {
+                        rows.committed = local.snapshot().unwrap();
+                    } else if step == 2 * applied_at {
+                        rows.forget_sealed();
+                    }
                     match value {
                         Some(value) => (rows.put(&[key], vec![value].into()), model.insert(key, value)),
                         None => (rows.delete(&[key]).unwrap(), model.remove(&key)),
@@ -128,7 +166,6 @@ mod tests {
                     prop_assert!(found.iter().map(|(key, value)| (&key[0], &value[0])).eq(expected));
                 }
                 prop_assert_eq!(rows.changed_bytes() == 0, rows.changes.is_empty());
-                local.apply(&rows.take_changes()).unwrap();
             }
         }
     }
