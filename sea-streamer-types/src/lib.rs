@@ -43,13 +43,17 @@ pub use runtime::telemetry;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
+        backend::group::Limits,
         model::annex::Annex,
         runtime::admin::only_assigned,
         runtime::consumer::{Tickets, subscription},
         runtime::health::{HealthReporter, watch_run},
-        runtime::mirrors::Mirrors,
-        runtime::renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         runtime::retry::{Backoff, retry_for},
+        runtime::shards::{
+            finish::{Mirrors, has_group_finished},
+            ownership::{Handover, Ownership},
+            renewal::{RENEW_POSITIONS_EVERY, renew_positions},
+        },
         runtime::simulation::simulate,
         runtime::task::{Session, SharedClaim, open_task_in},
         runtime::threads::Threads,

@@ -35,6 +35,29 @@ pub struct Subscription {
     pub auto_ack: bool,
     /// A panic cannot leave it half changed, and this type has always been unwind-safe.
     pub(crate) health: std::sync::Arc<std::panic::AssertUnwindSafe<crate::Health>>,
+    pub(crate) limits: Limits,
+}
+
+/// The consumer options that concern the layers above a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// `max_unacked=`.
+    pub max_unacked: u32,
+    /// `prefetch=`.
+    pub prefetch: usize,
+    /// `commit_interval=`.
+    pub commit_interval: Duration,
+    /// `handover=`.
+    pub handover: Duration,
+    /// `close_timeout=`.
+    pub close_timeout: Duration,
+}
+
+impl Limits {
+    /// Those that the subscription was made with.
+    pub fn of(subscription: &Subscription) -> Self {
+        subscription.limits
+    }
 }
 
 impl Subscription {

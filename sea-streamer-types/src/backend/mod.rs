@@ -27,7 +27,7 @@
 
 mod address;
 mod cursor;
-mod group;
+pub(crate) mod group;
 mod lease;
 mod read;
 mod session;

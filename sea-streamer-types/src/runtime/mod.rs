@@ -3,10 +3,9 @@
 pub(crate) mod admin;
 pub(crate) mod consumer;
 pub(crate) mod health;
-pub(crate) mod mirrors;
 pub(crate) mod producer;
-pub(crate) mod renewal;
 pub(crate) mod retry;
+pub(crate) mod shards;
 pub(crate) mod simulation;
 pub(crate) mod streamer;
 pub(crate) mod task;

@@ -80,8 +80,17 @@ impl StagePlan {
         if self.is_global {
             GLOBAL_TASK.into()
         } else {
-            crate::checkpoint::task_name(&self.origins[self.lead].shard(index))
+            crate::checkpoint::task_name(&self.lead_shard(index))
         }
+    }
+
+    /// The shard that a task is named after, and shared out with.
+    pub(super) fn lead_shard(&self, task: u32) -> ShardId {
+        self.origins[self.lead].shard(task)
+    }
+
+    pub(super) fn task_of(&self, shard: &ShardId) -> u32 {
+        if self.tasks == 1 { 0 } else { shard.index() }
     }
 
     /// Counts come to the same in any order.

@@ -1,7 +1,7 @@
 //! Runs those of a stage's tasks that its group gives to this instance.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     convert::Infallible,
     sync::Arc,
     time::Duration,
@@ -11,10 +11,13 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Error, ErrorKind, Position, Result, ShardId, Status, StreamName, Streamer,
     backend::{Change, Cursor, Membership},
-    internal::{Backoff, HealthReporter, Mirrors, RENEW_POSITIONS_EVERY, renew_positions},
+    internal::{
+        Backoff, Handover, HealthReporter, Limits, Mirrors, Ownership, RENEW_POSITIONS_EVERY,
+        has_group_finished, renew_positions,
+    },
 };
 use tokio::{
-    task::JoinSet,
+    task::{JoinError, JoinSet},
     time::{Instant, MissedTickBehavior},
 };
 use tokio_util::sync::CancellationToken;
@@ -30,7 +33,6 @@ use super::{
 use crate::{lookups::Lookups, topology::query::Shown};
 
 const TICK: Duration = Duration::from_millis(250);
-const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const TRIM_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) struct Stage {
@@ -100,8 +102,9 @@ struct StageOwner {
     run: Arc<Run>,
     number: usize,
     membership: Option<Box<dyn Membership>>,
-    owned: BTreeSet<u32>,
-    revoking: BTreeSet<u32>,
+    /// A task goes with its shard of the lead.
+    ownership: Ownership,
+    limits: Limits,
     running: HashMap<u32, CancellationToken>,
     tasks: JoinSet<(u32, Result<bool>)>,
     /// Until then, the group may yet give this instance its first tasks.
@@ -122,7 +125,7 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
         return Ok(());
     }
     let (lead, now) = (&plan.origins[plan.lead], Instant::now());
-    let mut stored = Vec::new();
+    let (limits, mut stored) = (Limits::of(&lead.subscription), Vec::new());
     for origin in plan.origins.iter().filter(|_| plan.is_shared) {
         let (backend, group) = (origin.streamer.backend(), &origin.subscription.group);
         let shards: Vec<_> = ShardId::all(&origin.stream, origin.shards).collect();
@@ -133,8 +136,8 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
         run: run.clone(),
         number,
         membership: None,
-        owned: if plan.is_shared { BTreeSet::new() } else { (0..plan.tasks).collect() },
-        revoking: BTreeSet::new(),
+        ownership: Ownership::new(limits.handover),
+        limits,
         running: HashMap::new(),
         tasks: JoinSet::new(),
         joined_at: now + lead.subscription.lease_or_default(),
@@ -147,6 +150,8 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
         let membership =
             owner.membership.insert(lead.streamer.backend().join(&lead.subscription).await?);
         membership.offer(&ShardId::all(&lead.stream, plan.tasks).collect::<Vec<_>>()).await?;
+    } else {
+        owner.ownership.assign(ShardId::all(&lead.stream, plan.tasks));
     }
     let served = tokio::select! {
         biased;
@@ -154,12 +159,14 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
         never = announce(&run, &run.stages[number]) => match never {},
     };
     owner.tasks.shutdown().await;
-    if let Some(membership) = &mut owner.membership
-        && let Err(error) = membership.leave().await
-    {
-        tracing::warn!(
-            "could not leave the group, so its other members wait for the lease: {error}"
-        );
+    if let Some(membership) = &mut owner.membership {
+        let late = |_| Err(Error::new(ErrorKind::Unavailable, "close_timeout= has passed"));
+        let left = tokio::time::timeout(limits.close_timeout, membership.leave()).await;
+        if let Err(error) = left.unwrap_or_else(late) {
+            tracing::warn!(
+                "could not leave the group, so its other members wait for the lease: {error}"
+            );
+        }
     }
     served
 }
@@ -210,38 +217,21 @@ impl StageOwner {
         let stage = &run.stages[self.number];
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let unstarted = |index: &&u32| {
-                !self.running.contains_key(index)
-                    && !self.revoking.contains(index)
-                    && !stage.ended.lock().contains_key(index)
-            };
-            for index in self
-                .owned
-                .iter()
-                .filter(unstarted)
-                .filter(|_| !run.stop.is_cancelled())
-                .copied()
-                .collect::<Vec<_>>()
-            {
-                let stop = self.running.entry(index).or_insert(run.stop.child_token()).clone();
-                let span = tracing::info_span!("task", stream = %stage.plan.origins[stage.plan.lead].stream, shard = index);
-                let reporter = HealthReporter::helper(&run.application.health);
-                reporter.set(Status::Restoring);
-                let task =
-                    task::serve(run.clone(), self.number, index, stop, reporter).instrument(span);
-                self.tasks.spawn(async move { (index, task.await) });
+            for shard in self.ownership.activate() {
+                self.start(shard.index());
             }
-            if !self.owned.is_empty() || Instant::now() >= self.joined_at {
+            if !self.ownership.is_empty() || Instant::now() >= self.joined_at {
                 reporter.set(Status::Ready);
                 *stage.running.lock() = Some(self.running.len());
             }
             tokio::select! {
                 biased;
-                change = next_change(&mut self.membership) => self.follow(change?),
+                change = next_change(&mut self.membership) => self.follow(&change?),
                 Some(joined) = self.tasks.join_next() => {
-                    let (index, ended) = joined.map_err(|_| Error::new(ErrorKind::Backend, "a backend panicked"))?;
-                    self.running.remove(&index);
-                    ended.err().into_iter().for_each(|error| run.fail(error));
+                    self.reap(joined)?;
+                    while let Some(joined) = self.tasks.try_join_next() {
+                        self.reap(joined)?;
+                    }
                 }
                 _ = ticks.tick() => {}
             }
@@ -262,56 +252,80 @@ impl StageOwner {
         }
     }
 
-    fn follow(&mut self, change: Change) {
-        let indices =
-            |shards: Vec<ShardId>| shards.iter().map(ShardId::index).collect::<BTreeSet<_>>();
-        let (leaving, is_lost) = match change {
-            Change::Assigned(shards) => {
-                let tasks = self.run.stages[self.number].plan.tasks;
-                self.joined_at = Instant::now();
-                return self
-                    .owned
-                    .extend(indices(shards).into_iter().filter(|&index| index < tasks));
-            }
-            Change::Revoking(shards) => (indices(shards), false),
-            Change::Lost(shards) => (indices(shards), true),
-            _ => return,
-        };
-        leaving
-            .iter()
-            .filter_map(|index| self.running.get(index))
-            .for_each(CancellationToken::cancel);
-        if is_lost {
-            tracing::warn!(
-                "this instance lost {} task(s), because its lease ran out",
-                leaving.len()
-            );
-            self.owned.retain(|index| !leaving.contains(index));
-            self.revoking.retain(|index| !leaving.contains(index));
-        } else {
-            self.revoking.extend(leaving);
+    fn plan(&self) -> &StagePlan {
+        &self.run.stages[self.number].plan
+    }
+
+    fn has_task(&self, index: u32) -> bool {
+        self.ownership.has(&self.plan().lead_shard(index))
+    }
+
+    /// Does nothing while an earlier holding of the task is still ending.
+    fn start(&mut self, index: u32) {
+        let (run, shard) = (self.run.clone(), self.plan().lead_shard(index));
+        let is_wanted = index < self.plan().tasks && self.ownership.keeps(&shard);
+        if !is_wanted
+            || run.stop.is_cancelled()
+            || self.running.contains_key(&index)
+            || run.stages[self.number].ended.lock().contains_key(&index)
+        {
+            return;
+        }
+        let stop = run.stop.child_token();
+        self.running.insert(index, stop.clone());
+        let span = tracing::info_span!("task", stream = %shard.stream(), shard = index);
+        let reporter = HealthReporter::helper(&run.application.health);
+        reporter.set(Status::Restoring);
+        let task = task::serve(run, self.number, index, stop, reporter).instrument(span);
+        self.tasks.spawn(async move { (index, task.await) });
+    }
+
+    fn reap(&mut self, joined: Result<(u32, Result<bool>), JoinError>) -> Result<()> {
+        let (index, ended) =
+            joined.map_err(|_| Error::new(ErrorKind::Backend, "a backend panicked"))?;
+        self.running.remove(&index);
+        if let Err(error) = ended {
+            self.run.fail(error);
+        }
+        // The group may have given it back meanwhile.
+        self.start(index);
+        Ok(())
+    }
+
+    fn follow(&mut self, change: &Change) {
+        self.ownership.apply(change, Instant::now());
+        if let Change::Assigned(_) = change {
+            self.joined_at = Instant::now();
+        }
+        if let Change::Lost(shards) = change {
+            let count = shards.len();
+            tracing::warn!("this instance lost {count} task(s), because its lease ran out");
+        }
+        if let Change::Revoking(shards) | Change::Lost(shards) = change {
+            let leaving = shards.iter().filter_map(|shard| self.running.get(&shard.index()));
+            leaving.for_each(CancellationToken::cancel);
         }
     }
 
     /// Returns whether there is nothing more to do.
     async fn keep_up(&mut self, stage: &Stage) -> Result<bool> {
-        let stopped: Vec<_> = self
-            .revoking
-            .iter()
-            .filter(|index| !self.running.contains_key(index))
-            .copied()
-            .collect();
+        let has_stopped = |shard: &ShardId| !self.running.contains_key(&shard.index());
+        let Handover { shards, unsettled, .. } =
+            self.ownership.handover(Instant::now(), has_stopped);
+        for shard in unsettled {
+            tracing::warn!(
+                "the task of {shard} moves to another instance before its last commit, whose work \
+                 will be done again; raise handover= to wait longer"
+            );
+        }
         let is_at_rest = self.running.is_empty();
-        if is_at_rest || !stopped.is_empty() || self.published.elapsed() >= PUBLISH_EVERY {
+        let is_due = self.published.elapsed() >= self.limits.commit_interval;
+        if is_at_rest || is_due || !shards.is_empty() {
+            // The checkpoints have all that matters, so the tasks move even if this fails.
             let published = self.publish(stage).await;
-            if let Some(membership) = self.membership.as_mut().filter(|_| !stopped.is_empty()) {
-                let lead = &stage.plan.origins[stage.plan.lead];
-                membership
-                    .release(&stopped.iter().map(|&index| lead.shard(index)).collect::<Vec<_>>())
-                    .await?;
-                stopped
-                    .iter()
-                    .for_each(|index| _ = (self.owned.remove(index), self.revoking.remove(index)));
+            if let Some(membership) = self.membership.as_mut().filter(|_| !shards.is_empty()) {
+                membership.release(&shards).await?;
+                self.ownership.remove(&shards);
             }
             published?;
         }
@@ -332,7 +346,10 @@ impl StageOwner {
         self.published = Instant::now();
         for (place, origin) in stage.plan.origins.iter().enumerate() {
             let mut moved = of_stream(&stage.positions.lock().committed, &origin.stream);
-            self.store(stage, place, &moved).await?;
+            // A task that has gone must not undo the positions of its next holder.
+            let mut ours = moved.clone();
+            ours.retain(|(shard, _)| self.has_task(stage.plan.task_of(shard)));
+            self.store(stage, place, &ours).await?;
             let mut positions = stage.positions.lock();
             for (shard, cursor) in &moved {
                 if positions.committed.get(shard) == Some(cursor) {
@@ -353,10 +370,7 @@ impl StageOwner {
         for (place, origin) in stage.plan.origins.iter().enumerate() {
             if place != stage.plan.lead || self.membership.is_none() {
                 let mut ours = of_stream(&stage.positions.lock().published, &origin.stream);
-                let is_single = stage.plan.tasks == 1;
-                ours.retain(|(shard, _)| {
-                    self.owned.contains(&if is_single { 0 } else { shard.index() })
-                });
+                ours.retain(|(shard, _)| self.has_task(stage.plan.task_of(shard)));
                 renew_positions(&*origin.streamer.backend(), &origin.subscription.group, ours)
                     .await?;
             }
@@ -382,8 +396,9 @@ impl StageOwner {
     /// others wait to see them passed.
     async fn pass_later_ends(&mut self, stage: &Stage) -> Result<()> {
         for (place, origin) in stage.plan.origins.iter().enumerate() {
-            let ended = self.owned.iter().filter(|index| stage.ended.lock().contains_key(index));
-            let shards: Vec<_> = ended.map(|&index| origin.shard(index)).collect();
+            let ended = (0..stage.plan.tasks)
+                .filter(|&index| self.has_task(index) && stage.ended.lock().contains_key(&index));
+            let shards: Vec<_> = ended.map(|index| origin.shard(index)).collect();
             if matches!(origin.kind, OriginKind::Repartition { .. }) && !shards.is_empty() {
                 let ends =
                     origin.streamer.backend().locate(&shards, Position::Latest).await?.into_iter();
@@ -412,7 +427,7 @@ impl StageOwner {
         let others: Vec<_> =
             (0..stage.plan.tasks).filter(|index| !stage.ended.lock().contains_key(index)).collect();
         if others.is_empty()
-            || others.iter().any(|index| self.owned.contains(index))
+            || others.iter().any(|&index| self.has_task(index))
             || Instant::now() < self.joined_at
         {
             return Ok(others.is_empty());
@@ -420,16 +435,10 @@ impl StageOwner {
         self.pass_later_ends(stage).await?;
         for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
             let Some(untils) = feed.state.lock().untils.clone() else { return Ok(false) };
-            let shards: Vec<_> = others.iter().map(|&index| origin.shard(index)).collect();
-            let stored =
-                origin.streamer.backend().positions(&origin.subscription.group, &shards).await?;
-            let has_ended = |(&index, at): (&u32, Option<Cursor>)| {
-                at.is_some_and(|at| {
-                    at.next >= untils[index as usize].next
-                        && self.mirrors.is_believed(&origin.shard(index), at)
-                })
-            };
-            if !others.iter().zip(stored).all(has_ended) {
+            let ends = others.iter().map(|&index| (origin.shard(index), untils[index as usize]));
+            let (backend, group) = (origin.streamer.backend(), &origin.subscription.group);
+            let mirrors = Some(&self.mirrors);
+            if !has_group_finished(&*backend, group, ends.collect(), mirrors, |_| None).await? {
                 return Ok(false);
             }
         }

@@ -1,4 +1,4 @@
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::{Event, acks::Epoch};
 use crate::{Error, Message, backend::Cursor};
@@ -7,6 +7,9 @@ use crate::{Error, Message, backend::Cursor};
 const NOTICE_BYTES: usize = 256;
 
 pub(super) type Run = std::vec::IntoIter<Message>;
+
+/// Orders an event, and takes it back if it has not been seen.
+pub(super) type EventId = u64;
 
 pub(super) enum Item {
     Messages(Epoch, Run),
@@ -45,7 +48,8 @@ pub(super) struct Inbox {
     messages: usize,
     interruptions: usize,
     /// These overtake the items, so that a revocation does not wait behind other shards' messages.
-    pub(super) events: VecDeque<Event>,
+    pub(super) events: BTreeMap<EventId, Event>,
+    last_event: EventId,
 }
 
 impl Inbox {
@@ -103,10 +107,10 @@ impl Inbox {
         })
     }
 
-    /// Takes back an event that has not been seen yet, and says whether there was one.
-    pub(super) fn retract(&mut self, event: &Event) -> bool {
-        let place = self.events.iter().position(|queued| queued == event);
-        place.and_then(|place| self.events.remove(place)).is_some()
+    pub(super) fn push_event(&mut self, event: Event) -> EventId {
+        self.last_event += 1;
+        self.events.insert(self.last_event, event);
+        self.last_event
     }
 
     fn forget(&mut self, item: &Item, bytes: usize) {

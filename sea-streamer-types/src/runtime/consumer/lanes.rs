@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use tokio::time::Instant;
-
 use super::{
     Event,
     acks::{AckWindow, Epoch},
-    inbox::{Inbox, Item},
+    inbox::{EventId, Inbox, Item},
 };
 use crate::{
     Error, Loss, Message, ShardId,
@@ -22,7 +20,9 @@ pub(super) struct Lane {
     pub(super) received: Cursor,
     pub(super) window: AckWindow,
     pub(super) stored: Option<Cursor>,
-    pub(super) revoking_since: Option<Instant>,
+    assigned_event: EventId,
+    /// Present once the shard is being revoked.
+    pub(super) revoking_event: Option<EventId>,
     /// The program will acknowledge no more, so the handover need not wait.
     pub(super) is_given_up: bool,
     /// False while the position is one that another program stored, and no checkpoint has replaced.
@@ -79,6 +79,8 @@ pub(super) struct Lanes {
     pub(super) early_seeks: HashMap<ShardId, Cursor>,
     /// Where it stood in the shards that it has lost, until that has been checked.
     pub(super) lost: BTreeMap<ShardId, Cursor>,
+    /// The slots of windows that have gone, until they are taken off the unacknowledged count.
+    pub(super) dropped_slots: usize,
 }
 
 impl Lanes {
@@ -109,14 +111,14 @@ impl Lanes {
         let start = sought.unwrap_or(start);
         self.remove(&shard, inbox);
         tracing::debug!(stream = %shard.stream(), shard = shard.index(), from = %start.next, "shard assigned");
-        inbox.events.push_back(Event::Assigned(shard.clone()));
         self.insert(Lane {
+            assigned_event: inbox.push_event(Event::Assigned(shard.clone())),
             shard,
             fetched: start,
             received: start,
             window: AckWindow::default(),
             stored,
-            revoking_since: None,
+            revoking_event: None,
             is_given_up: false,
             may_mirror: stored.is_none_or(|stored| stored.is_mirror),
             has_checkpoint: stored.is_some_and(|stored| stored.has_checkpoint),
@@ -133,18 +135,18 @@ impl Lanes {
     fn take_out(&mut self, shard: &ShardId, inbox: &mut Inbox) -> Option<Lane> {
         let epoch = self.epochs.remove(shard)?;
         inbox.purge(epoch);
-        self.by_epoch.remove(&epoch)
+        self.by_epoch.remove(&epoch).inspect(|lane| self.dropped_slots += lane.window.len())
     }
 
     pub(super) fn remove(&mut self, shard: &ShardId, inbox: &mut Inbox) {
-        if self.take_out(shard, inbox).is_none() {
-            return;
-        }
+        let Some(lane) = self.take_out(shard, inbox) else { return };
         tracing::debug!(stream = %shard.stream(), shard = shard.index(), "shard revoked");
         // Cancelling out unseen events keeps them bounded while the program is not looking.
-        inbox.retract(&Event::Revoking(shard.clone()));
-        if !inbox.retract(&Event::Assigned(shard.clone())) {
-            inbox.events.push_back(Event::Revoked(shard.clone()));
+        if let Some(revoking) = lane.revoking_event {
+            inbox.events.remove(&revoking);
+        }
+        if inbox.events.remove(&lane.assigned_event).is_none() {
+            inbox.push_event(Event::Revoked(shard.clone()));
         }
     }
 
@@ -160,17 +162,12 @@ impl Lanes {
         shards.iter().for_each(|shard| self.remove(shard, inbox));
     }
 
-    /// Returns whether the shard is being read.
-    pub(super) fn begin_revoking(&mut self, shard: &ShardId, inbox: &mut Inbox) -> bool {
+    pub(super) fn begin_revoking(&mut self, shard: &ShardId, inbox: &mut Inbox) {
         self.unread(shard, inbox);
-        let Some(lane) = self.of(shard) else {
-            return false;
-        };
-        if lane.revoking_since.is_none() {
-            lane.revoking_since = Some(Instant::now());
-            inbox.events.push_back(Event::Revoking(shard.clone()));
+        if let Some(lane) = self.of(shard) {
+            let tell = || inbox.push_event(Event::Revoking(shard.clone()));
+            lane.revoking_event.get_or_insert_with(tell);
         }
-        true
     }
 
     /// Returns whether the shard is being read.
@@ -197,7 +194,10 @@ impl Lanes {
     }
 
     pub(super) fn resume(&mut self, shard: Option<&ShardId>) {
-        self.paused.retain(|paused| shard.is_some_and(|shard| shard != paused));
+        match shard {
+            Some(shard) => _ = self.paused.remove(shard),
+            None => self.paused.clear(),
+        }
     }
 
     /// Drops what was read ahead, to be read again if it is wanted.
@@ -220,7 +220,7 @@ impl Lanes {
     }
 
     fn is_active(&self, lane: &Lane) -> bool {
-        lane.revoking_since.is_none() && !self.paused.contains(&lane.shard)
+        lane.revoking_event.is_none() && !self.paused.contains(&lane.shard)
     }
 
     fn is_wanted(&self, lane: &Lane) -> bool {

@@ -185,7 +185,7 @@ impl Consumer {
     /// go to the next owner.
     pub fn hand_over(&self, shard: &ShardId) {
         if let Some(lane) = self.shared.lock().lanes.of(shard) {
-            lane.is_given_up = lane.revoking_since.is_some();
+            lane.is_given_up = lane.revoking_event.is_some();
         }
     }
 

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use crate::{
     Capability, Error, Health, Position, Result, StreamName, StreamUrl, Until,
-    backend::{Backend, OptionValue, Subscription},
+    backend::{Backend, OptionValue, Subscription, group::Limits},
     model::stream::{check_name, check_shard_count},
     model::url::choice,
     runtime::streamer::{DEFAULT_CLOSE_TIMEOUT, check_stream},
@@ -321,6 +321,13 @@ impl ConsumerOptions {
             lease: self.lease,
             work_queue: self.balance == Some(Balance::Messages),
             auto_ack: self.ack == AckMode::Auto,
+            limits: Limits {
+                max_unacked: self.max_unacked,
+                prefetch: self.prefetch,
+                commit_interval: self.commit_interval,
+                handover: self.handover,
+                close_timeout: self.close_timeout,
+            },
         })
     }
 

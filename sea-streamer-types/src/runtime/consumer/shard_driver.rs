@@ -1,6 +1,10 @@
 //! Drives a consumer that reads whole shards: in real time, resumably, or as their owner.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use metrics::Histogram;
@@ -21,8 +25,11 @@ use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, Until,
     backend::{Backend, Change, Cursor, Membership, Subscription},
     runtime::admin::locate,
-    runtime::mirrors::Mirrors,
-    runtime::renewal::{RENEW_POSITIONS_EVERY, renew_positions},
+    runtime::shards::{
+        finish::{Mirrors, has_group_finished},
+        ownership::{Handover, Ownership},
+        renewal::{RENEW_POSITIONS_EVERY, renew_positions},
+    },
 };
 
 const WARN_IF_IDLE_FOR: Duration = Duration::from_secs(3);
@@ -32,7 +39,6 @@ pub(super) struct ShardDriver {
     shared: Arc<Shared>,
     mode: Mode,
     group: String,
-    handover: Duration,
     mirror: bool,
     discovery: Discovery,
     membership: Option<Box<dyn Membership>>,
@@ -40,8 +46,7 @@ pub(super) struct ShardDriver {
     offered: usize,
     /// Where shards start if the group has no position in them.
     starts: HashMap<ShardId, Cursor>,
-    /// Ours, but not being read yet.
-    unopened: Vec<ShardId>,
+    ownership: Ownership,
     idle_since: Option<Instant>,
     /// Present if the program keeps its own checkpoints.
     mirrors: Option<Mirrors>,
@@ -79,14 +84,17 @@ impl ShardDriver {
         };
         let shared_group = membership.is_some().then(|| subscription.group.clone());
         let unstored = starts.keys().filter(|_| membership.is_some()).cloned().collect();
+        let mut ownership = Ownership::new(options.handover);
+        if membership.is_none() {
+            ownership.assign(discovery.shards.iter().cloned());
+        }
         let mut driver = Self {
             backend: backend.clone(),
             shared: shared.clone(),
             mode: subscription.mode,
             group: subscription.group.clone(),
-            handover: options.handover,
             mirror: options.mirror,
-            unopened: if membership.is_some() { Vec::new() } else { discovery.shards.clone() },
+            ownership,
             discovery,
             membership,
             offered: 0,
@@ -108,7 +116,7 @@ impl ShardDriver {
         if self.shared.lock().lanes.ends.is_none() {
             let found = self.discovery.look().await?;
             if self.membership.is_none() {
-                self.unopened.extend(found);
+                self.ownership.assign(found);
             }
         }
         Ok(())
@@ -148,20 +156,21 @@ impl ShardDriver {
 
     async fn open(&mut self) -> Result<()> {
         self.check_lost_shards().await?;
-        if self.unopened.is_empty() {
+        let opening = self.ownership.opening();
+        if opening.is_empty() {
             return Ok(());
         }
         let stored = match self.mode {
-            Mode::RealTime => vec![None; self.unopened.len()],
-            _ => self.backend.positions(&self.group, &self.unopened).await?,
+            Mode::RealTime => vec![None; opening.len()],
+            _ => self.backend.positions(&self.group, opening).await?,
         };
-        let appeared = (self.unopened.iter().zip(&stored))
+        let appeared = (opening.iter().zip(&stored))
             .filter(|(shard, at)| at.is_none() && !self.starts.contains_key(shard))
             .map(|(shard, _)| shard.clone())
             .collect();
         self.starts.extend(locate(&*self.backend, appeared, Position::Earliest).await?);
         self.shared.steer(|lanes, inbox| {
-            for (shard, stored) in self.unopened.drain(..).zip(stored) {
+            for (shard, stored) in self.ownership.activate().into_iter().zip(stored) {
                 if let Some(start) = stored.or(self.starts.remove(&shard)) {
                     lanes.assign(shard, start.mirror(false), stored, inbox);
                 }
@@ -172,80 +181,48 @@ impl ShardDriver {
 
     /// Gives up each shard that is being revoked, once its messages are acknowledged or too late.
     async fn hand_over(&mut self) -> Result<()> {
-        let (mut ready, mut overdue) = (Vec::new(), false);
-        for lane in self.shared.lock().lanes.iter() {
-            let Some(since) = lane.revoking_since else {
-                continue;
-            };
-            let is_late = since.elapsed() >= self.handover;
-            if is_late && lane.window.len() > 0 {
-                tracing::warn!(
-                    "{} moves to another member with unacknowledged messages, which will be \
-                     delivered again; raise handover= to wait longer",
-                    lane.shard
-                );
-            }
-            if is_late || lane.window.len() == 0 || lane.is_given_up {
-                ready.push(lane.shard.clone());
-                overdue |= is_late;
-            }
-        }
-        if ready.is_empty() {
+        let is_settled = |shard: &ShardId| {
+            let mut state = self.shared.lock();
+            state.lanes.of(shard).is_none_or(|lane| lane.window.len() == 0 || lane.is_given_up)
+        };
+        let Handover { shards, unsettled, is_overdue } =
+            self.ownership.handover(Instant::now(), is_settled);
+        if shards.is_empty() {
             return Ok(());
         }
+        for shard in unsettled {
+            tracing::warn!(
+                "{shard} moves to another member with unacknowledged messages, which will be \
+                 delivered again; raise handover= to wait longer"
+            );
+        }
         let committed = self.commit().await;
-        if committed.is_ok() || overdue {
-            self.drop_lanes(&ready);
-            self.release(&ready).await?;
+        if let Some(membership) =
+            self.membership.as_mut().filter(|_| committed.is_ok() || is_overdue)
+        {
+            self.shared.drop_lanes(&shards);
+            membership.release(&shards).await?;
+            self.ownership.remove(&shards);
         }
         committed
     }
 
-    async fn release(&mut self, shards: &[ShardId]) -> Result<()> {
-        match &mut self.membership {
-            Some(membership) if !shards.is_empty() => membership.release(shards).await,
-            _ => Ok(()),
-        }
-    }
-
-    fn drop_lanes(&mut self, shards: &[ShardId]) {
-        self.unopened.retain(|shard| !shards.contains(shard));
-        self.shared.drop_lanes(shards);
-    }
-
-    /// A member finishes only when its group has. Otherwise a restart would report success while a
-    /// dead member's shards were still unread.
     async fn check_the_rest(&mut self) -> Result<()> {
-        let (others, ends): (Vec<_>, Vec<_>) = {
+        let others: Vec<_> = {
             let mut state = self.shared.lock();
-            if state.rest_is_done || !state.lanes.are_read_to_end() || !self.unopened.is_empty() {
+            let is_opening = !self.ownership.opening().is_empty();
+            if state.rest_is_done || !state.lanes.are_read_to_end() || is_opening {
                 return Ok(());
             }
             let ends = state.lanes.ends.clone().unwrap_or_default();
-            ends.into_iter().filter(|(shard, _)| state.lanes.of(shard).is_none()).unzip()
+            ends.into_iter().filter(|(shard, _)| state.lanes.of(shard).is_none()).collect()
         };
         if !others.is_empty() {
             // The others are waiting for our positions as we are for theirs.
             self.commit().await?;
-            let stored = self.backend.positions(&self.group, &others).await?;
-            let mut finished = Vec::new();
-            for ((shard, at), end) in others.into_iter().zip(stored).zip(ends) {
-                match self.shared.lock().lanes.early_seeks.get(&shard).copied().or(at) {
-                    Some(at)
-                        if at.next >= end.next
-                            && self
-                                .mirrors
-                                .as_ref()
-                                .is_none_or(|all| all.is_believed(&shard, at)) =>
-                    {
-                        finished.push((shard, at));
-                    }
-                    _ => return Ok(()),
-                }
-            }
-            // A position that fails its check has yet to be reported by its shard's owner.
-            let checked = self.backend.check_cursors(&finished).await?;
-            if checked.iter().any(|(_, loss)| loss.is_some()) {
+            let Self { backend, group, mirrors, shared, .. } = &*self;
+            let sought = |shard: &ShardId| shared.lock().lanes.early_seeks.get(shard).copied();
+            if !has_group_finished(&**backend, group, others, mirrors.as_ref(), sought).await? {
                 return Ok(());
             }
         }
@@ -298,21 +275,20 @@ impl Driver for ShardDriver {
     }
 
     async fn apply(&mut self, change: Change) -> Result<()> {
+        self.ownership.apply(&change, Instant::now());
         match change {
             Change::Assigned(shards) => {
                 // The group may have noticed a shard before we did.
-                let is_new = shards.iter().any(|shard| !self.discovery.shards.contains(shard));
-                self.unopened.extend(shards);
-                if is_new {
+                let known: HashSet<_> = self.discovery.shards.iter().collect();
+                if !shards.iter().all(|shard| known.contains(shard)) {
                     self.discover().await?;
                 }
                 self.open().await
             }
-            Change::Revoking(mut shards) => {
-                self.shared
-                    .steer(|lanes, inbox| shards.retain(|s| !lanes.begin_revoking(s, inbox)));
-                self.drop_lanes(&shards);
-                self.release(&shards).await?;
+            Change::Revoking(shards) => {
+                self.shared.steer(|lanes, inbox| {
+                    shards.iter().for_each(|shard| lanes.begin_revoking(shard, inbox))
+                });
                 self.hand_over().await
             }
             Change::Lost(shards) => {
@@ -322,7 +298,6 @@ impl Driver for ShardDriver {
                     self.group,
                     shards.len(),
                 );
-                self.unopened.retain(|shard| !shards.contains(shard));
                 self.shared.lose_lanes(&shards);
                 self.check_lost_shards().await
             }

@@ -133,7 +133,7 @@ impl Shared {
     pub(super) fn steer<T>(&self, change: impl FnOnce(&mut Lanes, &mut Inbox) -> T) -> T {
         let result = self.update(|state| {
             let result = change(&mut state.lanes, &mut state.inbox);
-            state.unacked = state.lanes.iter().map(|lane| lane.window.len()).sum();
+            state.unacked -= std::mem::take(&mut state.lanes.dropped_slots);
             result
         });
         self.redirect.notify_waiters();
@@ -249,7 +249,7 @@ impl State {
 
     /// Whether [`take`](Self::take) has something to return. Passes over what is not of interest.
     pub(super) fn is_ready(&mut self, max: usize, wants_events: bool) -> bool {
-        if !wants_events {
+        if !wants_events && !self.inbox.events.is_empty() {
             self.inbox.events.clear();
         }
         if max == 0 || !self.inbox.events.is_empty() {
@@ -302,7 +302,7 @@ impl State {
         max: usize,
         mut remove: impl FnMut(&mut Run, usize),
     ) -> Result<Taken> {
-        if let Some(event) = self.inbox.events.pop_front() {
+        if let Some((_, event)) = self.inbox.events.pop_first() {
             return Ok(Taken::Event(event));
         }
         let limit = max.min(self.allowance());
