@@ -52,6 +52,7 @@ pub mod internal {
         runtime::shards::{
             finish::{Mirrors, has_group_finished},
             ownership::{Handover, Ownership},
+            reader::{Buffer, Steering, Step, advance, place_of, read_ahead},
             renewal::{RENEW_POSITIONS_EVERY, renew_positions},
         },
         runtime::simulation::simulate,

@@ -27,6 +27,8 @@ pub(super) struct Context {
     /// Which of its stage's tasks this is.
     pub(super) shard: u32,
     pub(super) is_finishing: bool,
+    /// An input is at its `max_unacked`, so there is no more to do before a commit.
+    pub(super) is_held_back: bool,
     pub(super) output: Vec<(NodeId, Record)>,
     pub(super) output_bytes: usize,
     /// What each node holds until the next commit.
@@ -49,6 +51,7 @@ impl Context {
             serial: 0,
             shard,
             is_finishing: false,
+            is_held_back: false,
             output: Vec::new(),
             output_bytes: 0,
             held: (0..program.nodes).map(|_| None).collect(),
@@ -60,7 +63,7 @@ impl Context {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.output_bytes + self.rows.changed_bytes() >= self.budget
+        self.is_held_back || self.output_bytes + self.rows.changed_bytes() >= self.budget
     }
 
     pub(super) fn write(&mut self, node: NodeId, record: Record) {

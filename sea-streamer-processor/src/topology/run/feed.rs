@@ -9,26 +9,18 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Acker, Consumer, Error, Loss, Message, ShardId,
     backend::{Cursor, Fetched, Want},
+    internal::{Steering, Step, advance},
     telemetry::Level,
 };
 use tokio::sync::Notify;
 
 use super::progress::Progress;
 
-/// Reading pauses here. It may reach twice this while some shards are read and others wait.
-const READ_AHEAD: usize = 6 << 20;
+/// What is next in a shard, or a line of a pipe that is no message.
+pub(super) type Item = Result<Step, Error>;
 
-pub(super) enum Item {
-    Messages(Vec<Message>),
-    Jump(Cursor),
-    Loss(Loss, Error),
-    Error(Error),
-}
-
-impl Item {
-    fn messages(&self) -> &[Message] {
-        if let Self::Messages(messages) = self { messages } else { &[] }
-    }
+fn messages_in(item: &Item) -> &[Message] {
+    if let Ok(Step::Messages(messages)) = item { messages } else { &[] }
 }
 
 /// Why a shard has nothing to give.
@@ -45,10 +37,7 @@ pub(super) enum Flow {
 #[derive(Default)]
 pub(super) struct Feed {
     pub(super) state: Mutex<State>,
-    /// There may be room, or a new shard to read.
-    pub(super) demand: Notify,
-    /// A read that is under way asks for the wrong things.
-    pub(super) redirect: Notify,
+    pub(super) steering: Steering,
     /// Some shard's end is unknown.
     pub(super) ends_needed: Notify,
     /// A queue's consumer, which takes acknowledgements after the reading has ended.
@@ -59,6 +48,10 @@ pub(super) struct Feed {
 pub(super) struct State {
     pub(super) queues: BTreeMap<u64, Queue>,
     last_id: u64,
+    /// In all the queues.
+    bytes: usize,
+    /// Reading pauses here. It may reach twice this while some shards are read and others wait.
+    prefetch: usize,
     /// Where each shard finishes, once that is known.
     pub(super) untils: Option<Vec<Cursor>>,
 }
@@ -80,56 +73,9 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn push(&mut self, item: Item) {
-        let bytes = 256 + item.messages().iter().map(|message| 256 + message.size()).sum::<usize>();
-        self.bytes += bytes;
-        self.items.push_back((item, bytes));
-        self.wake.notify_one();
-    }
-
     /// The messages that the task has yet to take.
     pub(super) fn waiting(&self) -> u64 {
-        self.items.iter().map(|(item, _)| item.messages().len() as u64).sum()
-    }
-
-    fn jump(&mut self, to: Cursor) {
-        self.fetched = to;
-        self.push(Item::Jump(to));
-    }
-
-    fn accept(&mut self, progress: Fetched, until: Option<Cursor>) {
-        match progress {
-            _ if until.is_some_and(|until| self.fetched.next >= until.next) => {}
-            Fetched::Messages(_, mut messages) => {
-                let read = messages.len();
-                messages.truncate(messages.partition_point(|message| {
-                    until.is_none_or(|until| message.sequence() < until.next)
-                }));
-                self.fetched = self.fetched.past_all(&messages);
-                let overshot = until.filter(|_| messages.len() < read);
-                self.push(Item::Messages(messages));
-                if let Some(until) = overshot {
-                    self.jump(self.fetched.skip_to(until));
-                }
-            }
-            Fetched::Skipped(_, to) if to.next >= self.fetched.next => {
-                let to =
-                    self.fetched.skip_to(until.filter(|until| until.next < to.next).unwrap_or(to));
-                if !to.is_identical(self.fetched) {
-                    self.jump(to);
-                }
-            }
-            Fetched::Lost(_, to, error) => {
-                let loss = match error.loss() {
-                    Some((_, loss)) => loss,
-                    None if to.next < self.fetched.next => Loss::RolledBack,
-                    None => Loss::Trimmed(None),
-                };
-                self.push(Item::Loss(loss, error));
-                self.jump(to);
-            }
-            _ => {}
-        }
+        self.items.iter().map(|(item, _)| messages_in(item).len() as u64).sum()
     }
 }
 
@@ -139,13 +85,14 @@ impl State {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.queues.values().map(|queue| queue.bytes).sum::<usize>() >= READ_AHEAD
+        self.bytes >= self.prefetch.max(1)
     }
 
     /// When it is full, only the shards with less than their share are wanted, because a merge may be
     /// waiting for those.
     pub(super) fn wants(&mut self) -> (Vec<u64>, Vec<Want>) {
-        let share = if self.is_full() { READ_AHEAD / self.queues.len() } else { usize::MAX };
+        let fair = (self.prefetch / self.queues.len().max(1)).max(1);
+        let share = if self.is_full() { fair } else { usize::MAX };
         let want = |(id, queue): (&u64, &mut Queue)| {
             let until = self
                 .untils
@@ -164,33 +111,37 @@ impl State {
         self.queues.iter_mut().filter_map(want).unzip()
     }
 
-    pub(super) fn accept(&mut self, ids: &[u64], fetched: Vec<Fetched>) {
-        for progress in fetched {
-            let (Fetched::Messages(index, _)
-            | Fetched::Skipped(index, _)
-            | Fetched::Lost(index, ..)) = progress
-            else {
-                continue;
-            };
-            let until = ids.get(index).and_then(|id| self.until(&self.queues.get(id)?.shard));
-            if let Some(queue) = ids.get(index).and_then(|id| self.queues.get_mut(id)) {
-                let ends_are_gone = matches!(&progress, Fetched::Lost(_, _, error)
-                    if error.loss().is_some_and(|(_, loss)| !matches!(loss, Loss::Trimmed(_))));
-                queue.accept(progress, until);
-                // A finite run stops here, with the loss as its result, and the next one does the rest.
-                if ends_are_gone {
-                    queue.end = None;
-                    let untils = self.untils.as_deref_mut().unwrap_or_default();
-                    if let Some(until) = untils.get_mut(queue.shard.index() as usize) {
-                        *until = queue.fetched;
-                    }
-                }
-            }
+    pub(super) fn push(&mut self, id: u64, item: Item) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        let bytes =
+            256 + messages_in(&item).iter().map(|message| 256 + message.size()).sum::<usize>();
+        queue.bytes += bytes;
+        self.bytes += bytes;
+        queue.items.push_back((item, bytes));
+        queue.wake.notify_one();
+    }
+
+    pub(super) fn accept(&mut self, id: u64, fetched: Fetched) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        let untils = self.untils.as_deref_mut().unwrap_or_default();
+        let until = untils.get_mut(queue.shard.index() as usize);
+        let steps: Vec<_> =
+            advance(&queue.shard, &mut queue.fetched, until.as_deref().copied(), fetched).collect();
+        // The ends were found in what is gone. A finite run stops here, with the loss as its result, and
+        // the next one does the rest.
+        if matches!(steps[..], [Step::Loss(_, loss, _)] if !matches!(loss, Loss::Trimmed(_))) {
+            queue.end = None;
+            until.into_iter().for_each(|until| *until = queue.fetched);
         }
+        steps.into_iter().for_each(|step| self.push(id, Ok(step)));
     }
 }
 
 impl Feed {
+    pub(super) fn new(prefetch: usize) -> Self {
+        Self { state: Mutex::new(State { prefetch, ..State::default() }), ..Self::default() }
+    }
+
     pub(super) fn tap(self: &Arc<Self>, shard: ShardId, from: Cursor, wake: Arc<Notify>) -> Tap {
         let mut state = self.state.lock();
         state.last_id += 1;
@@ -211,7 +162,7 @@ impl Feed {
             },
         );
         self.ends_needed.notify_one();
-        self.steer();
+        self.steering.steer();
         Tap { feed: self.clone(), id }
     }
 
@@ -219,12 +170,7 @@ impl Feed {
         let mut state = self.state.lock();
         state.untils = Some(untils);
         state.queues.values().for_each(|queue| queue.wake.notify_one());
-        self.steer();
-    }
-
-    pub(super) fn steer(&self) {
-        self.redirect.notify_waiters();
-        self.demand.notify_one();
+        self.steering.steer();
     }
 }
 
@@ -236,15 +182,16 @@ pub(super) struct Tap {
 
 impl Tap {
     pub(super) fn next(&self) -> Result<Item, Flow> {
-        let mut state = self.feed.state.lock();
+        let state = &mut *self.feed.state.lock();
         let until = state.queues.get(&self.id).and_then(|queue| state.until(&queue.shard));
         let queue = state.queues.get_mut(&self.id).ok_or(Flow::Behind)?;
         if let Some((item, bytes)) = queue.items.pop_front() {
             queue.bytes -= bytes;
+            state.bytes -= bytes;
             if queue.is_left_out && queue.items.is_empty() {
-                self.feed.redirect.notify_waiters();
+                self.feed.steering.redirect.notify_waiters();
             }
-            self.feed.demand.notify_one();
+            self.feed.steering.demand.notify_one();
             return Ok(item);
         }
         let has_more = queue.end.is_none_or(|end| queue.fetched.next < end.next);
@@ -283,7 +230,8 @@ impl Tap {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        self.feed.state.lock().queues.remove(&self.id);
-        self.feed.steer();
+        let mut state = self.feed.state.lock();
+        state.bytes -= state.queues.remove(&self.id).map_or(0, |queue| queue.bytes);
+        self.feed.steering.steer();
     }
 }

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use sea_streamer_types::{
     Acker, BadLine, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer, Timestamp,
-    backend::Cursor, internal::Tickets,
+    backend::Cursor,
+    internal::{Limits, Step, Tickets},
 };
 use tokio::time::Instant;
 
@@ -66,6 +67,9 @@ pub(super) struct Input {
     passed: Option<(Acker, Tickets)>,
     /// Where the commit that is under way ends, and a queue's messages in it.
     sealed: (Cursor, Tickets),
+    /// How many messages have had their effect in that commit, and since.
+    uncommitted: (u32, u32),
+    max_unacked: u32,
     unread: std::vec::IntoIter<Message>,
     head: Option<Head>,
     flow: Flow,
@@ -111,6 +115,8 @@ impl Input {
         Self {
             passed: tap.acker().map(|acker| (acker, Tickets::default())),
             sealed: (cursor, Tickets::default()),
+            uncommitted: (0, 0),
+            max_unacked: Limits::of(&origin.subscription).max_unacked,
             tap,
             origin,
             shard,
@@ -147,6 +153,7 @@ impl Input {
 
     #[inline]
     fn pass(&mut self, message: Message) {
+        self.uncommitted.1 += 1;
         if let Some((_, tickets)) = &mut self.passed {
             tickets.add(&message);
         }
@@ -166,11 +173,13 @@ impl Input {
     pub(super) fn seal(&mut self) {
         let tickets = self.passed.as_mut().map(|(_, tickets)| std::mem::take(tickets));
         self.sealed = (self.cursor, tickets.unwrap_or_default());
+        self.uncommitted = (self.uncommitted.1, 0);
     }
 
     /// Call it when that commit has succeeded.
     pub(super) fn ack(&mut self) {
         self.tap.commit(self.sealed.0);
+        self.uncommitted.0 = 0;
         if let Some((acker, _)) = &self.passed {
             std::mem::take(&mut self.sealed.1).acknowledge(acker);
         }
@@ -300,6 +309,10 @@ impl Input {
             {
                 self.head =
                     Some(Head { time, message: None, decoded: self.decode(run, &message)? });
+            } else if self.unread.len() > 0
+                && self.uncommitted.0 + self.uncommitted.1 >= self.max_unacked
+            {
+                cx.is_held_back = true;
             } else if let Some(message) = self.unread.next() {
                 if !self.is_repartition() {
                     self.take_message(run, cx, message)?
@@ -320,12 +333,15 @@ impl Input {
     fn take_item(&mut self, run: &Run, cx: &mut Context, item: Item) -> Result<()> {
         self.flow = Flow::Behind;
         match item {
-            Item::Messages(messages) => {
+            Ok(Step::Messages(messages)) => {
                 (self.unread, self.heard) = (messages.into_iter(), Instant::now())
             }
-            Item::Jump(to) => (self.cursor, self.last) = (to, None),
-            Item::Loss(Loss::Trimmed(_), error) => self.missed.push(error),
-            Item::Loss(loss, error) => {
+            Ok(Step::Jump(to)) => (self.cursor, self.last) = (to, None),
+            Ok(Step::Loss(to, Loss::Trimmed(_), error)) => {
+                self.missed.push(error);
+                (self.cursor, self.last) = (to, None);
+            }
+            Ok(Step::Loss(to, loss, error)) => {
                 run.report_loss(error);
                 // The server with the checkpoint may have gone back too, so that decides.
                 if loss.rewinds() && !self.identity.is_empty() {
@@ -333,14 +349,15 @@ impl Input {
                     self.is_rewound = true;
                     return Err(checkpoint::refusal(backend.address(), &self.shard, loss));
                 }
+                (self.cursor, self.last) = (to, None);
             }
-            Item::Error(error)
+            Err(error)
                 if run.application.on_failure == OnFailure::Skip && is_about_one_line(&error) =>
             {
                 tracing::warn!("this is skipped: {error:#}");
                 cx.summary.skipped += 1;
             }
-            Item::Error(error) => return Err(error),
+            Err(error) => return Err(error),
         }
         Ok(())
     }

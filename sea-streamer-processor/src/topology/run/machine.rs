@@ -169,7 +169,7 @@ impl Machine {
                 .try_for_each(|input| input.restore_order(&self.cx, minds_order))?;
         }
         let (began, processed) = (Instant::now(), self.cx.summary.processed);
-        self.worked = began;
+        (self.worked, self.cx.is_held_back) = (began, false);
         let pause = match self.process()? {
             Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
                 Pause::Rewound(error)

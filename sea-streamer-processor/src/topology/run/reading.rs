@@ -6,8 +6,8 @@ use futures::future::{BoxFuture, try_join_all};
 use sea_streamer_types::{
     BadLine, Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId,
     Status, Streamer, Timestamp, Until,
-    backend::{Cursor, Fetched, Reader},
-    internal::{Backoff, HealthReporter, retry_for},
+    backend::{Cursor, Fetched, Reader, Want},
+    internal::{Buffer, HealthReporter, Limits, Step, place_of, read_ahead, retry_for},
     telemetry::{Level, Traffic},
     traits::Consumer as _,
 };
@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::{
     Run,
-    feed::{Feed, Item},
+    feed::Feed,
     layout::{Origin, OriginKind},
 };
 use crate::{checkpoint::RESET_ADVICE, topology::repartition::Envelope, wrong};
@@ -51,8 +51,12 @@ pub(super) async fn open(
                 origin.subscription.until.into_iter().fold(options, ConsumerOptions::until)
             }
         };
-        let consumer =
-            Arc::new(origin.streamer.consumer(&streams, options.prefetch(1 << 20)).await?);
+        let Limits { max_unacked, commit_interval, close_timeout, .. } =
+            Limits::of(&origin.subscription);
+        let options = options.max_unacked(max_unacked).commit_interval(commit_interval);
+        // The feed does the reading ahead.
+        let options = options.close_timeout(close_timeout).prefetch(1 << 20);
+        let consumer = Arc::new(origin.streamer.consumer(&streams, options).await?);
         if origin.kind == OriginKind::Queue {
             _ = feed.queue.set(consumer.clone());
         }
@@ -81,56 +85,47 @@ pub(super) async fn open(
     }))
 }
 
-async fn read_log(
-    run: &Run,
-    origin: &Origin,
-    mut reader: Box<dyn Reader>,
-    feed: &Feed,
-) -> Result<()> {
-    let mut traffic = Traffic::received(&origin.streamer.server(), run.application.label());
-    let (mut backoff, mut is_over_budget) =
-        (Backoff::new("reading").reporting_to(&run.application.health), false);
-    loop {
-        if !is_over_budget {
-            _ = timeout(WAIT_FOR_ROOM, room(feed)).await;
+struct Filler<'a> {
+    feed: &'a Feed,
+    traffic: Traffic,
+    is_over_budget: bool,
+}
+
+impl Buffer for Filler<'_> {
+    type Id = u64;
+
+    async fn wants(&mut self) -> Result<(Vec<u64>, Vec<Want>)> {
+        if !self.is_over_budget {
+            _ = timeout(WAIT_FOR_ROOM, room(self.feed)).await;
         }
-        let redirected = feed.redirect.notified();
-        let (ids, wants) = {
-            let mut state = feed.state.lock();
-            is_over_budget = state.is_full();
-            state.wants()
-        };
-        if wants.is_empty() {
-            feed.demand.notified().await;
-            continue;
-        }
-        let read = tokio::select! {
-            biased;
-            () = redirected => continue,
-            read = reader.read(&wants) => read,
-        };
-        match read {
-            Ok(fetched) => {
-                backoff.succeeded();
-                for progress in &fetched {
-                    if let Fetched::Messages(_, messages) = progress {
-                        traffic.count(
-                            messages.iter().map(|message| (message.stream(), message.size())),
-                        );
-                    }
-                }
-                feed.state.lock().accept(&ids, fetched);
-                tokio::task::consume_budget().await;
-            }
-            Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
-            Err(error) => return Err(error),
-        }
+        let mut state = self.feed.state.lock();
+        self.is_over_budget = state.is_full();
+        Ok(state.wants())
     }
+
+    async fn accept(&mut self, ids: &[u64], _: &[Want], read: Vec<Fetched>) -> Result<()> {
+        for fetched in read {
+            if let Fetched::Messages(_, messages) = &fetched {
+                self.traffic
+                    .count(messages.iter().map(|message| (message.stream(), message.size())));
+            }
+            if let Some(&id) = ids.get(place_of(&fetched)) {
+                self.feed.state.lock().accept(id, fetched);
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn read_log(run: &Run, origin: &Origin, reader: Box<dyn Reader>, feed: &Feed) -> Result<()> {
+    let traffic = Traffic::received(&origin.streamer.server(), run.application.label());
+    let filler = Filler { feed, traffic, is_over_budget: false };
+    Err(read_ahead(reader, filler, &feed.steering, &run.application.health).await)
 }
 
 async fn room(feed: &Feed) {
     while feed.state.lock().is_full() {
-        feed.demand.notified().await;
+        feed.steering.demand.notified().await;
     }
 }
 
@@ -197,7 +192,7 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
             queue.wake.notify_one();
             // The read that is under way may be waiting for a message where there is only a gap.
             if !queue.is_read_to_an_end && end.is_some_and(|end| queue.fetched.next < end.next) {
-                feed.steer();
+                feed.steering.steer();
             }
         }
     }
@@ -213,13 +208,13 @@ async fn end_repartition(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> 
         origin.streamer.producer(&origin.stream, ProducerOptions::new())
     })
     .await?;
-    let watermark = async |shard| loop {
+    let mark_end = async |shard| loop {
         if let Some(sequence) = producer.send(Envelope::End.record(shard)?).await?.await?.sequence()
         {
             return Result::Ok(Cursor::new(sequence.successor(), None));
         }
     };
-    feed.finish_at(try_join_all((0..origin.shards).map(watermark)).await?);
+    feed.finish_at(try_join_all((0..origin.shards).map(mark_end)).await?);
     Ok(())
 }
 
@@ -230,7 +225,7 @@ async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, kind: OriginKind
     let (mut is_stopped, mut is_quiet) = (false, false);
     loop {
         while feed.state.lock().queues.is_empty() {
-            feed.demand.notified().await;
+            feed.steering.demand.notified().await;
         }
         room(feed).await;
         let (item, end) = tokio::select! {
@@ -241,7 +236,7 @@ async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, kind: OriginKind
                 continue;
             }
             batch = consumer.receive(2000) => match batch {
-                Ok(Some(messages)) => (Some(Item::Messages(messages)), None),
+                Ok(Some(messages)) => (Some(Ok(Step::Messages(messages))), None),
                 Ok(None) => break,
                 Err(error) if error.kind() == ErrorKind::DataLoss => {
                     run.report_loss(error);
@@ -252,16 +247,17 @@ async fn read_pipe(run: &Run, consumer: &Consumer, feed: &Feed, kind: OriginKind
                     run.fail(error);
                     break;
                 }
-                Err(error) => (Some(Item::Error(error)), None),
+                Err(error) => (Some(Err(error)), None),
             },
             () = tokio::time::sleep(quiet), if kind != OriginKind::File && !is_quiet => (None, Some(start_of_pipe())),
         };
         is_quiet = end.is_some();
-        if let Some(queue) = feed.state.lock().queues.values_mut().next() {
+        let mut state = feed.state.lock();
+        if let Some((&id, queue)) = state.queues.iter_mut().next() {
             if std::mem::replace(&mut queue.end, end) != end {
                 queue.wake.notify_one();
             }
-            item.into_iter().for_each(|item| queue.push(item));
+            item.into_iter().for_each(|item| state.push(id, item));
         }
     }
     feed.finish_at(vec![start_of_pipe()]);

@@ -66,7 +66,8 @@ impl Positions {
 
 impl Stage {
     pub(super) fn new(plan: StagePlan) -> Self {
-        let feeds = plan.origins.iter().map(|_| Arc::default()).collect();
+        let feed = |origin: &Origin| Arc::new(Feed::new(Limits::of(&origin.subscription).prefetch));
+        let feeds = plan.origins.iter().map(feed).collect();
         let lookups =
             plan.origins.iter().map(|origin| Lookups::new(origin.streamer.backend())).collect();
         Self {

@@ -1,85 +1,78 @@
-//! The task that reads ahead from a replayable backend.
+//! Reads ahead from a replayable backend, into a consumer's inbox.
 
 use std::sync::Arc;
 
-use super::state::Shared;
+use super::{acks::Epoch, state::Shared};
 use crate::{
     Loss, Result, Timestamp,
     backend::{Backend, Fetched, Reader, Want},
-    runtime::retry::Backoff,
+    runtime::shards::reader::{Buffer, read_ahead},
 };
 
 /// So few messages go to a waiting program before the next read is made, which would delay them.
 const TRICKLE: usize = 8;
 
-/// `finish_at` is an `until=` that was still in the future at the start. `group` is given if its members
-/// share the shards.
-pub(super) async fn run(
-    shared: Arc<Shared>,
-    backend: Arc<dyn Backend>,
-    mut reader: Box<dyn Reader>,
-    finish_at: Option<Timestamp>,
-    group: Option<String>,
-) {
-    let mut backoff = Backoff::new("reading").reporting_to(&shared.health);
-    // Between that time and the ends being found, nobody can tell which messages are wanted.
-    let awaits_ends = || {
-        finish_at.is_some_and(|time| time.remaining().is_zero())
-            && shared.lock().lanes.ends.is_none()
-    };
-    loop {
-        let redirected = shared.redirect.notified();
-        let (epochs, unchecked) = shared.lock().lanes.unchecked();
-        if !unchecked.is_empty() {
-            match backend.check_cursors(&unchecked).await {
-                Ok(checked) => shared.update(|state| {
-                    state.lanes.accept_checks(
-                        &epochs,
-                        checked,
-                        backend.address(),
-                        &mut state.inbox,
-                    );
-                }),
-                Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
-                Err(error) => return shared.fail(error),
+pub(super) struct Fetcher {
+    pub(super) shared: Arc<Shared>,
+    pub(super) backend: Arc<dyn Backend>,
+    /// An `until=` that was still in the future at the start.
+    pub(super) finish_at: Option<Timestamp>,
+    /// Present if its members share the shards.
+    pub(super) group: Option<String>,
+}
+
+impl Fetcher {
+    pub(super) async fn run(self, reader: Box<dyn Reader>) {
+        let shared = self.shared.clone();
+        shared.fail(read_ahead(reader, self, &shared.steering, &shared.health).await);
+    }
+
+    /// Between `finish_at` and the ends being found, nobody can tell which messages are wanted.
+    fn awaits_ends(&self) -> bool {
+        self.finish_at.is_some_and(|time| time.remaining().is_zero())
+            && self.shared.lock().lanes.ends.is_none()
+    }
+}
+
+impl Buffer for Fetcher {
+    type Id = Epoch;
+
+    async fn wants(&mut self) -> Result<(Vec<Epoch>, Vec<Want>)> {
+        loop {
+            let (epochs, unchecked) = self.shared.lock().lanes.unchecked();
+            if unchecked.is_empty() {
+                break;
             }
-            continue;
+            let checked = self.backend.check_cursors(&unchecked).await?;
+            self.shared.update(|state| {
+                let address = self.backend.address();
+                state.lanes.accept_checks(&epochs, checked, address, &mut state.inbox);
+            });
         }
-        let (epochs, wants) = match &*shared.lock() {
-            state if state.has_room() => state.lanes.wants(),
-            _ => Default::default(),
-        };
-        if wants.is_empty() || awaits_ends() {
-            shared.demand.notified().await;
-            continue;
+        let (may_read, state) = (!self.awaits_ends(), self.shared.lock());
+        Ok(if may_read && state.has_room() { state.lanes.wants() } else { Default::default() })
+    }
+
+    async fn accept(
+        &mut self,
+        ids: &[Epoch],
+        wants: &[Want],
+        mut read: Vec<Fetched>,
+    ) -> Result<()> {
+        if let Some(group) = &self.group {
+            excuse_trimming(&self.shared, &*self.backend, group, wants, &mut read).await?;
         }
-        let mut result = tokio::select! {
-            biased;
-            () = redirected => continue,
-            result = reader.read(&wants) => result,
-        };
-        if let (Ok(fetched), Some(group)) = (&mut result, &group)
-            && let Err(error) = excuse_trimming(&shared, &*backend, group, &wants, fetched).await
-        {
-            result = Err(error);
+        if read.is_empty() || self.awaits_ends() {
+            return Ok(());
         }
-        match result {
-            Ok(fetched) => {
-                backoff.succeeded();
-                if !fetched.is_empty() && !awaits_ends() {
-                    let is_trickle = shared.update(|state| {
-                        state.lanes.accept(&epochs, &wants, fetched, &mut state.inbox);
-                        state.asked_for > 0 && (1..=TRICKLE).contains(&state.inbox.messages())
-                    });
-                    if is_trickle {
-                        tokio::task::yield_now().await;
-                    }
-                }
-                tokio::task::consume_budget().await;
-            }
-            Err(error) if error.is_retryable() => backoff.pause_after(&error).await,
-            Err(error) => return shared.fail(error),
+        let is_trickle = self.shared.update(|state| {
+            state.lanes.accept(ids, wants, read, &mut state.inbox);
+            state.asked_for > 0 && (1..=TRICKLE).contains(&state.inbox.messages())
+        });
+        if is_trickle {
+            tokio::task::yield_now().await;
         }
+        Ok(())
     }
 }
 

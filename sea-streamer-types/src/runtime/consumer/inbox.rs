@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{Event, acks::Epoch};
-use crate::{Error, Message, backend::Cursor};
+use crate::{Error, Message, backend::Cursor, runtime::shards::reader::Step};
 
 /// What an item without messages counts for, so that a flood of them fills the inbox too.
 const NOTICE_BYTES: usize = 256;
@@ -19,6 +19,14 @@ pub(super) enum Item {
 }
 
 impl Item {
+    pub(super) fn of(epoch: Epoch, step: Step) -> Self {
+        match step {
+            Step::Messages(messages) => Self::Messages(epoch, messages.into_iter()),
+            Step::Jump(to) => Self::Jump(epoch, to, None),
+            Step::Loss(to, _, error) => Self::Jump(epoch, to, Some(error)),
+        }
+    }
+
     fn epoch(&self) -> Option<Epoch> {
         match self {
             Self::Messages(epoch, _) | Self::Jump(epoch, ..) => Some(*epoch),

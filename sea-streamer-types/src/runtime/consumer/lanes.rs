@@ -8,8 +8,9 @@ use super::{
     inbox::{EventId, Inbox, Item},
 };
 use crate::{
-    Error, Loss, Message, ShardId,
+    Loss, Message, ShardId,
     backend::{Address, Cursor, Fetched, Want},
+    runtime::shards::reader::{Step, advance, place_of},
 };
 
 pub(super) struct Lane {
@@ -247,8 +248,12 @@ impl Lanes {
                 && let Some(lane) = self.by_epoch.get_mut(epoch)
             {
                 lane.is_checked = true;
-                let error = loss.map(|loss| address.loss(&lane.shard, loss));
-                lane.jump(*epoch, to, None, error, inbox);
+                let verdict = match loss {
+                    Some(loss) => Fetched::Lost(0, to, address.loss(&lane.shard, loss)),
+                    None => Fetched::Skipped(0, to),
+                };
+                advance(&lane.shard, &mut lane.fetched, None, verdict)
+                    .for_each(|step| inbox.push(Item::of(*epoch, step)));
             }
         }
     }
@@ -286,78 +291,19 @@ impl Lanes {
             })
             .collect();
         for progress in fetched {
-            let (Fetched::Messages(index, _)
-            | Fetched::Skipped(index, _)
-            | Fetched::Lost(index, ..)) = progress;
-            if current.get(index) != Some(&true) {
+            let place = place_of(&progress);
+            if current.get(place) != Some(&true) {
                 continue;
             }
-            let (epoch, end) = (epochs[index], wants[index].until);
-            let Some(lane) = self.by_epoch.get_mut(&epoch) else {
-                continue;
-            };
-            if end.is_some_and(|end| lane.fetched.next >= end.next) {
-                continue;
-            }
-            match progress {
-                Fetched::Messages(_, messages) => lane.accept(epoch, messages, end, inbox),
-                Fetched::Skipped(_, to) => lane.jump(epoch, to, end, None, inbox),
-                Fetched::Lost(_, to, error) => {
-                    let error = match error.loss() {
-                        Some(_) => error,
-                        None if to.next < lane.fetched.next => {
-                            error.with_loss(&lane.shard, Loss::RolledBack)
-                        }
-                        None => error.with_loss(&lane.shard, Loss::Trimmed(None)),
-                    };
-                    // The ends were found in what is gone, so they have to be found again.
-                    if !matches!(error.loss(), Some((_, Loss::Trimmed(_)))) {
-                        self.ends = None;
-                    }
-                    lane.jump(epoch, to, end, Some(error), inbox);
+            let (epoch, until) = (epochs[place], wants[place].until);
+            let Some(lane) = self.by_epoch.get_mut(&epoch) else { continue };
+            for step in advance(&lane.shard, &mut lane.fetched, until, progress) {
+                // The ends were found in what is gone, so they have to be found again.
+                if matches!(step, Step::Loss(_, loss, _) if !matches!(loss, Loss::Trimmed(_))) {
+                    self.ends = None;
                 }
+                inbox.push(Item::of(epoch, step));
             }
-        }
-    }
-}
-
-impl Lane {
-    fn accept(
-        &mut self,
-        epoch: Epoch,
-        mut messages: Vec<Message>,
-        end: Option<Cursor>,
-        inbox: &mut Inbox,
-    ) {
-        let read = messages.len();
-        if let Some(end) = end {
-            messages.truncate(messages.partition_point(|message| message.sequence() < end.next));
-        }
-        let overshot = end.filter(|_| messages.len() < read);
-        if !messages.is_empty() {
-            self.fetched = self.fetched.past_all(&messages);
-            inbox.push(Item::Messages(epoch, messages.into_iter()));
-        }
-        if let Some(end) = overshot {
-            self.jump(epoch, end, None, None, inbox);
-        }
-    }
-
-    fn jump(
-        &mut self,
-        epoch: Epoch,
-        to: Cursor,
-        end: Option<Cursor>,
-        loss: Option<Error>,
-        inbox: &mut Inbox,
-    ) {
-        let to = match loss {
-            Some(_) => to,
-            None => self.fetched.skip_to(end.filter(|end| end.next < to.next).unwrap_or(to)),
-        };
-        if !to.is_identical(self.fetched) || loss.is_some() {
-            self.fetched = to;
-            inbox.push(Item::Jump(epoch, to, loss));
         }
     }
 }

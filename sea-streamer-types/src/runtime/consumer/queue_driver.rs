@@ -156,7 +156,7 @@ impl Driver for QueueDriver {
         if let Tracking::Claims(claims) = &mut self.shared.lock().tracking {
             claims.acked.drain(..acked.len());
         }
-        self.shared.demand.notify_one();
+        self.shared.steering.demand.notify_one();
         Ok(())
     }
 
@@ -212,7 +212,7 @@ async fn read(
             }
         };
         if limit == 0 {
-            shared.demand.notified().await;
+            shared.steering.demand.notified().await;
             continue;
         }
         let shards = sources.lock().clone();

@@ -136,7 +136,7 @@ impl Consumer {
         let wake_reader = was_full && state.has_room() || result.is_none();
         drop(state);
         if wake_reader {
-            self.shared.demand.notify_one();
+            self.shared.steering.demand.notify_one();
         }
         result.map_or(Poll::Pending, |result| {
             budget.made_progress();

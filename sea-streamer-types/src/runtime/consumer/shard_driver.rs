@@ -15,7 +15,7 @@ use super::{
     ConsumerOptions,
     discovery::Discovery,
     driver::{Driver, spawn_reading},
-    fetch,
+    fetch::Fetcher,
     inbox::Item,
     lanes::Lane,
     state::Shared,
@@ -82,7 +82,9 @@ impl ShardDriver {
             Some(Until::Time(time)) => Some(time),
             _ => None,
         };
-        let shared_group = membership.is_some().then(|| subscription.group.clone());
+        let group = membership.is_some().then(|| subscription.group.clone());
+        let fetcher =
+            Fetcher { shared: shared.clone(), backend: backend.clone(), finish_at, group };
         let unstored = starts.keys().filter(|_| membership.is_some()).cloned().collect();
         let mut ownership = Ownership::new(options.handover);
         if membership.is_none() {
@@ -103,10 +105,7 @@ impl ShardDriver {
             mirrors,
             renewed: Instant::now(),
             commit_time: watch::commit_time(&**backend, subscription),
-            _reading: spawn_reading(
-                shared,
-                fetch::run(shared.clone(), backend.clone(), reader, finish_at, shared_group),
-            ),
+            _reading: spawn_reading(shared, fetcher.run(reader)),
         };
         driver.tick().await?;
         Ok((driver, unstored))

@@ -4,7 +4,7 @@
 use std::{task::Waker, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Health, Message, Result, ShardId, Status,
-    runtime::health::HealthReporter,
+    runtime::{health::HealthReporter, shards::reader::Steering},
     telemetry::{ERRORS, Traffic},
 };
 
@@ -25,10 +25,7 @@ pub(super) const ACK_ADVICE: &str =
 
 pub(super) struct Shared {
     state: Mutex<State>,
-    /// The reading task may have something to do.
-    pub(super) demand: Notify,
-    /// A read that is under way asks for the wrong things.
-    pub(super) redirect: Notify,
+    pub(super) steering: Steering,
     pub(super) closing: CancellationToken,
     pub(super) health: Health,
     /// Shows a failure for as long as the program has the consumer.
@@ -106,8 +103,7 @@ impl Shared {
         };
         Self {
             state: Mutex::new(state),
-            demand: Notify::new(),
-            redirect: Notify::new(),
+            steering: Steering::default(),
             closing: CancellationToken::new(),
             health: options.health.clone(),
             reporter: Mutex::new(None),
@@ -136,8 +132,7 @@ impl Shared {
             state.unacked -= std::mem::take(&mut state.lanes.dropped_slots);
             result
         });
-        self.redirect.notify_waiters();
-        self.demand.notify_one();
+        self.steering.steer();
         result
     }
 

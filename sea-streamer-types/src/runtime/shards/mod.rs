@@ -2,4 +2,5 @@
 
 pub(crate) mod finish;
 pub(crate) mod ownership;
+pub(crate) mod reader;
 pub(crate) mod renewal;
