@@ -11,9 +11,6 @@ use crate::lookups::Lookups;
 pub(crate) const KEY: &str = "checkpoint";
 pub(crate) const RESET_ADVICE: &str =
     "reset the application, with `sea-streamer reset` or its reset method";
-/// Long enough for a member that has lost its shard to hear so, and not fence the new owner in turn.
-pub(crate) const PAUSE_BEFORE_REOPENING: std::time::Duration = std::time::Duration::from_secs(1);
-
 /// How often a holder with nothing to write commits all the same, which fails if the server has gone back.
 pub(crate) const CONFIRM_EVERY: std::time::Duration = std::time::Duration::from_secs(10);
 

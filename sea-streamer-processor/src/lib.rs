@@ -19,6 +19,7 @@ mod reset;
 mod settings;
 mod sink;
 mod stop;
+mod supervisor;
 #[cfg(feature = "topology")]
 pub mod topology;
 mod trace;

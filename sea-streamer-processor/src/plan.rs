@@ -92,7 +92,7 @@ impl Plan {
     pub(crate) async fn check_guarantee(&self) -> Result<()> {
         if self.guarantee == Guarantee::ExactlyOnce {
             if let Some(obstacle) = self.obstacle_to_exactly_once() {
-                return Err(Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}")));
+                return Err(refusal_of_exactly_once(&obstacle));
             }
             return self.outputs[0].backend.check_transaction(&self.written_streams()?).await;
         }
@@ -113,11 +113,8 @@ impl Plan {
     fn obstacle_to_exactly_once(&self) -> Option<String> {
         let mut tasks = std::collections::HashSet::new();
         for (streamer, subscription) in &self.inputs {
-            if !streamer.capabilities().has(Capability::Replay) {
-                return Some(format!(
-                    "needs input that can be read again, and {} cannot; use a sqlite:// file, or at-least-once",
-                    streamer.server()
-                ));
+            if let Some(obstacle) = obstacle_in_input(streamer) {
+                return Some(obstacle);
             } else if subscription.mode == Mode::RealTime {
                 return Some("needs a group, which names its checkpoints; add group=NAME".into());
             } else if subscription.work_queue {
@@ -162,6 +159,20 @@ impl Plan {
     pub(crate) fn task_options(&self) -> Result<TaskOptions> {
         self.written_streams().map(task_options)
     }
+}
+
+/// `obstacle` completes "exactly-once".
+pub(crate) fn refusal_of_exactly_once(obstacle: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}"))
+}
+
+pub(crate) fn obstacle_in_input(input: &SeaStreamer) -> Option<String> {
+    (!input.capabilities().has(Capability::Replay)).then(|| {
+        format!(
+            "needs input that can be read again, and {} cannot; use a sqlite:// file, or at-least-once",
+            input.server()
+        )
+    })
 }
 
 /// For a task that writes these streams, each with its `shards=`.

@@ -8,8 +8,6 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 /// One request often comes as two signals: `timeout` signals its child and then the child's process group,
 /// and a wrapper passes on the Ctrl-C that the terminal has sent to both. A busy machine draws them apart.
 const ONE_REQUEST: Duration = Duration::from_millis(500);
-/// Even after the deadline, acknowledgements get this long to be committed.
-pub(crate) const LEAST_TIME_TO_CLOSE: Duration = Duration::from_secs(2);
 
 /// SIGINT and SIGTERM, or Ctrl-C where there are no signals, for a program that runs its own loop or
 /// [its own shutdown](crate::Processor::shutdown_on). Those within half a second of a first count as one.

@@ -8,7 +8,7 @@ use std::{
 
 use futures::future::{BoxFuture, try_join_all};
 use sea_streamer_types::{
-    Error, ErrorKind, Message, Mode, Producer, Result, ShardId, backend::Cursor, telemetry::RETRIES,
+    Error, ErrorKind, Message, Mode, Producer, Result, ShardId, backend::Cursor,
 };
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
@@ -16,9 +16,9 @@ use tracing::Instrument;
 use super::{Engine, inputs::Input};
 use crate::{
     Summary,
-    checkpoint::{CONFIRM_EVERY, PAUSE_BEFORE_REOPENING},
-    meters::log_loss,
+    checkpoint::CONFIRM_EVERY,
     sink::{OpenTask, Sink},
+    supervisor::{PAUSE_BEFORE_REOPENING, is_in_doubt, report_reopening},
     window::{LaneId, Load, Write},
 };
 
@@ -208,7 +208,7 @@ impl Engine {
 
     /// An end that the input reported before its shards changed no longer holds.
     fn expect_more(&mut self, input: usize) {
-        self.inputs[input].has_ended &= self.failure.is_some();
+        self.inputs[input].has_ended &= self.outcome.has_failed();
     }
 
     /// Until its checkpoint is known, the shard must not be read.
@@ -334,10 +334,7 @@ impl Engine {
                 self.window.written(load);
                 self.lanes.lanes.entry(id).and_modify(|lane| lane.unconfirmed -= 1);
                 match result {
-                    Ok(summary) => {
-                        self.summary += summary;
-                        self.meters.count(summary);
-                    }
+                    Ok(summary) => self.count(summary),
                     Err(error) => self.recover(id, error),
                 }
             }
@@ -368,7 +365,7 @@ impl Engine {
             }
             Report::Panicked => {
                 self.fail(Error::new(ErrorKind::Backend, "a backend panicked"));
-                self.deadline = Some(Instant::now());
+                self.drain.cut_short();
             }
         }
     }
@@ -376,7 +373,7 @@ impl Engine {
     /// Logs a loss, and keeps it for the end of the run. If the input starts again from its beginning,
     /// the shard's checkpoint is checked first, so that no output is repeated.
     pub(super) fn take_loss(&mut self, input: usize, error: Error) {
-        log_loss(&error);
+        self.outcome.lose(error.clone());
         if let Some((shard, loss)) = error.loss()
             && loss.rewinds()
             && self.lanes.are_transactional()
@@ -385,7 +382,6 @@ impl Engine {
             let doubt = Error::new(ErrorKind::DataLoss, loss.to_string());
             self.recover(id, doubt.with_retryable(true));
         }
-        self.loss.get_or_insert(error.context("messages were lost on the way"));
     }
 
     /// Drops the lane's work. Under exactly-once the shard then starts again from its checkpoint.
@@ -398,17 +394,12 @@ impl Engine {
             return;
         };
         self.revoke(input, &shard);
-        let is_in_doubt = match error.kind() {
-            // Without a group to say who is right, the later instance is.
-            ErrorKind::Fenced => self.inputs[input].consumer.mode() == Mode::Balanced,
-            kind => kind == ErrorKind::OutcomeUnknown || error.is_retryable(),
-        };
-        if !self.lanes.are_transactional() || !is_in_doubt {
+        let is_shared = self.inputs[input].consumer.mode() == Mode::Balanced;
+        if !self.lanes.are_transactional() || !is_in_doubt(&error, is_shared) {
             return self.fail(error);
         }
-        tracing::warn!(stream = %shard.stream(), shard = shard.index(), "{shard} goes on from its checkpoint, after: {error}");
-        RETRIES.count_error("committing", &error);
-        self.reporter.trouble(Some(&error));
+        tracing::info_span!("task", stream = %shard.stream(), shard = shard.index())
+            .in_scope(|| report_reopening(&shard, &error, &self.reporter));
         self.hold_back(input, &shard);
         let id = self.lanes.add(input, shard.clone(), true);
         if is_revoking {

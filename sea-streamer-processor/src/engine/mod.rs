@@ -21,7 +21,8 @@ use crate::{
     plan::Plan,
     settings::Settings,
     sink::Sink,
-    stop::{LEAST_TIME_TO_CLOSE, Stop},
+    stop::Stop,
+    supervisor::{Drain, Outcome, overdue, skip_bad_line},
     window::{Done, JobId, Window},
     worker::Worker,
 };
@@ -40,10 +41,8 @@ struct Engine {
     meters: Meters,
     in_flight: Level,
     reporter: HealthReporter,
-    /// Set once the processor is stopping.
-    deadline: Option<Instant>,
-    failure: Option<Error>,
-    loss: Option<Error>,
+    drain: Drain,
+    outcome: Outcome,
 }
 
 /// `employ` decides where the handler's calls run.
@@ -95,25 +94,16 @@ async fn start_and_serve<H, W: Worker>(
         reporter,
         window: Window::new(&settings),
         lanes: Lanes::new(Arc::new(sink)),
+        drain: Drain::new(stop, settings.drain_timeout),
         settings,
         inputs,
         summary: Summary::default(),
-        deadline: None,
-        failure: None,
-        loss: None,
+        outcome: Outcome::default(),
     };
-    engine.serve(&worker, stop).instrument(span).await;
+    engine.serve(&worker).instrument(span).await;
     drop(worker);
     engine.reporter.set(Status::Stopped);
-    match engine.close().await {
-        // As with `| head`, the only reader has had all that it wanted.
-        (summary, Err(error))
-            if error.kind() == ErrorKind::BrokenPipe && plan.outputs.len() == 1 =>
-        {
-            Ok(summary)
-        }
-        (summary, result) => result.map(|()| summary),
-    }
+    engine.close(plan.outputs.len()).await
 }
 
 /// A job, when it began, and what came of it.
@@ -130,9 +120,8 @@ async fn work(
 }
 
 impl Engine {
-    async fn serve(&mut self, worker: &impl Worker, mut stop: Stop) {
+    async fn serve(&mut self, worker: &impl Worker) {
         let (mut running, mut spare) = (FuturesUnordered::new(), None);
-        let mut was_asked_to_stop = false;
         loop {
             // The clock is read once for each call, and serves both the time slice and the metric.
             let mut now = Instant::now();
@@ -175,7 +164,7 @@ impl Engine {
             let write_due = self.write_what_is_done();
             if self.inputs.have_ended()
                 && self.window.in_flight() == 0
-                && self.lanes.are_idle(self.deadline.is_some())
+                && self.lanes.are_idle(self.drain.has_begun())
             {
                 return;
             }
@@ -183,26 +172,19 @@ impl Engine {
             tokio::task::consume_budget().await;
             let (room, work_queue_capacity) =
                 (self.window.room(), self.work_queue_capacity(worker));
-            let wake_at = [batch_due, write_due, self.deadline].into_iter().flatten().min();
+            let wake_at = [batch_due, write_due].into_iter().flatten().min();
             tokio::select! {
                 biased;
-                () = stop.requested() => match std::mem::replace(&mut was_asked_to_stop, true) {
-                    false => self.drain(),
-                    true => self.deadline = Some(Instant::now()),
-                },
+                () = self.drain.changed() => self.stop_receiving(),
                 Some(report) = self.lanes.next_report() => self.take_report(report),
                 (input, event) = self.inputs.next_event(room, work_queue_capacity) => self.take_event(input, event),
                 Some(worked) = running.next() => { self.finish_job(worked); }
                 () = sleep_until(wake_at.unwrap_or(slice_end)), if wake_at.is_some() => {}
                 () = tokio::task::yield_now(), if is_cut_short => {}
             }
-            if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                let message = format!(
-                    "stopped before {} message(s) were done, because draining took too long or was interrupted",
-                    self.window.in_flight()
-                );
-                self.failure.get_or_insert(Error::new(ErrorKind::OutcomeUnknown, message));
-                return;
+            if self.drain.is_overdue() {
+                let undone = format!("{} message(s) were done", self.window.in_flight());
+                return self.outcome.fail(overdue(undone));
             }
         }
     }
@@ -234,7 +216,7 @@ impl Engine {
     fn take_event(&mut self, input: usize, event: Result<Option<Event>>) {
         match event {
             Ok(Some(Event::Messages(messages))) => self.receive(input, messages),
-            Ok(Some(Event::Assigned(shard))) if self.deadline.is_none() => {
+            Ok(Some(Event::Assigned(shard))) if !self.drain.has_begun() => {
                 self.assign(input, shard)
             }
             Ok(Some(Event::Revoking(shard))) => self.begin_revoking(input, &shard),
@@ -242,56 +224,44 @@ impl Engine {
             Ok(Some(_)) => {}
             Ok(None) => self.inputs[input].has_ended = true,
             Err(error) if error.kind() == ErrorKind::DataLoss => self.take_loss(input, error),
-            Err(error) => {
-                self.inputs[input].has_ended = true;
-                self.failure.get_or_insert(error);
-                // What came before a bad line is still good, however long it takes.
-                self.stop_receiving();
-            }
+            Err(error) => match skip_bad_line(error, &self.settings.on_failure) {
+                Ok(skipped) => self.count(skipped),
+                Err(error) => {
+                    self.inputs[input].has_ended = true;
+                    self.outcome.fail(error);
+                    // What came before a bad line is still good, however long it takes.
+                    self.stop_receiving();
+                }
+            },
         }
     }
 
+    fn count(&mut self, done: Summary) {
+        self.summary += done;
+        self.meters.count(done);
+    }
+
+    /// What cannot be read again is still finished, and the rest only if it has begun.
     fn stop_receiving(&mut self) {
         self.reporter.set(Status::Stopped);
         self.inputs.stop();
         self.cut_lanes(|input| input.is_resumable);
     }
 
-    /// Stops taking input. What cannot be read again is still finished, and the rest only if begun.
-    fn drain(&mut self) {
-        self.deadline.get_or_insert(Instant::now() + self.settings.drain_timeout);
-        self.stop_receiving();
-    }
-
     fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert(error);
-        self.drain();
+        self.outcome.fail(error);
+        self.drain.begin();
+        self.stop_receiving();
         self.cut_lanes(|_| true);
         self.inputs.abandon();
     }
 
-    async fn close(self) -> (Summary, Result<()>) {
-        let Self { inputs, lanes, summary, deadline, failure, loss, .. } = self;
+    async fn close(self, outputs: usize) -> Result<Summary> {
+        let Self { inputs, lanes, summary, drain, outcome, .. } = self;
         let closing = async {
             let (outputs, inputs) = tokio::join!(lanes.close(), inputs.close());
             outputs.and(inputs)
         };
-        let closed = match deadline {
-            None => closing.await,
-            Some(deadline) => {
-                let late = |_| {
-                    Err(Error::new(
-                        ErrorKind::OutcomeUnknown,
-                        "the last commit was not confirmed in time",
-                    ))
-                };
-                let deadline = deadline.max(Instant::now() + LEAST_TIME_TO_CLOSE);
-                tokio::time::timeout_at(deadline, closing).await.unwrap_or_else(late)
-            }
-        };
-        // A reader that has gone is the least of troubles, and must not hide a loss.
-        let failure =
-            failure.filter(|error| error.kind() != ErrorKind::BrokenPipe || loss.is_none());
-        (summary, failure.or(loss).map_or(closed, Err))
+        outcome.into_result(drain.close(closing).await, outputs).map(|()| summary)
     }
 }

@@ -181,3 +181,25 @@ fn a_failed_run_shows_in_health_until_the_same_processor_runs_again() {
         assert!(health.is_ready());
     });
 }
+
+#[tokio::test]
+async fn a_line_that_is_no_message_follows_the_failure_policy() {
+    for on_failure in [OnFailure::Skip, OnFailure::Stop] {
+        let registry = Registry::empty().register("stdio", |url| async {
+            let lines = "{\"payload\":\"a\"}\n{\n{\"payload\":\"b\"}\n".as_bytes();
+            stdio::StdioStreamer::with_io(url, Default::default(), lines, std::io::sink())
+        });
+        let processor = Processor::new("stdio:///in?format=json").registry(registry);
+        let processor = processor.on_failure(on_failure.clone()).shutdown_on(Default::default());
+        let seen = RefCell::new(String::new());
+        let ran = processor
+            .run(async |message, _| {
+                seen.borrow_mut().push_str(message.text()?);
+                Ok(())
+            })
+            .await;
+        let ran = ran.map(|done| done.skipped).map_err(|e| e.cause_as::<BadLine>().unwrap().number);
+        let expected = if on_failure == OnFailure::Skip { ("ab", Ok(1)) } else { ("a", Err(2)) };
+        assert_eq!((seen.borrow().as_str(), ran), expected);
+    }
+}

@@ -4,14 +4,14 @@ use std::{collections::HashSet, time::Duration};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Capability, Error, ErrorKind, Mode, Position, Result, StreamName, StreamUrl, Streamer,
-    TaskOptions, Until, backend::Subscription,
+    Capability, Mode, Position, Result, StreamName, StreamUrl, Streamer, TaskOptions, Until,
+    backend::Subscription,
 };
 
 use super::{Application, manifest::has_state};
 use crate::{
     Guarantee, OnFailure,
-    plan::{share_a_connection, task_options},
+    plan::{obstacle_in_input, refusal_of_exactly_once, share_a_connection, task_options},
     topology::graph::{Graph, NodeId, Role, SourceKind},
     wrong,
 };
@@ -176,7 +176,7 @@ impl Connections {
             .obstacle_to_exactly_once()
             .filter(|_| application.guarantee == Guarantee::ExactlyOnce)
         {
-            return Err(Error::new(ErrorKind::Unsupported, format!("exactly-once {obstacle}")));
+            return Err(refusal_of_exactly_once(&obstacle));
         }
         Ok(connections)
     }
@@ -306,13 +306,9 @@ impl Connections {
     }
 
     fn obstacle_to_exactly_once(&self) -> Option<String> {
-        if let Some(source) =
-            self.sources.iter().find(|source| !source.is_global() && source.is_pipe())
-        {
-            return Some(format!(
-                "needs input that can be read again, and {} cannot; use at-least-once",
-                source.streamer.server()
-            ));
+        let mut streams = self.sources.iter().filter(|source| !source.is_global());
+        if let Some(obstacle) = streams.find_map(|source| obstacle_in_input(&source.streamer)) {
+            return Some(obstacle);
         }
         let Some(state_server) = &self.state_server else {
             return Some("needs a group, and an output with transactions".into());

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use sea_streamer_types::{
-    Acker, BadLine, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer, Timestamp,
+    Acker, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer, Timestamp,
     backend::Cursor,
     internal::{Limits, Step, Tickets},
 };
@@ -22,6 +22,7 @@ use crate::{
     OnFailure,
     attempt::dead_letter,
     checkpoint,
+    supervisor::skip_bad_line,
     topology::{
         context::Context,
         event::{NO_TIME, millis},
@@ -33,11 +34,6 @@ use crate::{
 
 /// No mistake about time zones puts a message further ahead of the clock than this.
 const SUSPICIOUSLY_AHEAD: Duration = Duration::from_secs(86_400);
-
-/// Stdio goes on after such an error, and repeats any other.
-fn is_about_one_line(error: &Error) -> bool {
-    error.cause_as::<BadLine>().is_some()
-}
 
 struct Head {
     /// Its shard's event time, or its sender's, which is the order that inputs are merged in.
@@ -351,13 +347,7 @@ impl Input {
                 }
                 (self.cursor, self.last) = (to, None);
             }
-            Err(error)
-                if run.application.on_failure == OnFailure::Skip && is_about_one_line(&error) =>
-            {
-                tracing::warn!("this is skipped: {error:#}");
-                cx.summary.skipped += 1;
-            }
-            Err(error) => return Err(error),
+            Err(error) => cx.summary += skip_bad_line(error, &run.application.on_failure)?,
         }
         Ok(())
     }

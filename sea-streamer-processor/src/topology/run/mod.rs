@@ -24,7 +24,7 @@ mod start;
 mod task;
 mod watermark;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 pub use application::Application;
 use futures::future::join_all;
@@ -47,8 +47,9 @@ use tracing::Instrument;
 use super::{program::Program, query::Holdings, state::Disk};
 use crate::{
     Summary,
-    meters::{Meters, log_loss},
-    stop::{LEAST_TIME_TO_CLOSE, Stop},
+    meters::Meters,
+    stop::Stop,
+    supervisor::{Drain, Outcome, overdue},
     worker::cores,
 };
 
@@ -74,21 +75,19 @@ struct Run {
     globals_loaded: CancellationToken,
     summary: Mutex<Summary>,
     meters: Meters,
-    failure: Mutex<Option<Error>>,
-    loss: Mutex<Option<Error>>,
+    outcome: Mutex<Outcome>,
 }
 
 impl Run {
     /// Stops the application. The first failure is the one that is reported.
     fn fail(&self, error: Error) {
-        self.failure.lock().get_or_insert(error);
+        self.outcome.lock().fail(error);
         self.stop.cancel();
     }
 
     /// Logs a loss, and keeps it for the end of the run.
     fn report_loss(&self, error: Error) {
-        log_loss(&error);
-        self.loss.lock().get_or_insert(error.context("messages were lost on the way"));
+        self.outcome.lock().lose(error);
     }
 
     fn count(&self, done: Summary) {
@@ -134,8 +133,7 @@ impl Run {
             stop: CancellationToken::new(),
             globals_loaded: CancellationToken::new(),
             summary: Mutex::default(),
-            failure: Mutex::default(),
-            loss: Mutex::default(),
+            outcome: Mutex::default(),
         })
     }
 
@@ -148,7 +146,7 @@ impl Run {
         Holdings { disk: self.disk.clone(), stores, tasks: Default::default() }
     }
 
-    async fn serve(self: &Arc<Self>, mut requests: Stop, reporter: &HealthReporter) -> Result<()> {
+    async fn serve(self: &Arc<Self>, requests: Stop, reporter: &HealthReporter) -> Result<()> {
         let (mut helpers, mut stages) = (JoinSet::new(), JoinSet::new());
         // All consumers of stdin must exist before any of them receives.
         let mut readings = Vec::new();
@@ -170,12 +168,7 @@ impl Run {
         }
 
         reporter.set(Status::Ready);
-        let overdue = async {
-            self.stop.cancelled().await;
-            reporter.set(Status::Stopped);
-            tokio::time::sleep(self.application.drain_timeout).await;
-        };
-        let (mut overdue, mut was_asked) = (std::pin::pin!(overdue), false);
+        let mut drain = Drain::new(requests, self.application.drain_timeout);
         let is_drained = loop {
             let ended = tokio::select! {
                 biased;
@@ -184,14 +177,19 @@ impl Run {
                     Some(ended) => ended,
                     None => break true,
                 },
-                () = requests.requested() => match std::mem::replace(&mut was_asked, true) {
+                () = drain.changed() => match drain.is_overdue() {
+                    true => break false,
                     false => {
                         self.stop.cancel();
+                        reporter.set(Status::Stopped);
                         continue;
                     }
-                    true => break false,
                 },
-                () = &mut overdue => break false,
+                () = self.stop.cancelled(), if !drain.has_begun() => {
+                    drain.begin();
+                    reporter.set(Status::Stopped);
+                    continue;
+                }
             };
             if let Err(error) =
                 ended.unwrap_or_else(|_| Err(Error::new(ErrorKind::Backend, "a backend panicked")))
@@ -200,17 +198,12 @@ impl Run {
             }
         };
         tokio::join!(helpers.shutdown(), stages.shutdown());
-        let late = || {
-            Error::new(
-                ErrorKind::OutcomeUnknown,
-                "stopped before the last commits, because draining took too long or was interrupted",
-            )
-        };
-        let served = is_drained.then_some(()).ok_or_else(late);
-        let is_clean = is_drained && self.failure.lock().is_none();
-        let patience = if is_clean { self.application.drain_timeout } else { Duration::ZERO };
-        let closing = tokio::time::timeout(patience.max(LEAST_TIME_TO_CLOSE), self.close(is_clean));
-        served.and(closing.await.unwrap_or_else(|_| Err(late())))
+        let is_clean = is_drained && !self.outcome.lock().has_failed();
+        if !is_clean {
+            drain.cut_short();
+        }
+        let closed = drain.close(self.close(is_clean)).await;
+        if is_drained { closed } else { Err(overdue("the last commits")) }
     }
 
     /// Ends the use of the queues and the outputs. After a failure, an output would only repeat that.
@@ -250,16 +243,13 @@ async fn run(application: Application) -> Result<Summary> {
     reporter.set(Status::Stopped);
     drop(shown);
 
-    let (summary, loss) = (*run.summary.lock(), run.loss.lock().take());
-    // As with `| head`, the only reader has had all that it wanted.
-    let is_harmless =
-        |error: &Error| error.kind() == ErrorKind::BrokenPipe && run.layout.outputs == 1;
-    let failure = run.failure.lock().take().filter(|error| !is_harmless(error));
+    let (summary, outcome) = (*run.summary.lock(), std::mem::take(&mut *run.outcome.lock()));
+    let outputs = run.layout.outputs;
     run.layout.producers().for_each(|producer| _ = producer.clear_failure());
     let closed =
         off_runtime(
             move || if run.layout.state_server.is_some() { run.disk.sync() } else { Ok(()) },
         )
         .await;
-    failure.or(loss).map_or(served.and(closed), Err).map(|()| summary)
+    outcome.into_result(served.and(closed), outputs).map(|()| summary)
 }

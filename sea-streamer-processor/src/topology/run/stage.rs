@@ -107,7 +107,7 @@ struct StageOwner {
     ownership: Ownership,
     limits: Limits,
     running: HashMap<u32, CancellationToken>,
-    tasks: JoinSet<(u32, Result<bool>)>,
+    tasks: JoinSet<(u32, Result<()>)>,
     /// Until then, the group may yet give this instance its first tasks.
     joined_at: Instant,
     mirrors: Mirrors,
@@ -281,7 +281,7 @@ impl StageOwner {
         self.tasks.spawn(async move { (index, task.await) });
     }
 
-    fn reap(&mut self, joined: Result<(u32, Result<bool>), JoinError>) -> Result<()> {
+    fn reap(&mut self, joined: Result<(u32, Result<()>), JoinError>) -> Result<()> {
         let (index, ended) =
             joined.map_err(|_| Error::new(ErrorKind::Backend, "a backend panicked"))?;
         self.running.remove(&index);

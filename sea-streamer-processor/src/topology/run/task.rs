@@ -8,9 +8,7 @@ use std::{
 
 use futures::future::OptionFuture;
 use sea_streamer_types::{
-    Error, ErrorKind, Result, Status, Task,
-    internal::HealthReporter,
-    telemetry::{RESTORING, RETRIES},
+    Error, ErrorKind, Result, Status, Task, internal::HealthReporter, telemetry::RESTORING,
 };
 use tokio::{
     sync::Notify,
@@ -31,7 +29,8 @@ use super::{
 use crate::{
     Summary,
     attempt::panic_words,
-    checkpoint::{self, PAUSE_BEFORE_REOPENING},
+    checkpoint,
+    supervisor::{PAUSE_BEFORE_REOPENING, is_in_doubt, report_reopening},
     topology::context::Context,
 };
 
@@ -39,44 +38,31 @@ use crate::{
 const STAGE_BUDGET: usize = 24 << 20;
 const TASK_BUDGET: (usize, usize) = (64 << 10, 8 << 20);
 
-/// Returns whether the task has reached the end of its inputs.
 pub(super) async fn serve(
     run: Arc<Run>,
     stage: usize,
     index: u32,
     stop: CancellationToken,
     reporter: HealthReporter,
-) -> Result<bool> {
+) -> Result<()> {
     let plan = &run.stages[stage].plan;
     loop {
-        let (error, is_in_doubt) = match live(&run, stage, index, &stop, &reporter).await {
-            Ok(Life::Ended) => return Ok(true),
-            Ok(Life::Stopped) => return Ok(false),
-            Ok(Life::Rewound(refusal)) => (refusal, true),
-            Err(error) => {
-                let is_in_doubt = match error.kind() {
-                    // Without a group to say who is right, the later instance is.
-                    ErrorKind::Fenced => plan.is_shared,
-                    kind => kind == ErrorKind::OutcomeUnknown || error.is_retryable(),
-                };
-                (error, is_in_doubt)
-            }
+        let error = match live(&run, stage, index, &stop, &reporter).await {
+            Ok(Life::Ended | Life::Stopped) => return Ok(()),
+            Ok(Life::Rewound(refusal)) => refusal,
+            Err(error) if is_in_doubt(&error, plan.is_shared) => error,
+            Err(error) => return Err(error),
         };
-        if !is_in_doubt
-            || run.layout.state_server.is_none()
+        // Only what has a checkpoint, and can be read again, can go on from there.
+        if run.layout.state_server.is_none()
             || plan.is_global
             || plan.origins.iter().any(Origin::is_pipe)
         {
             return Err(error);
         }
-        tracing::warn!(
-            "task {:?} goes on from its checkpoint, after: {error:#}",
-            plan.task_name(index)
-        );
-        RETRIES.count_error("committing", &error);
-        reporter.trouble(Some(&error));
+        report_reopening(format_args!("task {:?}", plan.task_name(index)), &error, &reporter);
         if stop.run_until_cancelled(tokio::time::sleep(PAUSE_BEFORE_REOPENING)).await.is_none() {
-            return Ok(false);
+            return Ok(());
         }
     }
 }
