@@ -189,7 +189,7 @@ async fn a_line_that_is_no_message_follows_the_failure_policy() {
             let lines = "{\"payload\":\"a\"}\n{\n{\"payload\":\"b\"}\n".as_bytes();
             stdio::StdioStreamer::with_io(url, Default::default(), lines, std::io::sink())
         });
-        let processor = Processor::new("stdio:///in?format=json").registry(registry);
+        let processor = Processor::new().input("stdio:///in?format=json").registry(registry);
         let processor = processor.on_failure(on_failure.clone()).shutdown_on(Default::default());
         let seen = RefCell::new(String::new());
         let ran = processor

@@ -3,6 +3,7 @@
 mod differential;
 mod flights;
 mod operators;
+mod options;
 mod state;
 mod time;
 

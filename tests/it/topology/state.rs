@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sea_streamer::{
     CancellationToken, ConsumerOptions, ErrorKind, Guarantee, OnFailure, Position, Record,
-    Registry, SeaStreamer, TaskOptions, Timestamp,
+    Registry, TaskOptions, Timestamp,
     codec::{Json, Text},
     topology::*,
 };
@@ -344,17 +344,17 @@ fn the_next_batch_is_processed_while_the_last_commits() {
         let wrapping = faults.clone();
         let registry = Registry::empty().register("redis", move |url| {
             let faults = wrapping.clone();
-            async move { Ok(faults.wrap(&SeaStreamer::connect(url.as_str()).await?)) }
+            async move { Ok(faults.wrap(&Registry::default().connect_url(url).await?)) }
         });
         let disk = tempfile::tempdir().unwrap();
         let application = application(&topology, &unique_name("app"), &disk).registry(registry);
         let running = tokio::spawn(application.shutdown_on(stop.clone()).run());
 
         fixture.send(&input, [at("tea", "", 1)]).await;
-        eventually("the commit is held", async || faults.injected() > 0).await;
+        eventually(async || faults.injected() > 0).await;
         fixture.send(&input, [at("tea", "", 2)]).await;
         // It has read the count that the first batch has yet to commit.
-        eventually("the second record is counted", async || *seen.borrow() == 2).await;
+        eventually(async || *seen.borrow() == 2).await;
         assert!(fixture.read_to_end(&out, ConsumerOptions::new()).await.is_empty());
 
         faults.clear();
