@@ -11,10 +11,6 @@ use sea_streamer_types::{
 
 use crate::{Guarantee, OnFailure, Processor, emitter::Output, wrong};
 
-/// These matter to a producer, but not to how a transaction reaches its server.
-const PER_STREAM_OPTIONS: [&str; 5] =
-    ["buffer", "close_timeout", "delivery_timeout", "file", "shards"];
-
 pub(crate) struct Plan {
     pub(crate) guarantee: Guarantee,
     pub(crate) inputs: Vec<(SeaStreamer, Subscription)>,
@@ -185,13 +181,6 @@ pub(crate) fn task_options(streams: Vec<(StreamName, Option<u32>)>) -> TaskOptio
 
 /// Whether one transaction can serve both.
 pub(crate) fn share_a_connection(one: &SeaStreamer, other: &SeaStreamer) -> bool {
-    let settings = |streamer: &SeaStreamer| {
-        let url = streamer.backend().address().url().clone();
-        let own = url.options().filter(|(name, _)| !PER_STREAM_OPTIONS.contains(name));
-        let own: BTreeSet<_> = own.map(|(name, value)| format!("{name}={value}")).collect();
-        (own, url.user().map(str::to_owned), url.password().map(str::to_owned))
-    };
     one.capabilities().has(Capability::Transactions)
-        && one.server() == other.server()
-        && settings(one) == settings(other)
+        && one.backend().address().shares_connection_with(other.backend().address())
 }

@@ -111,7 +111,8 @@ pub(crate) fn parse(url: StreamUrl, options: SqliteOptions) -> Result<(Address, 
         _ => return Err(wrong("the scheme must be sqlite:// or memory://")),
     };
     let address =
-        Address::new(url, server_segments, &["busy_timeout", "durability", "file"], |_| false)?;
+        Address::new(url, server_segments, &["busy_timeout", "durability", "file"], |_| false)?
+            .with_server_option("file");
     Ok(match &location {
         // One file then has one name, however the URL spelt it.
         Location::File(path, _) => {

@@ -28,6 +28,7 @@ use sea_streamer_types::{
     backend::{
         Address, Backend, Queue, Subscription, Writer, WriterSettings, async_trait, off_runtime,
     },
+    internal::Pipe,
 };
 #[doc(hidden)]
 pub use terminal::escape_for_terminal;
@@ -111,6 +112,11 @@ impl StdioStreamer {
         }
         let address = Address::new(url, 0, options::NAMES, |_| false)?;
         let options = options.overridden_by(address.url())?;
+        let pipe = match address.url().option::<String>("file")? {
+            Some(_) => Pipe::File,
+            None => Pipe::Shared("format", format!("{:?}", options.format)),
+        };
+        let address = address.with_pipe(pipe);
         Ok(Self(Arc::new(Stdio { address, options, input, output, numbers_lines: false })))
     }
 }

@@ -43,8 +43,9 @@ pub use runtime::telemetry;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        backend::group::Limits,
+        backend::{address::Pipe, group::Limits},
         model::annex::Annex,
+        model::stream::placement_tag,
         runtime::admin::only_assigned,
         runtime::consumer::{Tickets, subscription},
         runtime::health::{HealthReporter, watch_run},

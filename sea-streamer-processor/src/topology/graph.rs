@@ -52,7 +52,17 @@ pub(super) struct Node {
     pub(super) store: Option<Store>,
     /// How far behind event time its results may be.
     pub(super) hold: i64,
+    pub(super) depends_on: Dependence,
     pub(super) wires: Vec<Wire>,
+}
+
+/// What a store's rows depend on besides which records it gets. Each includes those before it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Dependence {
+    Nothing,
+    EventTime,
+    #[default]
+    Order,
 }
 
 impl Node {
@@ -77,6 +87,11 @@ impl Topology {
         let nodes = &mut self.0.lock().nodes;
         nodes.push(node);
         Port { node: nodes.len() - 1, is_late: false }
+    }
+
+    /// Spares a node what it does not need of a repartitioning: watermarks, or its senders' order.
+    pub(super) fn depends_only_on(&self, port: Port, dependence: Dependence) {
+        self.0.lock().nodes[port.node].depends_on = dependence;
     }
 
     pub(super) fn source_urls(&self) -> Vec<String> {

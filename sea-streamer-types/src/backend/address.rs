@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use crate::{
     ConsumerOptions, Error, ErrorKind, Loss, ProducerOptions, Result, ShardId, StreamName,
     StreamUrl, model::stream::check_name,
@@ -9,7 +11,23 @@ pub struct Address {
     url: StreamUrl,
     server: String,
     streams: Vec<StreamName>,
+    /// An option that only spells the server's name.
+    server_option: Option<&'static str>,
+    pipe: Option<Pipe>,
 }
+
+/// What a backend that cannot replay takes its messages from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pipe {
+    /// One input for all such streamers, such as stdin. It has the option that says how to decode that,
+    /// with its value.
+    Shared(&'static str, String),
+    /// Something that is all there, so that a pause does not mean that it has been caught up with.
+    File,
+}
+
+/// These matter to a producer, but not to how a transaction reaches its server.
+const PER_STREAM_OPTIONS: [&str; 4] = ["buffer", "close_timeout", "delivery_timeout", "shards"];
 
 impl Address {
     /// Divides `url` after the first `server_segments` of its path; the rest names the streams.
@@ -35,6 +53,8 @@ impl Address {
             server: url.server(server_segments),
             streams: names.into_iter().map(|name| StreamName::from(name).kept()).collect(),
             url,
+            server_option: None,
+            pipe: None,
         })
     }
 
@@ -42,6 +62,36 @@ impl Address {
     #[must_use]
     pub fn with_server(self, server: String) -> Self {
         Self { server, ..self }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_server_option(self, name: &'static str) -> Self {
+        Self { server_option: Some(name), ..self }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_pipe(self, pipe: Pipe) -> Self {
+        Self { pipe: Some(pipe), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn pipe(&self) -> Option<&Pipe> {
+        self.pipe.as_ref()
+    }
+
+    /// Whether both name one server, and reach it with the same credentials and settings.
+    #[doc(hidden)]
+    pub fn shares_connection_with(&self, other: &Self) -> bool {
+        let settings = |Self { url, server_option, .. }: &Self| {
+            let matters =
+                |name| !PER_STREAM_OPTIONS.contains(&name) && Some(name) != *server_option;
+            let own = url.options().filter(|(name, _)| matters(name));
+            let own: BTreeSet<_> = own.map(|(name, value)| format!("{name}={value}")).collect();
+            (own, url.user().map(str::to_owned), url.password().map(str::to_owned))
+        };
+        self.server == other.server && settings(self) == settings(other)
     }
 
     /// The whole URL.

@@ -25,7 +25,7 @@
 //! by it. Any other call may be cancelled when its caller gives up or goes away: it may then take
 //! effect or not, as if the process had died.
 
-mod address;
+pub(crate) mod address;
 mod cursor;
 pub(crate) mod group;
 mod lease;

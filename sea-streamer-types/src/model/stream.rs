@@ -87,6 +87,13 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
     Err(Error::config(format!("the {what} name {problem}")))
 }
 
+/// The first part of a name that is in braces, with them. A server that is divided into parts keeps streams
+/// with the same tag in one, where a transaction can write them all.
+pub fn placement_tag(stream: &str) -> Option<&str> {
+    let from_brace = &stream[stream.find('{')?..];
+    Some(&from_brace[..=from_brace.find('}')?])
+}
+
 pub(crate) fn check_shard_count(shards: u32) -> Result<()> {
     if (1..=MAX_SHARDS).contains(&shards) {
         return Ok(());

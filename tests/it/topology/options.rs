@@ -68,7 +68,9 @@ fn a_task_that_is_stuck_moves_when_its_handover_is_over_and_counts_nothing_twice
     let server = redis_url();
     with(&server, async |fixture| {
         let (input, out) = (fixture.new_stream(2).await, fixture.new_stream(1).await);
-        fixture.send(&input, (0..2).map(|shard| at(&shard.to_string(), "", 1).with_shard(shard))).await;
+        fixture
+            .send(&input, (0..2).map(|shard| at(&shard.to_string(), "", 1).with_shard(shard)))
+            .await;
         let (group, stop) = (unique_name("app"), CancellationToken::new());
         let start = |gate: Arc<RwLock<()>>| {
             let (topology, disk) = (Topology::new(), tempfile::tempdir().unwrap());

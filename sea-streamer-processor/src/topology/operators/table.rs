@@ -10,7 +10,8 @@ use super::{
     stream::{Fold, aggregating, counting, reducing},
 };
 use crate::topology::{
-    Data, Meta, Value, context::Context, event::Event, program::Outlet, state::Store,
+    Data, Meta, Value, context::Context, event::Event, graph::Dependence, program::Outlet,
+    state::Store,
 };
 
 /// An update of one row. `Option` would not survive storage if `V` were one too.
@@ -110,7 +111,9 @@ impl<V: Data> Stream<V> {
 
     /// The number of values for each key, in the store `name`.
     pub fn count(&self, name: &str) -> Table<u64> {
-        self.without_values().fold("count", name, counting())
+        let counts = self.without_values().fold("count", name, counting());
+        self.topology.depends_only_on(counts.changes.port, Dependence::Nothing);
+        counts
     }
 
     /// Each key's values, combined by `add`, in the store `name`.

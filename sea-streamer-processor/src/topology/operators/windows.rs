@@ -12,7 +12,7 @@ use crate::topology::{
     Data, Meta, Value, Window,
     context::Context,
     event::{Event, millis},
-    graph::{Node, Port},
+    graph::{Dependence, Node, Port},
     program::Scope,
     state::{Clock, Store, Tag, split_key},
 };
@@ -242,7 +242,11 @@ impl<V: Data> Stream<V> {
 impl<V: Data> Windowed<V> {
     /// The number of values in each window, in the store `name`.
     pub fn count(&self, name: &str) -> Aggregated<V, u64> {
-        self.fold("count", name, counting())
+        let counts = self.fold("count", name, counting());
+        if let Shape::Hopping { .. } = self.windows.shape {
+            self.stream.topology.depends_only_on(counts.results.port, Dependence::EventTime);
+        }
+        counts
     }
 
     /// Each window's values, combined by `add`, in the store `name`.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Capability, Mode, Position, Result, StreamName, StreamUrl, Streamer, TaskOptions, Until,
-    backend::Subscription,
+    backend::Subscription, internal::Pipe,
 };
 
 use super::{Application, manifest::has_state};
@@ -63,10 +63,19 @@ impl Connected {
         self.is_pipe() && self.streamer.capabilities().has(Capability::Acknowledgements)
     }
 
-    pub(super) fn is_stdin(&self) -> bool {
-        self.is_pipe()
-            && !self.takes_acks()
-            && self.streamer.backend().address().url().options().all(|(name, _)| name != "file")
+    pub(super) fn pipe(&self) -> Option<Pipe> {
+        self.streamer.backend().address().pipe().cloned()
+    }
+
+    /// Whether both take from one input, which a single consumer has to read to keep its order.
+    pub(super) fn shares_input_with(&self, other: &SeaStreamer) -> bool {
+        let (ours, theirs) = (self.streamer.backend(), other.backend());
+        let is_same = match (ours.address().pipe(), theirs.address().pipe()) {
+            (Some(Pipe::Shared(..)), Some(Pipe::Shared(..))) => true,
+            (None, None) => ours.address().shares_connection_with(theirs.address()),
+            _ => false,
+        };
+        is_same && self.is_pipe() && !self.takes_acks()
     }
 
     /// Waits for a stream that does not exist yet, unless it is to be read to an end.
@@ -193,20 +202,19 @@ impl Connections {
                 .or(repeated)
                 .map_or(Ok(()), |problem| Err(wrong(problem).with_stream(&source.stream)))?;
         }
-        let on_stdin: Vec<_> = self.sources.iter().filter(|source| source.is_stdin()).collect();
-        if on_stdin.iter().any(|source| source.is_global())
-            && on_stdin.iter().any(|source| !source.is_global())
-        {
-            return Err(wrong(
-                "a global table is read to its end first, so it cannot share stdin with a stream; read it from a \
-                 file, as in stdio:///airports?file=airports.ndjson",
-            ));
-        }
-        let format = |source: &Connected| {
-            source.streamer.backend().address().url().option::<String>("format")
-        };
-        if on_stdin.windows(2).any(|pair| format(pair[0]).ok() != format(pair[1]).ok()) {
-            return Err(wrong("the sources on stdin differ in format="));
+        let pairs =
+            self.sources.iter().flat_map(|one| self.sources.iter().map(move |other| (one, other)));
+        for (one, other) in pairs.filter(|(one, other)| one.shares_input_with(&other.streamer)) {
+            if one.is_global() != other.is_global() {
+                return Err(wrong(
+                    "a global table is read to its end first, so it cannot share stdin with a stream; read it from a \
+                     file, as in stdio:///airports?file=airports.ndjson",
+                ));
+            }
+            if let Some(Pipe::Shared(option, _)) = one.pipe().filter(|_| one.pipe() != other.pipe())
+            {
+                return Err(wrong(format!("the sources on stdin differ in {option}=")));
+            }
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     ErrorKind, Mode, Position, Producer, ProducerOptions, Result, ShardId, StreamName, Streamer,
     backend::Subscription,
+    internal::{Pipe, placement_tag},
 };
 
 use super::{
@@ -16,14 +17,16 @@ use super::{
     connections::{Connected, Connections, DEAD_LETTERS, StateServer},
 };
 use crate::{
-    topology::graph::{Graph, NodeId, SourceKind},
+    topology::graph::{Dependence, Graph, NodeId, SourceKind},
     wrong,
 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum OriginKind {
     Log,
-    Stdin,
+    /// A source without replay, such as stdin.
+    Pipe,
+    /// The same, but all there from the start.
     File,
     /// A source without replay, which is told of each message whose effects are committed.
     Queue,
@@ -49,7 +52,7 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) fn is_pipe(&self) -> bool {
-        matches!(self.kind, OriginKind::Stdin | OriginKind::File | OriginKind::Queue)
+        matches!(self.kind, OriginKind::Pipe | OriginKind::File | OriginKind::Queue)
     }
 
     pub(super) fn shard(&self, index: u32) -> ShardId {
@@ -69,6 +72,8 @@ pub(super) struct StagePlan {
     pub(super) needs_watermarks: bool,
     /// Names and labels.
     pub(super) stores: Vec<(String, String)>,
+    /// The most that any of its stores depends on.
+    depends_on: Dependence,
     pub(super) is_global: bool,
     pub(super) is_shared: bool,
 }
@@ -93,14 +98,8 @@ impl StagePlan {
         if self.tasks == 1 { 0 } else { shard.index() }
     }
 
-    /// Counts come to the same in any order.
     pub(super) fn minds_order(&self) -> bool {
-        let is_count = |label: &str| {
-            label.starts_with("count") && !label.contains("session") && !label.contains("sliding")
-        };
-        self.origins.len() > 1
-            || self.stores.is_empty()
-            || !self.stores.iter().all(|(_, label)| is_count(label))
+        self.origins.len() > 1 || self.depends_on == Dependence::Order
     }
 
     /// The shards of `origin` that a task reads.
@@ -250,18 +249,14 @@ impl Layout {
                 own.first().map_or(widest, |(_, shards)| *shards),
             ));
         }
-        // A Redis cluster keeps a transaction to the slot of one hash tag.
+        // A repartitioning is written in the same transactions as the outputs.
         let named = state_server
             .streams
             .iter()
             .map(|(stream, _)| stream.clone())
             .chain(state_server.streamer.url_streams().unwrap_or_default());
-        let tag = named
-            .filter_map(|stream| {
-                Some(format!("{{{}}}", stream.split_once('{')?.1.split_once('}')?.0))
-            })
-            .next()
-            .unwrap_or_default();
+        let tag = named.filter_map(|stream| placement_tag(&stream).map(str::to_owned)).next();
+        let tag = tag.unwrap_or_default();
         let stage_of = |node: NodeId| order.partition_point(|&first| first < firsts[node]);
         for (node, name) in graph.repartitions() {
             let stream = StreamName::from(format!("{tag}{}.{name}.repartition", state_server.name));
@@ -295,7 +290,7 @@ impl Layout {
             stage.needs_watermarks
                 && stage.repartitions.is_empty()
                 && !stage.minds_order()
-                && stage.stores.iter().all(|(_, label)| label == "count")
+                && stage.depends_on == Dependence::Nothing
         };
         while let Some(stage) = self.stages.iter_mut().find(|stage| only_counts(stage)) {
             stage.needs_watermarks = false;
@@ -344,15 +339,15 @@ fn stage(
 ) -> StagePlan {
     let (mut origins, mut lead) = (Vec::<Origin>::new(), None);
     for &(source, shards) in sources {
-        let kind = match (source.is_stdin(), source.is_pipe()) {
+        let kind = match source.pipe() {
+            _ if !source.is_pipe() => OriginKind::Log,
             _ if source.takes_acks() => OriginKind::Queue,
-            (true, _) => OriginKind::Stdin,
-            (_, true) => OriginKind::File,
-            _ => OriginKind::Log,
+            Some(Pipe::File) => OriginKind::File,
+            _ => OriginKind::Pipe,
         };
         // Stdin's lines keep their order, whichever stream each is for.
         if let Some(stdin) =
-            origins.iter_mut().find(|origin| kind == OriginKind::Stdin && origin.kind == kind)
+            origins.iter_mut().find(|origin| source.shares_input_with(&origin.streamer))
         {
             let place = if source.kind == SourceKind::Stream && lead.is_none() {
                 0
@@ -378,6 +373,8 @@ fn stage(
         }
     }
     let nodes = graph.nodes.iter().enumerate().filter(|(id, _)| has(*id));
+    let stateful = nodes.clone().filter(|(_, node)| node.store.is_some());
+    let depends_on = stateful.map(|(_, node)| node.depends_on).max().unwrap_or_default();
     let stores = nodes
         .filter_map(|(_, node)| Some((node.store.as_ref()?.name().to_owned(), node.label.clone())))
         .collect();
@@ -388,6 +385,7 @@ fn stage(
         repartitions: Vec::new(),
         needs_watermarks: true,
         stores,
+        depends_on,
         is_global: false,
         is_shared: false,
     }

@@ -25,6 +25,7 @@ struct Manifest {
 }
 
 impl Manifest {
+    /// The wording of the parts is a stored format: it is compared with that of earlier runs.
     fn of(layout: &Layout) -> Self {
         let mut manifest = Self { version: 1, ..Self::default() };
         for stage in layout.stages.iter().filter(|stage| !stage.is_global) {
