@@ -256,17 +256,18 @@ impl Window {
         }
     }
 
-    pub(crate) fn finish(&mut self, job: JobId, done: Done) {
+    /// Returns whether its lane now has something to write, and had nothing before.
+    pub(crate) fn finish(&mut self, job: JobId, done: Done) -> bool {
         self.pass_turn(job);
-        if let Some(lane) = self.lanes.get_mut(&job.lane)
-            && let Some((stage, load)) = lane.job(job.number)
-        {
-            load.output_bytes = done.records.iter().map(|(_, record)| weight(record)).sum();
-            self.load.output_bytes += load.output_bytes;
-            self.load.unfinished -= std::mem::take(&mut load.unfinished);
-            *stage = Stage::Done(done);
-            lane.gather();
-        }
+        let Some(lane) = self.lanes.get_mut(&job.lane) else { return false };
+        let Some((stage, load)) = lane.job(job.number) else { return false };
+        load.output_bytes = done.records.iter().map(|(_, record)| weight(record)).sum();
+        self.load.output_bytes += load.output_bytes;
+        self.load.unfinished -= std::mem::take(&mut load.unfinished);
+        *stage = Stage::Done(done);
+        let had_nothing = lane.writes.is_empty();
+        lane.gather();
+        had_nothing && !lane.writes.is_empty()
     }
 
     /// Drops the job and all after it in its lane. Returns false if it had been dropped already.

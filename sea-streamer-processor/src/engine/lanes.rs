@@ -13,13 +13,13 @@ use sea_streamer_types::{
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
 
-use super::{Engine, inputs::Input};
+use super::{Engine, agenda::Agenda, inputs::Input};
 use crate::{
     Summary,
     checkpoint::CONFIRM_EVERY,
     sink::{OpenTask, Sink},
     supervisor::{PAUSE_BEFORE_REOPENING, is_in_doubt, report_reopening},
-    window::{LaneId, Load, Write},
+    window::{Done, JobId, LaneId, Load, Write},
 };
 
 const MOST_UNCONFIRMED_WRITES: usize = 32;
@@ -73,7 +73,12 @@ pub(super) struct Lanes {
     last_id: LaneId,
     writes: usize,
     tasks: JoinSet<Report>,
+    agenda: Agenda,
+    /// When all lanes were last looked at, and whether the inputs had ended at the last turn.
     caught_up: Instant,
+    had_ended: bool,
+    /// The number of lanes at which idle ones are next forgotten.
+    forget_at: usize,
 }
 
 impl Lanes {
@@ -85,7 +90,10 @@ impl Lanes {
             last_id: 0,
             writes: 0,
             tasks: JoinSet::new(),
+            agenda: Agenda::default(),
             caught_up: Instant::now(),
+            had_ended: false,
+            forget_at: MOST_IDLE_LANES,
         }
     }
 
@@ -165,8 +173,9 @@ impl Lanes {
 
 impl Engine {
     pub(super) fn receive(&mut self, input: usize, messages: Vec<Message>) {
-        if self.lanes.lanes.len() > MOST_IDLE_LANES {
+        if self.lanes.lanes.len() > self.lanes.forget_at {
             self.forget_idle_lanes();
+            self.lanes.forget_at = MOST_IDLE_LANES.max(2 * self.lanes.lanes.len());
         }
         let mut current: Option<(ShardId, LaneId)> = None;
         for message in messages {
@@ -182,6 +191,13 @@ impl Engine {
                 }
             };
             self.window.push(lane, message);
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, job: JobId, done: Done) {
+        if self.window.finish(job, done) {
+            self.lanes.agenda.add([job.lane]);
         }
     }
 
@@ -222,6 +238,7 @@ impl Engine {
         if let Some(id) = self.lanes.find(input, shard) {
             self.window.cut(id);
             self.lanes.lanes.entry(id).and_modify(|lane| lane.is_revoking = true);
+            self.lanes.agenda.add([id]);
         }
     }
 
@@ -236,26 +253,31 @@ impl Engine {
     pub(super) fn cut_lanes(&mut self, of: impl Fn(&Input) -> bool) {
         for (&id, _) in self.lanes.lanes.iter().filter(|(_, lane)| of(&self.inputs[lane.input])) {
             self.window.cut(id);
+            self.lanes.agenda.add([id]);
         }
     }
 
     /// A lane's writes begin one after the other, and what is done meanwhile makes up the next.
     /// Returns when one that is being held back is due.
     pub(super) fn write_what_is_done(&mut self) -> Option<Instant> {
-        let (now, pace, mut earliest) = (Instant::now(), self.pace(), None);
-        let catches_up = self.inputs.have_ended() || now >= self.lanes.caught_up + CATCH_UP_EVERY;
-        if catches_up {
+        let (now, pace, have_ended) = (Instant::now(), self.pace(), self.inputs.have_ended());
+        let had_ended = std::mem::replace(&mut self.lanes.had_ended, have_ended);
+        let looks_at_all = have_ended && !had_ended || now >= self.lanes.caught_up + CATCH_UP_EVERY;
+        if looks_at_all {
             self.lanes.caught_up = now;
+            self.lanes.agenda.add(self.lanes.lanes.keys().copied());
         }
-        if self.lanes.are_transactional() {
-            earliest = Some(self.lanes.caught_up + CATCH_UP_EVERY);
-        }
+        let (catches_up, is_rested) = (looks_at_all || have_ended, |wrote| wrote + pace <= now);
         let is_free = |lane: &Lane| !lane.is_writing && lane.unconfirmed < MOST_UNCONFIRMED_WRITES;
-        for (&id, lane) in self.lanes.lanes.iter_mut().filter(|(_, lane)| is_free(lane)) {
-            if let Some(due) = lane.wrote.map(|at| at + pace).filter(|due| *due > now)
+        while let Some(id) = self.lanes.agenda.next(is_rested) {
+            // A lane that is busy is put on the agenda again by its next report.
+            let Some(lane) = self.lanes.lanes.get_mut(&id).filter(|lane| is_free(lane)) else {
+                continue;
+            };
+            if let Some(wrote) = lane.wrote.filter(|&wrote| !is_rested(wrote))
                 && self.window.has_done(id)
             {
-                earliest = earliest.into_iter().chain([due]).min();
+                self.lanes.agenda.postpone(id, wrote);
                 continue;
             }
             let consumer = &self.inputs[lane.input].consumer;
@@ -306,7 +328,9 @@ impl Engine {
                 .in_current_span(),
             );
         }
-        earliest
+        let catch_up =
+            self.lanes.are_transactional().then(|| self.lanes.caught_up + CATCH_UP_EVERY);
+        self.lanes.agenda.earliest().map(|wrote| wrote + pace).into_iter().chain(catch_up).min()
     }
 
     /// The least time between a lane's transactions. Without it, many lanes would keep the server busy
@@ -325,6 +349,7 @@ impl Engine {
         match report {
             Report::Sent { lane: id, open_task, confirming } => {
                 self.lanes.tasks.spawn(confirming);
+                self.lanes.agenda.add([id]);
                 if let Some(lane) = self.lanes.lanes.get_mut(&id) {
                     (lane.open_task, lane.is_writing) = (open_task, false);
                 }
@@ -332,6 +357,7 @@ impl Engine {
             Report::Written { lane: id, load, result } => {
                 self.lanes.writes -= 1;
                 self.window.written(load);
+                self.lanes.agenda.add([id]);
                 self.lanes.lanes.entry(id).and_modify(|lane| lane.unconfirmed -= 1);
                 match result {
                     Ok(summary) => self.count(summary),
@@ -351,6 +377,7 @@ impl Engine {
                 (lane.open_task, lane.checkpoint) = (Some(open_task), checkpoint);
                 consumer.resume_at(&lane.shard, checkpoint);
                 consumer.resume_shard(&lane.shard);
+                self.lanes.agenda.add([id]);
                 self.expect_more(input);
             }
             Report::Opened(id, Err(error)) => self.recover(id, error),
@@ -359,7 +386,7 @@ impl Engine {
                 else {
                     return;
                 };
-                if self.inputs[*input].consumer.assignment().contains(shard) {
+                if self.inputs[*input].consumer.position(shard).is_some() {
                     self.lanes.open(id, *input, shard.clone());
                 }
             }

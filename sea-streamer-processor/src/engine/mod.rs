@@ -1,5 +1,6 @@
 //! The loop: receive, call the handler, write, acknowledge.
 
+mod agenda;
 mod inputs;
 mod lanes;
 
@@ -205,7 +206,7 @@ impl Engine {
         let now = Instant::now();
         self.meters.handler_time.record(now - began);
         match result {
-            Ok(done) => self.window.finish(job, done),
+            Ok(done) => self.finish(job, done),
             Err(error) if self.window.fail(job) => self.fail(error),
             // Its shard has moved on, so the failure is the next owner's to meet.
             Err(_) => {}
