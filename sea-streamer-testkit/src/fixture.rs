@@ -28,13 +28,12 @@ pub fn run<S: Streamer + 'static>(
 ) {
     let log = Log::default();
     log.capture_this_thread();
-    let workers_log = log.clone();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
-        .on_thread_start(move || workers_log.capture_this_thread())
         .build()
         .expect("a runtime");
+    log.capture_runtime(runtime.handle());
     runtime.block_on(async {
         let fixture = Fixture { streamer: Box::new(connect.await), log };
         tokio::time::timeout(5 * PATIENCE, test(&fixture)).await.expect("the test hangs");

@@ -1,12 +1,19 @@
 //! Gives each test the log of its own threads.
 
-use std::{cell::RefCell, io, sync::Arc, sync::Once};
+use std::{
+    cell::RefCell,
+    io,
+    sync::{Arc, Once, Weak},
+};
 
 use parking_lot::Mutex;
+use tokio::runtime::{Handle, Id};
 
 thread_local! {
     static CURRENT: RefCell<Option<Log>> = const { RefCell::new(None) };
 }
+
+static BY_RUNTIME: Mutex<Vec<(Id, Weak<Mutex<String>>)>> = Mutex::new(Vec::new());
 
 /// What threads that belong to no test have logged, such as those of a client library.
 pub(crate) static ELSEWHERE: Mutex<String> = Mutex::new(String::new());
@@ -22,6 +29,20 @@ impl Log {
         CURRENT.set(Some(self.clone()));
     }
 
+    /// Also covers the library's own pools, whose threads enter the runtime while they work for it.
+    pub(crate) fn capture_runtime(&self, runtime: &Handle) {
+        let mut logs = BY_RUNTIME.lock();
+        logs.retain(|(_, log)| log.strong_count() > 0);
+        logs.push((runtime.id(), Arc::downgrade(&self.0)));
+    }
+
+    fn current() -> Option<Self> {
+        CURRENT.try_with(|log| log.borrow().clone()).ok().flatten().or_else(|| {
+            let runtime = Handle::try_current().ok()?.id();
+            BY_RUNTIME.lock().iter().find(|(id, _)| *id == runtime)?.1.upgrade().map(Self)
+        })
+    }
+
     pub(crate) fn text(&self) -> String {
         self.0.lock().clone()
     }
@@ -34,9 +55,9 @@ impl io::Write for Router {
         let text = String::from_utf8_lossy(line);
         // The test harness shows this if the test fails.
         eprint!("{text}");
-        match CURRENT.try_with(|log| log.borrow().clone()) {
-            Ok(Some(log)) => log.0.lock().push_str(&text),
-            _ => ELSEWHERE.lock().push_str(&text),
+        match Log::current() {
+            Some(log) => log.0.lock().push_str(&text),
+            None => ELSEWHERE.lock().push_str(&text),
         }
         Ok(line.len())
     }
