@@ -270,9 +270,17 @@ proptest! {
             1 => Just(Step::Restore),
             1 => Just(Step::Replace),
         ], 0..60),
+        deletes: bool,
     ) {
+        // After XDEL any entry may be missing, so a backup that brings one back behind the reader leaves
+        // no evidence.
         let mut run = Run::new();
-        steps.into_iter().for_each(|step| run.step(step));
+        let steps = steps.into_iter().filter(|step| match step {
+            Step::Delete(_) => deletes,
+            Step::Restore => !deletes,
+            _ => true,
+        });
+        steps.for_each(|step| run.step(step));
         run.finish();
         let is_whole = run.stream.entries.iter().all(|entry| run.read.contains(&entry.sequence()));
         prop_assert!(is_whole || !run.losses.is_empty());
