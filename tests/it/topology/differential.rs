@@ -1,14 +1,19 @@
 //! The same seeded records, through us and through Kafka Streams. Each allowance here is one of the
 //! differences that the manual lists.
 
-use std::{collections::HashSet, fmt::Write, process::Command};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Write,
+    process::Command,
+};
 
-use sea_streamer::{Record, Timestamp, codec::Text, topology::*};
+use sea_streamer::{ConsumerOptions, Record, Timestamp, codec::Text, topology::*};
 
-use super::{ms, shown, text};
+use super::{application, ms, shown, text};
 use crate::support::*;
 
 const SEEDS: u64 = 12;
+const SHARDS: u32 = 4;
 const RECORDS: usize = 120;
 const GRACE: u64 = 5;
 
@@ -20,13 +25,20 @@ fn pair(left: Option<String>, right: Option<String>) -> String {
     [left, right].map(|side| side.unwrap_or("-".into())).join("+")
 }
 
-fn results(topology: &Topology, kind: &str) -> Stream<String> {
-    let (stream, table) = (
-        |name| topology.stream(text(format!("stdio:///{name}"))),
-        |name| topology.table(name, text(format!("stdio:///{name}"))),
-    );
+/// `url` gives that of the input `a` or `b`.
+fn results(
+    topology: &Topology,
+    kind: &str,
+    url: impl Fn(&str) -> String,
+    repartitions: bool,
+) -> Stream<String> {
+    let stream = |name| {
+        let stream = topology.stream(text(url(name)));
+        if repartitions { stream.repartition(name) } else { stream }
+    };
+    let table = |name| topology.table(name, text(url(name)));
     let (global, row_of) = (
-        || topology.global_table("b", text("stdio:///b")),
+        || topology.global_table("b", text(url("b"))),
         |value: &String| format!("k{}", value.as_bytes()[0] % 3),
     );
     let (inner, left) = (|a, b| pair(Some(a), Some(b)), |a, b| pair(Some(a), b));
@@ -72,11 +84,14 @@ fn results(topology: &Topology, kind: &str) -> Stream<String> {
 
 type Input = (&'static str, Option<String>, Option<String>, i64);
 
+fn has_two_inputs(kind: &str) -> bool {
+    ["lookup", "global", "tables", "streams"].iter().any(|start| kind.starts_with(start))
+}
+
 /// Times are so dense that many records lie on a window's edge. The last ones close all windows.
 fn inputs(kind: &str, seed: u64) -> Vec<Input> {
     let (mut random, mut clock) = (fastrand::Rng::with_seed(seed), 1000);
-    let has_two =
-        ["lookup", "global", "tables", "streams"].iter().any(|start| kind.starts_with(start));
+    let has_two = has_two_inputs(kind);
     // Beyond their grace, what these make of a record depends on how Kafka Streams stores its state.
     let is_orderly = ["streams", "sliding", "session"].iter().any(|start| kind.starts_with(start));
     let mut inputs: Vec<Input> = Vec::new();
@@ -118,21 +133,19 @@ fn without_idle_tombstones(results: Vec<String>, existing: &mut HashSet<String>)
     results.iter().enumerate().filter(is_kept).map(|(_, result)| result.clone()).collect()
 }
 
-#[test]
-fn every_window_and_join_agrees_with_kafka_streams() {
-    let cases: Vec<_> =
-        KINDS.split(' ').flat_map(|kind| (0..SEEDS).map(move |seed| (kind, seed))).collect();
+fn record((_, key, value, time): Input) -> Record {
+    let record = value.map_or_else(Record::tombstone, Record::new);
+    key.into_iter().fold(record, Record::with_key).with_timestamp(Timestamp::from_millis(time))
+}
+
+/// What Kafka Streams emits for each input of each case, which it takes as one partition's.
+fn kafka_streams(cases: &[(&str, Vec<Input>)]) -> Vec<Vec<Vec<String>>> {
     let mut script = String::new();
-    for &(kind, seed) in &cases {
+    for (kind, inputs) in cases {
         writeln!(script, "{kind}").unwrap();
-        for (topic, key, value, time) in inputs(kind, seed) {
-            writeln!(
-                script,
-                "{topic} {} {} {time}",
-                key.as_deref().unwrap_or("-"),
-                value.as_deref().unwrap_or("-")
-            )
-            .unwrap();
+        for (topic, key, value, time) in inputs {
+            let [key, value] = [key, value].map(|part| part.as_deref().unwrap_or("-"));
+            writeln!(script, "{topic} {key} {value} {time}").unwrap();
         }
     }
     let (directory, mut java) = (tempfile::tempdir().unwrap(), Command::new("java"));
@@ -150,56 +163,145 @@ fn every_window_and_join_agrees_with_kafka_streams() {
     assert!(reference.status.success(), "{}", String::from_utf8_lossy(&reference.stderr));
     let reference = String::from_utf8(reference.stdout).unwrap();
 
-    let (mut answers, mut differences) = (reference.lines(), Vec::new());
-    for (kind, seed) in cases {
-        let topology = Topology::new();
-        results(&topology, kind).to("stdio:///out", Text);
-        let (mut driver, mut existing, mut compared) =
-            (TestDriver::new(&topology).unwrap(), HashSet::new(), 0);
-        let (mut first_difference, mut rows) = (None, HashSet::new());
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        let inputs = inputs(kind, seed);
-        for (step, input) in inputs.iter().enumerate() {
-            let (topic, key, value, time) = input.clone();
-            let changes_a_row = rows.remove(&(topic, key.clone())) || value.is_some();
-            rows.extend(value.is_some().then(|| (topic, key.clone())));
-            let record = key
-                .into_iter()
-                .fold(value.map_or_else(Record::tombstone, Record::new), Record::with_key);
-            driver.send(topic, record.with_timestamp(Timestamp::from_millis(time))).unwrap();
-            ours.extend(shown(&driver.receive("out").unwrap()));
+    let mut answers = reference.lines();
+    let answer_case = |(kind, inputs): &(&str, Vec<Input>)| {
+        let (mut existing, mut rows) = (HashSet::new(), HashSet::new());
+        let answer_input = |(topic, key, value, _): &Input| {
+            let changes_a_row = rows.remove(&(*topic, key.clone())) || value.is_some();
+            rows.extend(value.is_some().then(|| (*topic, key.clone())));
             let answer = answers.next().unwrap().split_terminator(';').map(str::to_owned);
-            if changes_a_row || !kind.starts_with("tables") {
-                theirs.extend(without_idle_tombstones(answer.collect(), &mut existing));
+            if kind.starts_with("tables") && !changes_a_row {
+                return Vec::new();
             }
-            // Kafka Streams may hold an unmatched record for some time after its window has closed.
-            if matches!(kind, "streams-left" | "streams-outer") {
-                if step + 1 < inputs.len() {
-                    continue;
-                }
-                [&mut ours, &mut theirs]
-                    .into_iter()
-                    .for_each(|results| results.retain(|result| !result.starts_with("end ")));
-            }
-            compared += theirs.len();
-            ours.sort();
-            theirs.sort();
-            theirs.dedup_by(|a, b| a == b && kind == "sliding");
-            if ours != theirs {
-                let only = |these: &[String], those: &[String]| -> Vec<String> {
-                    these.iter().filter(|result| !those.contains(result)).cloned().collect()
-                };
-                first_difference.get_or_insert(format!(
-                    "{kind}, seed {seed}, step {step}, {input:?}: {:?}, not {:?}",
-                    only(&ours, &theirs),
-                    only(&theirs, &ours)
-                ));
-            }
-            ours.clear();
-            theirs.clear();
-        }
-        differences.extend((compared < 10).then(|| format!("{kind} has only {compared} results")));
-        differences.extend(first_difference);
+            let mut results = without_idle_tombstones(answer.collect(), &mut existing);
+            results.sort();
+            results.dedup_by(|a, b| a == b && *kind == "sliding");
+            results
+        };
+        inputs.iter().map(answer_input).collect()
+    };
+    cases.iter().map(answer_case).collect()
+}
+
+/// `None` if they are the same, in any order.
+fn difference(mut ours: Vec<String>, mut theirs: Vec<String>) -> Option<String> {
+    ours.sort();
+    theirs.sort();
+    let only = |these: &[String], those: &[String]| -> Vec<String> {
+        these.iter().filter(|result| !those.contains(result)).cloned().collect()
+    };
+    (ours != theirs).then(|| format!("{:?}, not {:?}", only(&ours, &theirs), only(&theirs, &ours)))
+}
+
+/// Leaves out the results of the records that only serve to close windows.
+fn before_the_end(results: impl IntoIterator<Item = String>) -> Vec<String> {
+    results.into_iter().filter(|result| !result.starts_with("end")).collect()
+}
+
+#[test]
+fn every_window_and_join_agrees_with_kafka_streams() {
+    let seeded = |kind| (0..SEEDS).map(move |seed| (kind, inputs(kind, seed)));
+    let cases: Vec<_> = KINDS.split(' ').flat_map(seeded).collect();
+    let mut differences = Vec::new();
+    for ((theirs, (kind, inputs)), seed) in
+        kafka_streams(&cases).into_iter().zip(cases).zip((0..SEEDS).cycle())
+    {
+        assert!(theirs.concat().len() >= 10, "{kind} has too few results");
+        let topology = Topology::new();
+        results(&topology, kind, |name| format!("stdio:///{name}"), false).to("stdio:///out", Text);
+        let mut driver = TestDriver::new(&topology).unwrap();
+        let ours = inputs.iter().map(|input| {
+            driver.send(input.0, record(input.clone())).unwrap();
+            shown(&driver.receive("out").unwrap())
+        });
+        // Kafka Streams may hold an unmatched record for some time after its window has closed.
+        let first = if matches!(kind, "streams-left" | "streams-outer") {
+            difference(before_the_end(ours.flatten()), before_the_end(theirs.concat()))
+        } else {
+            ours.zip(theirs).enumerate().find_map(|(step, (ours, theirs))| {
+                Some(format!("step {step}, {:?}: {}", inputs[step], difference(ours, theirs)?))
+            })
+        };
+        differences.extend(first.map(|first| format!("{kind}, seed {seed}, {first}")));
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+/// One shard's records, with keys of its own, in the order in which a task merges its inputs.
+fn inputs_of_shard(kind: &str, shard: u32) -> Vec<Input> {
+    let mut own = inputs(kind, shard.into());
+    own.iter_mut().flat_map(|input| &mut input.1).for_each(|key| *key += &format!(".{shard}"));
+    if kind.starts_with("global") {
+        // The table is the same for all shards, and is read first.
+        let table = inputs(kind, 0).into_iter().filter(|input| input.0 == "b");
+        return table.chain(own.into_iter().filter(|input| input.0 == "a")).collect();
+    }
+    let mut times = HashMap::new();
+    let with_shards_time = |input: Input| {
+        let time = times.entry(input.0).or_insert(input.3);
+        *time = input.3.max(*time);
+        (*time, input)
+    };
+    let mut timed: Vec<_> = own.into_iter().map(with_shards_time).collect();
+    let first_in_a_tie = if kind.starts_with("lookup") { "b" } else { "a" };
+    timed.sort_by_key(|(time, input)| (*time, input.0 != first_in_a_tie));
+    timed.into_iter().map(|(_, input)| input).collect()
+}
+
+/// Kafka Streams has a task for each partition, so each shard is a case of its own there. Only a
+/// regrouping mixes the shards' keys, and is one case whose records are in strict order of time.
+#[test]
+fn an_application_on_several_shards_agrees_with_kafka_streams() {
+    let cases_of = |kind| match kind {
+        "regroup" => {
+            let in_order = |((topic, key, value, _), time)| (topic, key, value, time);
+            let all = (0..SHARDS).flat_map(|shard| inputs_of_shard(kind, shard));
+            let mut all: Vec<_> = all.collect();
+            fastrand::Rng::with_seed(1).shuffle(&mut all);
+            vec![(kind, all.into_iter().zip(1000..).map(in_order).collect())]
+        }
+        _ => (0..SHARDS).map(|shard| (kind, inputs_of_shard(kind, shard))).collect(),
+    };
+    let cases: Vec<_> = KINDS.split(' ').flat_map(cases_of).collect();
+    let (answers, server) = (kafka_streams(&cases), redis_url());
+    with(&server, async |fixture| {
+        let mut differences = Vec::new();
+        for kind in KINDS.split(' ') {
+            let [a, b] = [fixture.new_stream(SHARDS).await, fixture.new_stream(SHARDS).await];
+            let stream_of = |name: &str| if name == "a" { &a } else { &b };
+            let (mut theirs, own) = (Vec::new(), cases.iter().zip(&answers));
+            for (shard, ((_, inputs), answers)) in (0..).zip(own.filter(|(case, _)| case.0 == kind))
+            {
+                theirs.extend(before_the_end(answers.concat()));
+                for name in ["a", "b"] {
+                    let records =
+                        inputs.iter().filter(|input| input.0 == name).cloned().map(record);
+                    if kind == "regroup" || name == "b" && kind.starts_with("global") {
+                        fixture.send(stream_of(name), records.filter(|_| shard == 0)).await;
+                    } else {
+                        fixture.send(stream_of(name), records.map(|r| r.with_shard(shard))).await;
+                    }
+                }
+            }
+            assert!(theirs.len() >= 10 * SHARDS as usize, "{kind} has too few results");
+            let is_aggregation =
+                !has_two_inputs(kind) && !matches!(kind, "regroup" | "table-filter");
+            for repartitions in [false, true].into_iter().take(1 + usize::from(is_aggregation)) {
+                let (topology, out) = (Topology::new(), fixture.new_stream(1).await);
+                let url =
+                    |name: &str| format!("{server}/{}?until=end&max_unacked=20", stream_of(name));
+                results(&topology, kind, url, repartitions).to(format!("{server}/{out}"), Text);
+                let disk = tempfile::tempdir().unwrap();
+                application(&topology, &unique_name("app"), &disk)
+                    .finish(true)
+                    .run()
+                    .await
+                    .unwrap();
+                let ours = shown(&fixture.read_to_end(&out, ConsumerOptions::new()).await);
+                let found = difference(before_the_end(ours), theirs.clone());
+                differences.extend(found.map(|found| format!("{kind}, {repartitions}: {found}")));
+            }
+        }
+        assert!(differences.is_empty(), "{}", differences.join("\n"));
+    });
 }
