@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How many of a connection's questions to the cluster are under way at once.
-const CALLS_AT_ONCE: usize = 8;
+const CALLS_AT_ONCE: usize = 4;
 
 const UNDOTTED: &[&str] = &["acks", "debug", "retries"];
 

@@ -51,11 +51,15 @@ enum Program {
     Heavy,
     /// The same on all cores
     HeavyParallel,
+    /// A handler that computes ten times as long
+    Heavier,
+    /// The same on all cores
+    HeavierParallel,
 }
 
-async fn compute(message: &Message, out: &mut Emitter) -> Result<(), Failure> {
+async fn compute<const ROUNDS: u32>(message: &Message, out: &mut Emitter) -> Result<(), Failure> {
     let mut random = fastrand::Rng::with_seed(message.size() as u64);
-    let sum = (0..50_000).fold(0, |sum: u64, _| sum ^ std::hint::black_box(random.u64(..)));
+    let sum = (0..ROUNDS).fold(0, |sum: u64, _| sum ^ std::hint::black_box(random.u64(..)));
     out.send(sum.to_string());
     Ok(())
 }
@@ -68,8 +72,10 @@ async fn run(program: Program, input: &str, output: &str) -> Result<()> {
     };
     match program {
         Program::Relay => processor.run(relay).await?,
-        Program::Heavy => processor.run(compute).await?,
-        Program::HeavyParallel => processor.run_parallel(compute).await?,
+        Program::Heavy => processor.run(compute::<50_000>).await?,
+        Program::HeavyParallel => processor.run_parallel(compute::<50_000>).await?,
+        Program::Heavier => processor.run(compute::<500_000>).await?,
+        Program::HeavierParallel => processor.run_parallel(compute::<500_000>).await?,
         Program::WordCount => {
             let topology = Topology::new();
             let lines = topology.stream(Source::<String>::new(input, Text));
@@ -166,7 +172,7 @@ async fn measure(
     let idle = 100.0 * (running.cpu_seconds()? - before) / IDLE_SPAN.as_secs_f64();
     let (memory, first) = (running.status("VmHWM:")? / 1024, first.unwrap_or_default());
     Ok(format!(
-        "{rate:.0}k/s | {busy:.1} µs | {first:.1?} | {threads} | {files} | {memory} MiB | {idle:.1}%"
+        "{rate:.1}k/s | {busy:.1} µs | {first:.1?} | {threads} | {files} | {memory} MiB | {idle:.1}%"
     ))
 }
 

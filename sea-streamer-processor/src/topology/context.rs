@@ -35,14 +35,14 @@ pub(super) struct Context {
     pub(super) held: Vec<Option<Box<dyn Any + Send>>>,
     pub(super) summary: Summary,
     /// The bytes at which it is time to commit.
-    budget: usize,
+    pub(super) budget: usize,
     /// For each node and clock, no timer has a lower time and name.
     next_timers: Vec<[(i64, Vec<u8>); 2]>,
     warned: Vec<(&'static str, String)>,
 }
 
 impl Context {
-    pub(super) fn new(program: &Program, shard: u32, budget: usize) -> Self {
+    pub(super) fn new(program: &Program, shard: u32) -> Self {
         Self {
             rows: Rows::default(),
             globals: None,
@@ -56,14 +56,18 @@ impl Context {
             output_bytes: 0,
             held: (0..program.nodes).map(|_| None).collect(),
             summary: Summary::default(),
-            budget,
+            budget: usize::MAX,
             next_timers: vec![[(NO_TIME, Vec::new()), (NO_TIME, Vec::new())]; program.nodes],
             warned: Vec::new(),
         }
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.is_held_back || self.output_bytes + self.rows.changed_bytes() >= self.budget
+        self.is_held_back || self.batch_bytes() >= self.budget
+    }
+
+    pub(super) fn batch_bytes(&self) -> usize {
+        self.output_bytes + self.rows.changed_bytes()
     }
 
     pub(super) fn write(&mut self, node: NodeId, record: Record) {

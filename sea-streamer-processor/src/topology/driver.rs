@@ -44,7 +44,7 @@ impl TestDriver {
             }
         }
         let program = Program::wire(&graph, names.clone());
-        let mut cx = Context::new(&program, 0, usize::MAX);
+        let mut cx = Context::new(&program, 0);
         cx.wall_clock = 0;
         Ok(Self { graph, names, program, cx, seen: NO_TIME, sent: 0 })
     }

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Run,
     announcer::ANNOUNCE_EVERY,
+    budget::Share,
     gauges::Gauges,
     input::Input,
     layout::{GLOBAL_TASK, StagePlan},
@@ -101,6 +102,7 @@ pub(super) struct Machine {
     /// In the order of their origins.
     inputs: Vec<Input>,
     cx: Context,
+    share: Share,
     stop: CancellationToken,
     /// Absent if the state is thrown away.
     pub(super) lineage: Option<Lineage>,
@@ -136,6 +138,7 @@ impl Machine {
         Self {
             gauges: is_timed.then(|| Gauges::new(run.application.label(), plan, cx.shard)),
             combiner: Combiner::new(run.application.idle, Instant::now()),
+            share: run.stages[stage].budget.share(plan.tasks),
             owes_announcement: false,
             worked: Instant::now(),
             run,
@@ -170,6 +173,7 @@ impl Machine {
         }
         let (began, processed) = (Instant::now(), self.cx.summary.processed);
         (self.worked, self.cx.is_held_back) = (began, false);
+        self.cx.budget = self.share.limit();
         let pause = match self.process()? {
             Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
                 Pause::Rewound(error)
@@ -177,6 +181,7 @@ impl Machine {
             pause => pause,
         };
         self.inputs.iter_mut().for_each(Input::settle);
+        self.share.set_open(self.cx.batch_bytes());
         if self.cx.summary.processed > processed {
             self.run.meters.handler_time.record(began.elapsed());
         }
@@ -320,6 +325,7 @@ impl Machine {
             return None;
         }
         self.inputs.iter_mut().for_each(Input::seal);
+        self.share.seal();
         Some(Sealed {
             records,
             changes,
@@ -379,6 +385,7 @@ impl Machine {
     /// Call it when the sealed batch is committed, and the local copy has it.
     pub(super) fn ack(&mut self) {
         self.cx.rows.forget_sealed();
+        self.share.free_sealed();
         self.inputs.iter_mut().for_each(Input::ack);
     }
 

@@ -6,6 +6,7 @@
 
 mod announcer;
 mod application;
+mod budget;
 mod commit;
 mod connections;
 mod feed;
@@ -54,7 +55,7 @@ use crate::{
 };
 
 /// Tasks beyond these wait their turn. A function that blocks holds a thread, so there are more than cores.
-const LEAST_THREADS: usize = 16;
+const LEAST_THREADS: usize = 8;
 /// Each restore holds a page of rows.
 const RESTORES_AT_ONCE: usize = 16;
 

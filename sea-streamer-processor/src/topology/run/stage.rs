@@ -26,6 +26,7 @@ use tracing::Instrument;
 use super::{
     Run,
     announcer::Announcer,
+    budget::Budget,
     feed::Feed,
     layout::{Origin, OriginKind, StagePlan},
     task,
@@ -41,6 +42,7 @@ pub(super) struct Stage {
     pub(super) feeds: Vec<Arc<Feed>>,
     pub(super) lookups: Vec<Lookups>,
     pub(super) announcer: Announcer,
+    pub(super) budget: Budget,
     pub(super) positions: Mutex<Positions>,
     /// The tasks that have reached their end here. They can still be queried.
     pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
@@ -75,6 +77,7 @@ impl Stage {
             feeds,
             lookups,
             announcer: Announcer::default(),
+            budget: Budget::default(),
             positions: Mutex::default(),
             ended: Mutex::default(),
             done: CancellationToken::new(),

@@ -34,10 +34,6 @@ use crate::{
     topology::context::Context,
 };
 
-/// What all tasks of a stage may put into a batch each, unless that would leave each too little.
-const STAGE_BUDGET: usize = 24 << 20;
-const TASK_BUDGET: (usize, usize) = (64 << 10, 8 << 20);
-
 pub(super) async fn serve(
     run: Arc<Run>,
     stage: usize,
@@ -223,8 +219,7 @@ async fn open(
         stage.plan.task_name(index),
         run.layout.state_server.as_ref().filter(|_| !stage.plan.is_global),
     );
-    let budget = (STAGE_BUDGET / stage.plan.tasks as usize).clamp(TASK_BUDGET.0, TASK_BUDGET.1);
-    let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index, budget));
+    let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index));
     let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
     if let Some((state_server, session)) = state_server.zip(run.session.as_ref()) {
         let task = task.insert(session.open_task(&name).await?);

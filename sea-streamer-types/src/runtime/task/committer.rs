@@ -20,7 +20,7 @@ use crate::{
 
 /// A server does nothing else during a transaction, so one takes in no more tasks beyond these.
 const GROUP_BYTES: usize = 8 << 20;
-const GROUP_TASKS: usize = 256;
+const GROUP_TASKS: usize = 1024;
 /// Every task asks for its streams' shard counts every few seconds, and one answer serves them all.
 const SHARD_COUNTS_KEPT_FOR: Duration = Duration::from_secs(1);
 const REMEMBERED_STREAMS: usize = 10_000;
