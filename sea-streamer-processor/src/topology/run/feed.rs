@@ -16,6 +16,8 @@ use tokio::sync::Notify;
 
 use super::progress::Progress;
 
+const MOST_OVER_PREFETCH: usize = 12 << 20;
+
 /// What is next in a shard, or a line of a pipe that is no message.
 pub(super) type Item = Result<Step, Error>;
 
@@ -50,8 +52,10 @@ pub(super) struct State {
     last_id: u64,
     /// In all the queues.
     bytes: usize,
-    /// Reading pauses here. It may reach twice this while some shards are read and others wait.
+    /// From here on, only the shards with less than their share are read.
     prefetch: usize,
+    /// Whether a task may be unable to go on with one shard before it has had another's next message.
+    is_merged: bool,
     /// Where each shard finishes, once that is known.
     pub(super) untils: Option<Vec<Cursor>>,
 }
@@ -88,9 +92,12 @@ impl State {
         self.bytes >= self.prefetch.max(1)
     }
 
-    /// When it is full, only the shards with less than their share are wanted, because a merge may be
-    /// waiting for those.
+    /// When it is full, the shards with less than their share are still wanted, so that a slow task holds
+    /// up no other. Each may get a whole read, though, so that has a limit unless a merge depends on it.
     pub(super) fn wants(&mut self) -> (Vec<u64>, Vec<Want>) {
+        if !self.is_merged && self.bytes >= self.prefetch.saturating_add(MOST_OVER_PREFETCH) {
+            return Default::default();
+        }
         let fair = (self.prefetch / self.queues.len().max(1)).max(1);
         let share = if self.is_full() { fair } else { usize::MAX };
         let want = |(id, queue): (&u64, &mut Queue)| {
@@ -138,8 +145,11 @@ impl State {
 }
 
 impl Feed {
-    pub(super) fn new(prefetch: usize) -> Self {
-        Self { state: Mutex::new(State { prefetch, ..State::default() }), ..Self::default() }
+    pub(super) fn new(prefetch: usize, is_merged: bool) -> Self {
+        Self {
+            state: Mutex::new(State { prefetch, is_merged, ..State::default() }),
+            ..Self::default()
+        }
     }
 
     pub(super) fn tap(self: &Arc<Self>, shard: ShardId, from: Cursor, wake: Arc<Notify>) -> Tap {
@@ -233,5 +243,35 @@ impl Drop for Tap {
         let mut state = self.feed.state.lock();
         state.bytes -= state.queues.remove(&self.id).map_or(0, |queue| queue.bytes);
         self.feed.steering.steer();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sea_streamer_types::Timestamp;
+
+    use super::*;
+
+    /// How many of a hundred shards get a mebibyte each, while no task takes anything.
+    fn shards_read(is_merged: bool) -> usize {
+        let (feed, start) = (Arc::new(Feed::new(4 << 20, is_merged)), Cursor::new(0.into(), None));
+        let tap = |index| feed.tap(ShardId::new("s", index), start, Arc::default());
+        let taps: Vec<_> = (0..100).map(tap).collect();
+        let (payload, mut state) =
+            (sea_streamer_types::Bytes::from(vec![0; 1 << 20]), feed.state.lock());
+        while let (ids, wants) = state.wants()
+            && let Some((id, want)) = ids.last().zip(wants.last())
+        {
+            let (time, record) = (Timestamp::from_millis(0), payload.clone().into());
+            let message = Message::new(want.shard.clone(), want.from.next, time, record);
+            state.accept(*id, Fetched::Messages(0, vec![message]));
+        }
+        drop(state);
+        taps.iter().filter(|tap| !tap.is_empty()).count()
+    }
+
+    #[test]
+    fn reading_stops_at_a_limit_unless_a_merge_may_be_waiting() {
+        assert_eq!((shards_read(false), shards_read(true)), (13, 100));
     }
 }
