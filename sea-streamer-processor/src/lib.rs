@@ -20,6 +20,7 @@ mod settings;
 mod sink;
 mod stop;
 mod supervisor;
+mod tables;
 #[cfg(feature = "topology")]
 pub mod topology;
 mod trace;

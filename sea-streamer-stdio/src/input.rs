@@ -192,7 +192,8 @@ impl Tap {
         let input = Arc::downgrade(&self.input);
         let thread = std::thread::Builder::new().name("sea-streamer-stdin".into());
         if let Err(error) = thread.spawn(move || Input::pump(&input, splitter, max_line)) {
-            state.ending = Some(Err(crate::io_error("start a thread to read the input", error)));
+            state.ending =
+                Some(Err(crate::error::io_error("start a thread to read the input", error)));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The `stdio://` backend: messages are lines on standard input and output, so that a program can
 //! be tested in a shell pipe.
 
+mod error;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -33,6 +34,7 @@ use sea_streamer_types::{
 #[doc(hidden)]
 pub use terminal::escape_for_terminal;
 
+use error::io_error;
 use input::Input;
 use output::{LineWriter, Output};
 use queue::LineQueue;
@@ -174,12 +176,4 @@ impl fmt::Debug for Stdio {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.address.url().fmt(f)
     }
-}
-
-fn io_error(doing: &str, cause: std::io::Error) -> Error {
-    let kind = match cause.kind() {
-        std::io::ErrorKind::BrokenPipe => ErrorKind::BrokenPipe,
-        _ => ErrorKind::Backend,
-    };
-    Error::new(kind, format!("cannot {doing}")).with_source(cause.to_string())
 }

@@ -59,7 +59,7 @@ impl Printer {
         while let Some((lines, done)) = self.jobs.blocking_recv() {
             health = health.and_then(|()| {
                 let written = self.sink.write_all(&lines).and_then(|()| self.sink.flush());
-                written.map_err(|cause| crate::io_error("write the output", cause))
+                written.map_err(|cause| crate::error::io_error("write the output", cause))
             });
             _ = done.send(health.clone());
         }
@@ -76,8 +76,9 @@ impl LineWriter {
         // Not the runtime's blocking pool: that would keep the program from ending on a stuck pipe.
         if let Some(printer) = output.unstarted.lock().take() {
             let thread = std::thread::Builder::new().name("sea-streamer-stdout".into());
-            (thread.spawn(move || printer.run()))
-                .map_err(|cause| crate::io_error("start a thread to write the output", cause))?;
+            (thread.spawn(move || printer.run())).map_err(|cause| {
+                crate::error::io_error("start a thread to write the output", cause)
+            })?;
         }
         Ok(Self { output, encoder: Encoder::new(format) })
     }

@@ -23,6 +23,7 @@ pub use model::loss::Loss;
 pub use model::message::Message;
 pub use model::position::{Position, Until};
 pub use model::record::{Header, IntoBytes, Record};
+pub use model::row::Row;
 pub use model::secret::Secret;
 pub use model::sequence::Sequence;
 pub use model::stream::{ShardId, StreamName, shard_for_key};
@@ -35,7 +36,7 @@ pub use runtime::consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, 
 pub use runtime::health::{Health, Status};
 pub use runtime::producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};
 pub use runtime::streamer::Streamer;
-pub use runtime::task::{Row, Task, TaskOptions, Transaction};
+pub use runtime::task::{Task, TaskOptions, Transaction};
 #[doc(hidden)]
 pub use runtime::telemetry;
 

@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::{
     Error, ErrorKind, Header, Record, Result, Sequence, ShardId, StreamName, Timestamp,
-    model::annex::Attached, model::record::Content, runtime::consumer::Ticket, traits,
+    model::annex::Attached, model::record::Content, model::ticket::Ticket, traits,
 };
 
 /// A received message. Cheap to clone.

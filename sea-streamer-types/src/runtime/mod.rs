@@ -1,6 +1,7 @@
 //! All that is written once above a backend: producers, consumers, tasks and administration.
 
 pub(crate) mod admin;
+pub(crate) mod common;
 pub(crate) mod consumer;
 pub(crate) mod health;
 pub(crate) mod producer;

@@ -1,19 +1,12 @@
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc};
 
 use async_trait::async_trait;
 
 use crate::{
     Capabilities, Consumer, ConsumerOptions, Error, GroupInfo, Position, Producer, ProducerOptions,
     Result, StreamInfo, StreamName, StreamOptions, Task, TaskOptions, backend::Backend,
-    model::stream::check_name, runtime::admin, runtime::task::Session,
+    runtime::admin, runtime::task::Session,
 };
-
-pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub(crate) fn check_stream(backend: &dyn Backend, stream: &StreamName) -> Result<()> {
-    check_name("stream", stream)?;
-    backend.check_stream(stream)
-}
 
 /// A connection to one server: it makes producers and consumers, and administers streams and
 /// groups. Options in its URL override those given in code.

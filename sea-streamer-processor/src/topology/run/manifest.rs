@@ -9,7 +9,7 @@ use sea_streamer_types::{
 use serde::{Deserialize, Serialize};
 
 use super::{layout::Layout, restore::from_json};
-use crate::{checkpoint::RESET_ADVICE, reset::clear_tables, wrong};
+use crate::{checkpoint::RESET_ADVICE, tables::clear_tables, wrong};
 
 const NAME: &str = "topology";
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -8,7 +8,7 @@ use crate::{
     Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
     backend::{Admin, Backend, Cursor, describe_members},
     model::stream::{check_name, check_shard_count},
-    runtime::streamer::check_stream,
+    runtime::common::check_stream,
 };
 
 pub(crate) fn of(backend: &dyn Backend) -> Result<&dyn Admin> {

@@ -1,35 +1,12 @@
 //! Turns acknowledgements in any order into a position that never passes an unacknowledged message.
 
-use std::{
-    collections::VecDeque,
-    num::NonZeroU32,
-    ops::Range,
-    sync::atomic::{AtomicU64, Ordering},
+use std::{collections::VecDeque, ops::Range};
+
+use crate::{
+    Acker, Message,
+    backend::Cursor,
+    model::ticket::{Epoch, Ticket},
 };
-
-use crate::{Acker, Message, backend::Cursor};
-
-/// Names one stretch of reading by one consumer. A seek or a change of owner begins another, which
-/// makes the acknowledgements of earlier messages void.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Epoch(u64);
-
-impl Epoch {
-    pub(super) fn fresh() -> Self {
-        static LAST: AtomicU64 = AtomicU64::new(0);
-        Self(LAST.fetch_add(1, Ordering::Relaxed) + 1)
-    }
-}
-
-/// What a message carries so that its acknowledgement needs no search.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Ticket {
-    pub(super) epoch: Epoch,
-    pub(super) number: u64,
-    /// These two come from the cursor before the message, so that `Cursor::after` can go on from it.
-    pub(crate) ordinal: Option<u64>,
-    pub(crate) identity: Option<NonZeroU32>,
-}
 
 /// What it takes to acknowledge some messages, without keeping them.
 #[derive(Debug, Default)]

@@ -1,7 +1,10 @@
 use std::collections::BTreeMap;
 
-use super::acks::{Epoch, Ticket};
-use crate::{Message, Sequence, ShardId, model::annex::Attached};
+use crate::{
+    Message, Sequence, ShardId,
+    model::annex::Attached,
+    model::ticket::{Epoch, Ticket},
+};
 
 /// Receiving waits while the originals of unacknowledged messages take this much memory.
 pub(super) const MOST_ORIGINAL_BYTES: usize = 64 << 20;

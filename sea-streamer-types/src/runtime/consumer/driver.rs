@@ -178,11 +178,15 @@ async fn close(driver: &mut dyn Driver) -> Result<()> {
     committed
 }
 
+pub(super) fn stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the consumer has stopped")
+}
+
 struct FailOnDrop(Arc<Shared>);
 
 impl Drop for FailOnDrop {
     fn drop(&mut self) {
-        self.0.fail(super::stopped());
+        self.0.fail(stopped());
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{acks::Epoch, state::Shared};
+use super::state::Shared;
 use crate::{
     Loss, Result, Timestamp,
     backend::{Backend, Fetched, Reader, Want},
+    model::ticket::Epoch,
     runtime::shards::reader::{Buffer, read_ahead},
 };
 

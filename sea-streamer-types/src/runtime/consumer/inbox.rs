@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Event, acks::Epoch};
-use crate::{Error, Message, backend::Cursor, runtime::shards::reader::Step};
+use super::Event;
+use crate::{Error, Message, backend::Cursor, model::ticket::Epoch, runtime::shards::reader::Step};
 
 /// What an item without messages counts for, so that a flood of them fills the inbox too.
 const NOTICE_BYTES: usize = 256;

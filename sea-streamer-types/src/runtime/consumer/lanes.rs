@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{
     Event,
-    acks::{AckWindow, Epoch},
+    acks::AckWindow,
     inbox::{EventId, Inbox, Item},
 };
 use crate::{
     Loss, Message, ShardId,
     backend::{Address, Cursor, Fetched, Want},
+    model::ticket::Epoch,
     runtime::shards::reader::{Step, advance, place_of},
 };
 

@@ -2,6 +2,7 @@ mod acks;
 mod claims;
 mod discovery;
 mod driver;
+mod event;
 mod fetch;
 mod inbox;
 mod lanes;
@@ -15,20 +16,20 @@ mod watch;
 
 use std::{fmt, sync::Arc};
 
-pub(crate) use acks::Ticket;
 pub use acks::Tickets;
 use async_trait::async_trait;
+pub use event::Event;
 use futures::future::{self, BoxFuture};
 pub use options::{AckMode, Balance, ConsumerOptions, Mode, subscription};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Capabilities, Error, ErrorKind, Message, Position, Result, ShardId, StreamName,
+    Capabilities, Error, Message, Position, Result, ShardId, StreamName,
     backend::{Backend, Cursor, Queue, Subscription},
     traits,
 };
-use driver::{Reply, Request};
+use driver::{Reply, Request, stopped};
 use state::{ACK_ADVICE, Shared, Tracking};
 
 /// Receives messages from one or more streams, in order for each shard.
@@ -48,20 +49,6 @@ pub struct Consumer {
     /// A source that cannot give again what was read ahead.
     one_way_source: Option<Arc<dyn Queue>>,
     _watch: AbortOnDropHandle<()>,
-}
-
-/// What [`Consumer::next_event`] returns.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Event {
-    /// At least one message.
-    Messages(Vec<Message>),
-    /// The consumer reads this shard from now on. It comes before the shard's messages.
-    Assigned(ShardId),
-    /// The shard is about to move. No more of its messages come, and acknowledgements still count.
-    Revoking(ShardId),
-    /// The shard has moved. Acknowledging its messages has no effect any more.
-    Revoked(ShardId),
 }
 
 /// Acknowledges a consumer's messages from other tasks. Cheap to clone.
@@ -284,10 +271,6 @@ impl traits::Consumer for Consumer {
         self.closed.clone().await?;
         self.shared.lock().inbox.passed_loss().map_or(Ok(()), Err)
     }
-}
-
-fn stopped() -> Error {
-    Error::new(ErrorKind::Closed, "the consumer has stopped")
 }
 
 impl Drop for Consumer {

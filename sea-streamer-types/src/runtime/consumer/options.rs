@@ -5,7 +5,7 @@ use crate::{
     backend::{Backend, OptionValue, Subscription, group::Limits},
     model::stream::{check_name, check_shard_count},
     model::url::choice,
-    runtime::streamer::{DEFAULT_CLOSE_TIMEOUT, check_stream},
+    runtime::common::{DEFAULT_CLOSE_TIMEOUT, check_stream},
 };
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);

@@ -10,7 +10,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     ConsumerOptions,
-    acks::Epoch,
     discovery::Discovery,
     driver::{Driver, spawn_reading},
     inbox::Item,
@@ -20,6 +19,7 @@ use super::{
 use crate::{
     Capability, Loss, Message, Position, Result, ShardId, Until,
     backend::{Backend, Cursor, Heartbeat, Queue, Subscription},
+    model::ticket::Epoch,
     runtime::admin::locate,
     runtime::retry::Backoff,
 };

@@ -9,13 +9,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     AckMode, ConsumerOptions, Event,
-    acks::Ticket,
     claims::{Claims, MOST_ORIGINAL_BYTES},
     inbox::{Inbox, Item, Run},
     lanes::Lanes,
 };
 use crate::{
     Error, Health, Message, Result, ShardId, Status,
+    model::ticket::Ticket,
     runtime::{health::HealthReporter, shards::reader::Steering},
     telemetry::{ERRORS, Traffic},
 };

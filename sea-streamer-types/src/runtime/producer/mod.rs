@@ -28,8 +28,8 @@ use crate::{
     backend::{Backend, WriterSettings},
     model::stream::check_expected_shards,
     model::url::CONSUMER_OPTIONS,
+    runtime::common::check_stream,
     runtime::health::HealthReporter,
-    runtime::streamer::check_stream,
     telemetry::Traffic,
     traits,
 };

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Health, Result, StreamUrl, runtime::streamer::DEFAULT_CLOSE_TIMEOUT};
+use crate::{Health, Result, StreamUrl, runtime::common::DEFAULT_CLOSE_TIMEOUT};
 
 /// How a [`Producer`](crate::Producer) behaves. Each option is also a URL option of the same name,
 /// and the URL wins.

@@ -16,11 +16,11 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use crate::{
-    Error, ErrorKind, Health, IntoBytes, Record, Result, ShardId, StreamName,
+    Error, ErrorKind, Health, IntoBytes, Record, Result, Row, ShardId, StreamName,
     backend::{Backend, TaskStore},
+    runtime::common::check_stream,
     runtime::health::HealthReporter,
     runtime::producer::{Router, address},
-    runtime::streamer::check_stream,
     telemetry::{self, Traffic},
 };
 
@@ -60,25 +60,6 @@ impl TaskOptions {
     pub fn health(mut self, health: &Health) -> Self {
         self.health = health.clone();
         self
-    }
-}
-
-/// One row of a task's table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Row {
-    /// The key.
-    pub key: Bytes,
-    /// The value; `None` if the row was deleted.
-    pub value: Option<Bytes>,
-    /// Above that of every earlier change to the table.
-    pub version: u64,
-}
-
-impl Row {
-    /// For backends.
-    pub fn new(key: Bytes, value: Option<Bytes>, version: u64) -> Self {
-        Self { key, value, version }
     }
 }
 

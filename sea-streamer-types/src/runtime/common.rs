@@ -1,0 +1,12 @@
+//! What producers, consumers and tasks all start from.
+
+use std::time::Duration;
+
+use crate::{Result, StreamName, backend::Backend, model::stream::check_name};
+
+pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) fn check_stream(backend: &dyn Backend, stream: &StreamName) -> Result<()> {
+    check_name("stream", stream)?;
+    backend.check_stream(stream)
+}
