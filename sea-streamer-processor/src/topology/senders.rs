@@ -28,6 +28,29 @@ impl Watermark {
     const UNHEARD: Self = Self { time: NO_TIME, activity: Activity::Behind };
 }
 
+/// Who will speak for a task next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Standing {
+    /// This instance.
+    Running,
+    /// Its next holder.
+    GivenUp,
+    /// Nobody, in this run.
+    Ended,
+}
+
+/// A cohort keeps its figures when tasks leave it. So one that nobody will speak for again must not have
+/// those of a task that goes on elsewhere.
+pub(super) fn cohorts_of(
+    tasks: impl Iterator<Item = (u32, Watermark, Standing)> + Clone,
+) -> Vec<Cohort> {
+    let cohort = |wanted| {
+        let members = tasks.clone().filter(|(.., standing)| *standing == wanted);
+        Cohort::of(members.map(|(task, watermark, _)| (task, watermark)))
+    };
+    [Standing::Running, Standing::GivenUp, Standing::Ended].into_iter().filter_map(cohort).collect()
+}
+
 /// Some tasks that were announced together.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Cohort {
@@ -44,7 +67,7 @@ fn bit_of(task: u32) -> (usize, u64) {
 
 impl Cohort {
     /// `None` if there are no tasks.
-    pub(super) fn of(tasks: impl IntoIterator<Item = (u32, Watermark)>) -> Option<Self> {
+    fn of(tasks: impl IntoIterator<Item = (u32, Watermark)>) -> Option<Self> {
         let mut cohort = Self { tasks: Vec::new(), slowest: Vec::new(), furthest: NO_TIME };
         for (task, watermark) in tasks {
             let (word, bit) = bit_of(task);
@@ -241,6 +264,20 @@ mod tests {
         senders.hear_record(0, 7);
         senders.hear_record(0, 9);
         assert_eq!(known(&senders), (Some(9), i64::MAX, Some(9)));
+    }
+
+    #[test]
+    fn a_task_that_moves_holds_back_none_that_ended_as_it_left() {
+        let (mut senders, at) =
+            (Senders::unheard(2), |time| Watermark { time, activity: Activity::Behind });
+        let here = [(0, at(90), Standing::Ended), (1, at(5), Standing::GivenUp)];
+        let elsewhere = [(1, at(99), Standing::Ended)];
+        for posts in [&here[..], &elsewhere] {
+            cohorts_of(posts.iter().copied())
+                .into_iter()
+                .for_each(|cohort| senders.hear_cohort(cohort));
+        }
+        assert_eq!(known(&senders), (Some(90), 90, Some(99)));
     }
 
     #[test]

@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::topology::{
     repartition::Envelope,
-    senders::{Activity, Cohort, Watermark},
+    senders::{Activity, Cohort, Standing, Watermark, cohorts_of},
 };
 
 /// Each announcement is a message to every shard of every repartitioning, and a commit for its reader.
@@ -46,7 +46,7 @@ struct Post {
     task: u32,
     claim: SharedClaim,
     watermark: Watermark,
-    is_leaving: bool,
+    standing: Standing,
     wake: Arc<Notify>,
     /// Set when it is taken off the board: it has left, or could not be announced.
     outcome: Arc<Mutex<Option<Result<()>>>>,
@@ -57,7 +57,7 @@ pub(super) struct Seat<'a> {
     announcer: &'a Announcer,
     id: u64,
     task: u32,
-    is_leaving: bool,
+    standing: Standing,
     wake: Arc<Notify>,
     outcome: Arc<Mutex<Option<Result<()>>>>,
 }
@@ -69,7 +69,7 @@ impl Announcer {
         board.last_id += 1;
         self.staying.send_modify(|staying| *staying += 1);
         let (id, outcome) = (board.last_id, Arc::default());
-        Seat { announcer: self, id, task, is_leaving: false, wake, outcome }
+        Seat { announcer: self, id, task, standing: Standing::Running, wake, outcome }
     }
 
     /// `streams` are the repartitionings, each with its number of shards.
@@ -129,17 +129,15 @@ struct Round {
 impl Board {
     /// `None` if there is no news.
     fn next_round(&mut self) -> Option<Round> {
-        // Those that leave are a cohort of their own, so that their next holders replace it whole.
-        let cohort = |is_leaving| {
-            let posts = self.posts.values().filter(|post| post.is_leaving == is_leaving);
-            Cohort::of(posts.map(|post| (post.task, post.watermark)))
-        };
-        let cohorts: Vec<_> = [false, true].into_iter().filter_map(cohort).collect();
+        let cohorts =
+            cohorts_of(self.posts.values().map(|post| (post.task, post.watermark, post.standing)));
         if cohorts.is_empty() || self.announced.replace(cohorts.clone()).as_ref() == Some(&cohorts)
         {
             return None;
         }
-        let each = |(id, post): (&u64, &Post)| ((*id, post.is_leaving), post.claim.clone());
+        let each = |(id, post): (&u64, &Post)| {
+            ((*id, post.standing != Standing::Running), post.claim.clone())
+        };
         let (ids, claims) = self.posts.iter().map(each).unzip();
         Some(Round { cohorts, ids, claims })
     }
@@ -171,9 +169,10 @@ impl Seat<'_> {
         if self.outcome.lock().is_some() {
             return;
         }
-        let Self { task, is_leaving, .. } = *self;
+        let Self { task, standing, .. } = *self;
+        let is_leaving = standing != Standing::Running;
         let (claim, wake, outcome) = (claim.clone(), self.wake.clone(), self.outcome.clone());
-        let post = Post { task, claim, watermark, is_leaving, wake, outcome };
+        let post = Post { task, claim, watermark, standing, wake, outcome };
         match board.posts.insert(self.id, post).map(|earlier| earlier.watermark) {
             Some(earlier) if earlier == watermark && !is_leaving => return,
             Some(earlier) if earlier.activity != Activity::Idle && !is_leaving => {}
@@ -183,8 +182,13 @@ impl Seat<'_> {
     }
 
     /// Posts the task's last watermark, and waits until it has been announced.
-    pub(super) async fn leave(mut self, claim: &SharedClaim, watermark: Watermark) -> Result<()> {
-        self.is_leaving = true;
+    pub(super) async fn leave(
+        mut self,
+        claim: &SharedClaim,
+        watermark: Watermark,
+        standing: Standing,
+    ) -> Result<()> {
+        self.standing = standing;
         self.post(claim, watermark);
         self.announcer.staying.send_modify(|staying| *staying -= 1);
         while self.outcome.lock().is_none() {
@@ -204,7 +208,7 @@ impl Drop for Seat<'_> {
         if self.announcer.board.lock().posts.remove(&self.id).is_some() {
             self.announcer.posted.notify_one();
         }
-        if !self.is_leaving {
+        if self.standing == Standing::Running {
             self.announcer.staying.send_modify(|staying| *staying -= 1);
         }
     }

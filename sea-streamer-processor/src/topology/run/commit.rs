@@ -21,7 +21,7 @@ use crate::{
     checkpoint::CONFIRM_EVERY,
     topology::{
         graph::NodeId,
-        senders::Watermark,
+        senders::{Standing, Watermark},
         state::{Changes, Local},
     },
 };
@@ -119,9 +119,13 @@ impl<'a> Holder<'a> {
     }
 
     /// Call it when all that is sealed has been committed. The last one is waited for.
-    pub(super) async fn announce(&mut self, watermark: Watermark, is_last: bool) -> Result<()> {
-        if let Some((seat, claim)) = self.seat.take_if(|_| is_last) {
-            return seat.leave(&claim, watermark).await;
+    pub(super) async fn announce(
+        &mut self,
+        watermark: Watermark,
+        standing: Standing,
+    ) -> Result<()> {
+        if let Some((seat, claim)) = self.seat.take_if(|_| standing != Standing::Running) {
+            return seat.leave(&claim, watermark, standing).await;
         }
         self.seat.iter().for_each(|(seat, claim)| seat.post(claim, watermark));
         Ok(())

@@ -25,7 +25,7 @@ use crate::{
         event::NO_TIME,
         graph::NodeId,
         repartition::Envelope,
-        senders::{Activity, Watermark},
+        senders::{Activity, Standing, Watermark},
         state::{Changes, Clock, Local, Rows, Snapshot},
     },
 };
@@ -55,8 +55,16 @@ pub(super) enum Pause {
 
 impl Pause {
     /// Whether the task is given up after the commit that follows.
-    pub(super) fn is_last(&self) -> bool {
-        matches!(self, Self::Ended | Self::Stopped | Self::Failed(_))
+    fn is_last(&self) -> bool {
+        self.standing() != Standing::Running
+    }
+
+    pub(super) fn standing(&self) -> Standing {
+        match self {
+            Self::Ended => Standing::Ended,
+            Self::Stopped | Self::Failed(_) | Self::Rewound(_) => Standing::GivenUp,
+            Self::Full | Self::Waiting | Self::Dry => Standing::Running,
+        }
     }
 }
 

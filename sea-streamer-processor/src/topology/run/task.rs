@@ -99,8 +99,8 @@ async fn live(
         let can_be_shown = !stage.plan.is_global
             || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded();
 
-        let (is_last, is_sealed, committed) =
-            (pause.is_last(), sealed.is_some(), CancellationToken::new());
+        let (standing, is_sealed, committed) =
+            (pause.standing(), sealed.is_some(), CancellationToken::new());
         let commit = async {
             let _committed = committed.clone().drop_guard();
             if let Some(sealed) = sealed
@@ -109,7 +109,7 @@ async fn live(
                 return Ok(Err(OutputFailed));
             }
             if let Some(watermark) = watermark {
-                holder.announce(watermark, is_last).await?;
+                holder.announce(watermark, standing).await?;
             }
             Result::Ok(Ok(()))
         };
