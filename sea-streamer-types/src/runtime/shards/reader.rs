@@ -129,7 +129,12 @@ pub fn advance(
             }
         }
     };
-    let jump = skipped_to.map(|to| at.skip_to(to)).filter(|to| !to.is_identical(*at));
+    // An end that comes without a count must not cost the cursor its own, which tells a harmless trim.
+    let counted = |to: Cursor| Cursor {
+        ordinal: to.ordinal.or(at.ordinal.filter(|_| to.next == at.next)),
+        ..to
+    };
+    let jump = skipped_to.map(|to| at.skip_to(counted(to))).filter(|to| !to.is_identical(*at));
     *at = jump.unwrap_or(*at);
     step.into_iter().chain(jump.map(Step::Jump))
 }
@@ -180,6 +185,17 @@ mod tests {
             written.retain(|&sequence| until.is_none_or(|until| sequence < until));
             prop_assert_eq!(read, written);
         }
+    }
+
+    #[test]
+    fn a_cursor_keeps_its_count_at_an_end_that_has_none() {
+        let (shard, mut at) = (ShardId::new("s", 0), Cursor::new(0.into(), Some(0)));
+        let message = |sequence: u64| {
+            Message::new(shard.clone(), sequence.into(), Timestamp::from_millis(0), "".into())
+        };
+        let fetched = Fetched::Messages(0, (0..3).map(message).collect());
+        assert_eq!(advance(&shard, &mut at, Some(cursor(2)), fetched).count(), 1);
+        assert_eq!((at.next, at.ordinal), (2.into(), Some(2)));
     }
 
     #[test]
