@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use sea_streamer_socket::SeaStreamer;
@@ -299,6 +300,19 @@ impl Layout {
             for stage in &mut self.stages {
                 stage.repartitions.retain(|(node, _)| !nodes.contains(node));
             }
+        }
+    }
+
+    /// An instance that dies while its tasks are idle leaves them so until they have moved.
+    pub(super) fn warn_if_idle_is_short(&self, idle: Duration) {
+        let senders =
+            self.stages.iter().filter(|stage| stage.is_shared && !stage.repartitions.is_empty());
+        let leases = senders.map(|stage| stage.origins[stage.lead].subscription.lease_or_default());
+        if let Some(lease) = leases.max().filter(|lease| idle <= *lease) {
+            tracing::warn!(
+                "idle={idle:?} is not above lease={lease:?}, so if an instance dies during a lull, its \
+                 shards may be overtaken and their records be late; raise idle=, or lower lease="
+            );
         }
     }
 

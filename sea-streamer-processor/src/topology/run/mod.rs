@@ -99,6 +99,7 @@ impl Run {
     async fn prepare(mut application: Application) -> Result<Self> {
         let graph = application.topology.checked()?;
         let mut layout = Layout::make(&graph, &mut application).await?;
+        layout.warn_if_idle_is_short(application.idle);
         manifest::check_and_record(&layout).await?;
         let repartition_identities = layout.create_repartitions().await?;
         let (directory, cache) = (
