@@ -121,7 +121,7 @@ impl Consumer {
     /// Until its first message, a balanced member also moves the shards that it is given later.
     ///
     /// # Errors
-    /// [`ErrorKind::Unsupported`] on stdio and under `balance=messages`; the server's errors.
+    /// [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) on stdio and under `balance=messages`; the server's errors.
     ///
     /// # Cancel safety
     /// If cancelled, the seek may still happen.
@@ -132,7 +132,7 @@ impl Consumer {
     /// [`seek`](Self::seek) for one shard.
     ///
     /// # Errors
-    /// As for `seek`, and [`ErrorKind::NotFound`] if this consumer does not read the shard.
+    /// As for `seek`, and [`ErrorKind::NotFound`](crate::ErrorKind::NotFound) if this consumer does not read the shard.
     ///
     /// # Cancel safety
     /// As for `seek`.
@@ -144,7 +144,7 @@ impl Consumer {
     /// from its first unacknowledged message. It has no effect if the consumer does not read the shard.
     ///
     /// Call it when the shard is [assigned](Event::Assigned), before receiving again. Unlike a seek,
-    /// this is checked: receiving returns [`ErrorKind::DataLoss`] if messages after the checkpoint
+    /// this is checked: receiving returns [`ErrorKind::DataLoss`](crate::ErrorKind::DataLoss) if messages after the checkpoint
     /// have been removed, or if its stream has been replaced or rolled back.
     pub fn resume_at(&self, shard: &ShardId, checkpoint: Option<Cursor>) {
         self.shared.steer(|lanes, inbox| {
@@ -190,7 +190,7 @@ impl Consumer {
     /// Holds back one shard's messages while the others flow.
     ///
     /// # Errors
-    /// [`ErrorKind::Unsupported`] on stdio and under `balance=messages`.
+    /// [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) on stdio and under `balance=messages`.
     pub fn pause_shard(&self, shard: &ShardId) -> Result<()> {
         if !self.shared.lock().reads_lanes {
             return Err(self.backend.address().cannot("pause one shard here; use pause()"));
