@@ -8,7 +8,8 @@ use crate::window::LaneId;
 
 #[derive(Default)]
 pub(super) struct Agenda {
-    changed: Vec<LaneId>,
+    /// In the order of their first messages, which is the order that their output is written in.
+    changed: BTreeSet<LaneId>,
     /// Those with output that wait for the pace, by when their last write began.
     paced: BTreeSet<(Instant, LaneId)>,
 }
@@ -27,7 +28,7 @@ impl Agenda {
         if self.earliest().is_some_and(is_rested) {
             return self.paced.pop_first().map(|(_, lane)| lane);
         }
-        self.changed.pop()
+        self.changed.pop_first()
     }
 
     /// When the last write began of the lane that has waited longest.
