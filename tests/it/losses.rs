@@ -177,8 +177,10 @@ fn a_run_does_not_finish_on_the_positions_of_a_dead_member() {
     let killed = program(&input, &database).start();
     let group = input.split(['=', '&']).nth(1).unwrap();
     let lag = || sea(&["group", "describe", &url, group, "--json"]).output_for("");
+    // A member that has yet to store a position has no lag either.
+    let is_done = |group: serde_json::Value| group["lag"] == 0 && group["positions"][1]["lag"] == 0;
     wait_until(|| {
-        Some(lag()).filter(|run| run.code == Some(0)).is_some_and(|run| run.json()["lag"] == 0)
+        Some(lag()).filter(|run| run.code == Some(0)).is_some_and(|run| is_done(run.json()))
     });
     drop(killed);
     let mut shell = std::process::Command::new("sqlite3");
