@@ -4,6 +4,8 @@ use sea_streamer_types::Message;
 
 pub(crate) const READ_BYTES: usize = 1 << 20;
 pub(crate) const LONGEST_PAGE: usize = 2000;
+/// Redis spends more on each key of a read than on an entry, so a backlog is read this deep.
+pub(crate) const DEEP_PAGE: usize = 128;
 /// What an entry takes beyond its content, on the wire and as a message.
 const OVERHEAD: usize = 256;
 
@@ -11,11 +13,13 @@ const OVERHEAD: usize = 256;
 pub(crate) struct PageSize {
     count: usize,
     has_overflowed: bool,
+    /// That of an entry in the shards with a backlog.
+    weight: usize,
 }
 
 impl PageSize {
     pub(crate) fn new(count: usize) -> Self {
-        Self { count, has_overflowed: false }
+        Self { count, has_overflowed: false, weight: 0 }
     }
 
     pub(crate) fn get(&self) -> usize {
@@ -25,6 +29,16 @@ impl PageSize {
     /// How many shards to ask at once, of those that are known to have entries waiting.
     pub(crate) fn shards(&self) -> usize {
         if self.has_overflowed { self.count } else { usize::MAX }
+    }
+
+    /// How many shards a reply has room for at [`DEEP_PAGE`] entries each.
+    pub(crate) fn deep_shards(&self) -> usize {
+        let fitting = READ_BYTES.checked_div(DEEP_PAGE * self.weight).unwrap_or(0);
+        if self.has_overflowed { 0 } else { fitting }
+    }
+
+    pub(crate) fn weigh<'a>(&mut self, backlog: impl IntoIterator<Item = &'a Message>) {
+        self.weight = mean_weight(backlog);
     }
 
     /// Follows the weight of one entry, or of one from each shard if the count is for each.
@@ -37,7 +51,7 @@ impl PageSize {
     }
 
     pub(crate) fn overflowed(&mut self) {
-        *self = Self { count: 1, has_overflowed: true };
+        *self = Self { count: 1, has_overflowed: true, weight: 0 };
     }
 }
 

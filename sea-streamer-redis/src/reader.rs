@@ -17,7 +17,7 @@ use crate::{
     extent::{Extent, LARGE_ENTRY, id_before},
     loss::{self, Evidence, Page, Previous, Verdict},
     net::{BLOCK_MILLIS, Link, Watcher},
-    page::{PageSize, mean_weight},
+    page::{DEEP_PAGE, PageSize, mean_weight},
     wire::{Confirm, Pipeline, Reply},
 };
 
@@ -28,6 +28,8 @@ const MOST_ENTRIES: usize = 16_000;
 /// With so few shards, asking for all their previous messages with each read costs less than a second trip.
 const FEW_SHARDS: usize = 2;
 const CHECK_QUIET_SHARDS: Duration = Duration::from_millis(BLOCK_MILLIS);
+/// A check costs in proportion to the shards, so with many it comes less often.
+const CHECK_EVERY_PER_SHARD: Duration = Duration::from_millis(10);
 /// What a quiet shard may spend on fetching a large previous message again.
 const CHECK_BYTES_PER_SECOND: usize = 16 << 10;
 
@@ -40,6 +42,8 @@ pub(crate) struct RedisReader {
     page: PageSize,
     /// The shards that a full reply had no room for. They are read before the others get another turn.
     crowded_out: HashSet<ShardId>,
+    /// The shards that had more than a read of all could give each. They get a deep read, a few at a time.
+    backlogged: HashSet<ShardId>,
     /// The shards whose previous message is large, and until when it is not fetched while they are quiet.
     unchecked_until: HashMap<ShardId, Instant>,
     /// The last read found nothing in any slot, so the next waits first.
@@ -57,6 +61,23 @@ struct Part<'a> {
     extent: Option<Extent>,
 }
 
+/// Takes up to `most` wanted shards out of `due`, and empties that if there are none.
+fn take_some<'a>(
+    due: &mut HashSet<ShardId>,
+    wants: &'a [Want],
+    most: usize,
+) -> Vec<(usize, &'a Want)> {
+    if due.is_empty() {
+        return Vec::new();
+    }
+    let wanted = wants.iter().enumerate().filter(|(_, want)| due.remove(&want.shard));
+    let taken: Vec<_> = wanted.take(most).collect();
+    if taken.is_empty() {
+        due.clear();
+    }
+    taken
+}
+
 impl RedisReader {
     pub(crate) fn new(redis: Redis) -> Self {
         Self {
@@ -65,27 +86,29 @@ impl RedisReader {
             idle: None,
             page: PageSize::new(FIRST_PAGE),
             crowded_out: HashSet::new(),
+            backlogged: HashSet::new(),
             unchecked_until: HashMap::new(),
             is_dry: false,
             checked_all: Instant::now(),
         }
     }
 
-    /// The shards to read now.
-    fn choose<'a>(&mut self, wants: &'a [Want]) -> Vec<Part<'a>> {
-        let mut chosen: Vec<_> = wants.iter().enumerate().collect();
-        if wants.iter().any(|want| self.crowded_out.contains(&want.shard)) {
-            chosen.retain(|(_, want)| self.crowded_out.contains(&want.shard));
-            chosen.truncate(self.page.shards());
-            chosen.iter().for_each(|(_, want)| _ = self.crowded_out.remove(&want.shard));
-        } else {
-            self.crowded_out.clear();
+    /// The shards to read now, and whether deeply.
+    fn choose<'a>(&mut self, wants: &'a [Want]) -> (Vec<Part<'a>>, bool) {
+        let mut chosen = take_some(&mut self.crowded_out, wants, self.page.shards());
+        let mut is_deep = false;
+        if chosen.is_empty() {
+            chosen = take_some(&mut self.backlogged, wants, self.page.deep_shards());
+            is_deep = !chosen.is_empty();
+        }
+        if chosen.is_empty() {
+            chosen = wants.iter().enumerate().collect();
         }
         let part = |(index, want): (usize, &'a Want)| {
             let (key, page) = (self.redis.key(&want.shard), Page::default());
             Part { index, want, key, page, previous: None, extent: None }
         };
-        chosen.into_iter().map(part).collect()
+        (chosen.into_iter().map(part).collect(), is_deep)
     }
 
     fn is_check_put_off(&self, shard: &ShardId) -> bool {
@@ -93,14 +116,21 @@ impl RedisReader {
     }
 
     /// Fills in the pages, and the previous messages if that saves a trip.
-    async fn fetch(&mut self, link: &Link, parts: &mut [Part<'_>], may_wait: bool) -> Result<()> {
+    async fn fetch(
+        &mut self,
+        link: &Link,
+        parts: &mut [Part<'_>],
+        may_wait: bool,
+        is_deep: bool,
+    ) -> Result<()> {
         let sources = || parts.iter().map(|part| (part.key.clone(), id_before(part.want.from)));
         let groups = self.redis.server.by_slot(sources(), |(key, _)| key);
         if std::mem::take(&mut self.is_dry) && may_wait && groups.len() > 1 {
             self.watcher.wait(sources().collect()).await?;
         }
 
-        let count = self.page.get().min(MOST_ENTRIES / parts.len()).max(1);
+        let count = if is_deep { DEEP_PAGE } else { self.page.get() };
+        let count = count.min(MOST_ENTRIES / parts.len()).max(1);
         let block = (may_wait && groups.len() == 1).then_some(("BLOCK", BLOCK_MILLIS));
         let (reads, mut pipeline) = (groups.len(), Pipeline::confirming(Confirm::Reads).sieved());
         for group in groups {
@@ -126,7 +156,7 @@ impl RedisReader {
             parts[place].previous = self.redis.read_previous(shard, *from, reply)?;
         }
 
-        self.is_dry = entries.is_empty();
+        self.is_dry = entries.is_empty() && !is_deep;
         let mut has_overflowed = false;
         for part in parts.iter_mut() {
             match entries.remove(&part.key) {
@@ -136,8 +166,13 @@ impl RedisReader {
         }
         if has_overflowed {
             self.page.overflowed();
-        } else {
+        } else if !is_deep {
             self.page.fit(parts.iter().map(|part| mean_weight(&part.page.messages)).sum());
+            let unfinished = || parts.iter().filter(|part| !part.page.is_last);
+            self.page.weigh(unfinished().flat_map(|part| &part.page.messages));
+            if count < DEEP_PAGE && unfinished().count() > self.page.deep_shards() {
+                self.backlogged = unfinished().map(|part| part.want.shard.clone()).collect();
+            }
         }
         Ok(())
     }
@@ -248,14 +283,15 @@ impl RedisReader {
 #[async_trait]
 impl Reader for RedisReader {
     async fn read(&mut self, wants: &[Want]) -> Result<Vec<Fetched>> {
-        let mut parts = self.choose(wants);
+        let (mut parts, is_deep) = self.choose(wants);
         let has_all = parts.len() == wants.len();
         let may_wait = has_all && wants.iter().all(|want| want.until.is_none());
         let link = self.idle.take().unwrap_or_else(|| Link::new(self.redis.server.clone()));
-        self.fetch(&link, &mut parts, may_wait).await?;
+        self.fetch(&link, &mut parts, may_wait, is_deep).await?;
 
         // A quiet shard is checked for loss now and then, and when it is about to finish.
-        let checks_all = has_all && self.checked_all.elapsed() >= CHECK_QUIET_SHARDS;
+        let check_every = CHECK_QUIET_SHARDS.max(CHECK_EVERY_PER_SHARD * wants.len() as u32);
+        let checks_all = has_all && self.checked_all.elapsed() >= check_every;
         parts.retain(|Part { want, page, previous, .. }| {
             let is_suspect = previous.is_some_and(|(previous, _)| previous != Previous::Same);
             !page.messages.is_empty()
