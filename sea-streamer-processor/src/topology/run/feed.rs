@@ -54,8 +54,6 @@ pub(super) struct State {
     bytes: usize,
     /// From here on, only the shards with less than their share are read.
     prefetch: usize,
-    /// Whether a task may be unable to go on with one shard before it has had another's next message.
-    is_merged: bool,
     /// Where each shard finishes, once that is known.
     pub(super) untils: Option<Vec<Cursor>>,
 }
@@ -64,6 +62,10 @@ pub(super) struct Queue {
     pub(super) shard: ShardId,
     items: VecDeque<(Item, usize)>,
     bytes: usize,
+    /// The part of `bytes` that the task has taken, and holds until it asks for more.
+    taken: usize,
+    /// The task has a record of another shard, and cannot go on before it has had this one's next.
+    is_awaited: bool,
     pub(super) fetched: Cursor,
     /// The shard's end when last seen.
     pub(super) end: Option<Cursor>,
@@ -92,12 +94,14 @@ impl State {
         self.bytes >= self.prefetch.max(1)
     }
 
+    fn is_over_limit(&self) -> bool {
+        self.bytes >= self.prefetch.saturating_add(MOST_OVER_PREFETCH)
+    }
+
     /// When it is full, the shards with less than their share are still wanted, so that a slow task holds
-    /// up no other. Each may get a whole read, though, so that has a limit unless a merge depends on it.
+    /// up no other. Each may get a whole read, though, so beyond a limit only what a merge awaits is read.
     pub(super) fn wants(&mut self) -> (Vec<u64>, Vec<Want>) {
-        if !self.is_merged && self.bytes >= self.prefetch.saturating_add(MOST_OVER_PREFETCH) {
-            return Default::default();
-        }
+        let is_over_limit = self.is_over_limit();
         let fair = (self.prefetch / self.queues.len().max(1)).max(1);
         let share = if self.is_full() { fair } else { usize::MAX };
         let want = |(id, queue): (&u64, &mut Queue)| {
@@ -111,7 +115,8 @@ impl State {
                 until.or(queue.end.filter(is_ahead)),
                 until.is_some_and(|until| !is_ahead(&until)),
             );
-            (queue.is_left_out, queue.is_read_to_an_end) = (queue.bytes >= share, end.is_some());
+            queue.is_left_out = queue.bytes >= share || is_over_limit && !queue.is_awaited;
+            queue.is_read_to_an_end = end.is_some();
             (!queue.is_left_out && !has_ended)
                 .then(|| (*id, Want::new(queue.shard.clone(), queue.fetched, end)))
         };
@@ -125,6 +130,7 @@ impl State {
         queue.bytes += bytes;
         self.bytes += bytes;
         queue.items.push_back((item, bytes));
+        queue.is_awaited = false;
         queue.wake.notify_one();
     }
 
@@ -145,11 +151,8 @@ impl State {
 }
 
 impl Feed {
-    pub(super) fn new(prefetch: usize, is_merged: bool) -> Self {
-        Self {
-            state: Mutex::new(State { prefetch, is_merged, ..State::default() }),
-            ..Self::default()
-        }
+    pub(super) fn new(prefetch: usize) -> Self {
+        Self { state: Mutex::new(State { prefetch, ..State::default() }), ..Self::default() }
     }
 
     pub(super) fn tap(self: &Arc<Self>, shard: ShardId, from: Cursor, wake: Arc<Notify>) -> Tap {
@@ -162,6 +165,8 @@ impl Feed {
                 shard,
                 items,
                 bytes: 0,
+                taken: 0,
+                is_awaited: false,
                 fetched: from,
                 end: None,
                 is_left_out: false,
@@ -195,13 +200,17 @@ impl Tap {
         let state = &mut *self.feed.state.lock();
         let until = state.queues.get(&self.id).and_then(|queue| state.until(&queue.shard));
         let queue = state.queues.get_mut(&self.id).ok_or(Flow::Behind)?;
-        if let Some((item, bytes)) = queue.items.pop_front() {
-            queue.bytes -= bytes;
-            state.bytes -= bytes;
+        let (item, bytes) = queue.items.pop_front().unzip();
+        let freed = std::mem::replace(&mut queue.taken, bytes.unwrap_or(0));
+        if freed > 0 {
+            queue.bytes -= freed;
+            state.bytes -= freed;
             if queue.is_left_out && queue.items.is_empty() {
                 self.feed.steering.redirect.notify_waiters();
             }
             self.feed.steering.demand.notify_one();
+        }
+        if let Some(item) = item {
             return Ok(item);
         }
         let has_more = queue.end.is_none_or(|end| queue.fetched.next < end.next);
@@ -210,6 +219,17 @@ impl Tap {
             None if !has_more => Flow::CaughtUp,
             _ => Flow::Behind,
         })
+    }
+
+    /// Has the shard read however full the feed is, because the task holds other records until then.
+    pub(super) fn await_next(&self) {
+        if let Some(queue) = self.feed.state.lock().queues.get_mut(&self.id)
+            && queue.items.is_empty()
+            && !std::mem::replace(&mut queue.is_awaited, true)
+            && queue.is_left_out
+        {
+            self.feed.steering.steer();
+        }
     }
 
     /// Notes that the effects of all before `cursor` are committed.
@@ -252,11 +272,8 @@ mod tests {
 
     use super::*;
 
-    /// How many of a hundred shards get a mebibyte each, while no task takes anything.
-    fn shards_read(is_merged: bool) -> usize {
-        let (feed, start) = (Arc::new(Feed::new(4 << 20, is_merged)), Cursor::new(0.into(), None));
-        let tap = |index| feed.tap(ShardId::new("s", index), start, Arc::default());
-        let taps: Vec<_> = (0..100).map(tap).collect();
+    /// Gives the wanted shards a mebibyte at a time, and returns how many have something waiting.
+    fn fill(feed: &Feed, taps: &[Tap]) -> usize {
         let (payload, mut state) =
             (sea_streamer_types::Bytes::from(vec![0; 1 << 20]), feed.state.lock());
         while let (ids, wants) = state.wants()
@@ -271,7 +288,18 @@ mod tests {
     }
 
     #[test]
-    fn reading_stops_at_a_limit_unless_a_merge_may_be_waiting() {
-        assert_eq!((shards_read(false), shards_read(true)), (13, 100));
+    fn reading_stops_at_a_limit_except_for_what_a_merge_awaits() {
+        let (feed, start) = (Arc::new(Feed::new(4 << 20)), Cursor::new(0.into(), None));
+        let tap = |index| feed.tap(ShardId::new("s", index), start, Arc::default());
+        let taps: Vec<_> = (0..100).map(tap).collect();
+        assert_eq!(fill(&feed, &taps), 13);
+        taps[0].await_next();
+        assert_eq!((fill(&feed, &taps), taps[0].is_empty()), (14, false));
+
+        // What a task has taken counts until it asks for more.
+        let taken = taps[90..99].iter().filter(|tap| tap.next().is_ok()).count();
+        assert_eq!((taken, fill(&feed, &taps)), (9, 5));
+        assert!(taps[90..99].iter().all(|tap| tap.next().is_err()));
+        assert_eq!(fill(&feed, &taps), 13);
     }
 }

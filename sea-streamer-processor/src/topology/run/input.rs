@@ -267,6 +267,10 @@ impl Input {
         self.head.is_none() && (self.flow == Flow::Behind || self.promised() <= time)
     }
 
+    pub(super) fn await_next(&self) {
+        self.tap.await_next();
+    }
+
     #[inline]
     pub(super) fn watermark(&mut self, now: Instant) -> Watermark {
         let own = match self.flow {
@@ -316,6 +320,8 @@ impl Input {
                     self.take_envelope(run, cx, message)?
                 }
             } else {
+                // An iterator that has run out still has its buffer.
+                self.unread = Default::default();
                 match self.tap.next() {
                     Ok(item) => self.take_item(run, cx, item)?,
                     Err(flow) if std::mem::replace(&mut self.flow, flow) == flow => break,

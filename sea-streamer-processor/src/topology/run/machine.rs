@@ -281,11 +281,12 @@ impl Machine {
                 .enumerate()
                 .filter_map(|(place, input)| Some((input.next_time()?, place)))
                 .min();
-            match earliest.filter(|&(time, _)| !inputs.iter().any(|input| input.may_precede(time)))
-            {
-                Some((_, place)) => inputs[place].deliver(cx)?,
-                None => break,
+            let Some((time, place)) = earliest else { break };
+            if inputs.iter().any(|input| input.may_precede(time)) {
+                inputs.iter().filter(|input| input.may_precede(time)).for_each(Input::await_next);
+                break;
             }
+            inputs[place].deliver(cx)?;
         }
         if is_stopping(inputs) {
             return wind_down(run, cx);

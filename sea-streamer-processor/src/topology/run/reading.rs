@@ -25,6 +25,8 @@ const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// A look costs in proportion to the shards, so with many it comes less often.
 const LOOK_EVERY_PER_SHARD: Duration = Duration::from_millis(3);
+/// Without timers, only the lag and the health go by it while nothing arrives.
+const QUIET_LOOK_EVERY_PER_SHARD: Duration = Duration::from_millis(10);
 const LONGEST_LOOK: Duration = Duration::from_secs(5);
 const LOOKS_PER_SHARD_COUNT: u32 = 10;
 /// Stdin or a queue counts as caught up when it has been silent for this long.
@@ -132,8 +134,10 @@ async fn room(feed: &Feed) {
 async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
     let reporter = HealthReporter::helper(&run.application.health);
     let backend = origin.streamer.backend();
+    let mut is_quiet = false;
     for look in 1_u32.. {
-        let pause = LOOK_EVERY.max(LOOK_EVERY_PER_SHARD * feed.state.lock().queues.len() as u32);
+        let per_shard = if is_quiet { QUIET_LOOK_EVERY_PER_SHARD } else { LOOK_EVERY_PER_SHARD };
+        let pause = LOOK_EVERY.max(per_shard * feed.state.lock().queues.len() as u32);
         _ = timeout(pause, feed.ends_needed.notified()).await;
         let (ids, shards): (Vec<_>, Vec<_>) =
             feed.state.lock().queues.iter().map(|(id, queue)| (*id, queue.shard.clone())).unzip();
@@ -172,6 +176,7 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
         });
         let mut ends = ends.ok().and_then(Result::ok).into_iter().flatten();
         let mut state = feed.state.lock();
+        is_quiet = run.program.timed.is_empty();
         for id in ids {
             let end = ends.next();
             let Some(queue) = state.queues.get_mut(&id) else { continue };
@@ -185,6 +190,7 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
             if let Some((end, moment)) = end.zip(moment) {
                 queue.progress.see_end(end, moment);
             }
+            is_quiet &= end.is_some() && queue.end == end;
             if queue.end == end {
                 continue;
             }

@@ -68,11 +68,7 @@ impl Positions {
 
 impl Stage {
     pub(super) fn new(plan: StagePlan) -> Self {
-        let is_merged =
-            plan.origins.iter().map(|origin| plan.shards_of(0, origin).len()).sum::<usize>() > 1;
-        let feed = |origin: &Origin| {
-            Arc::new(Feed::new(Limits::of(&origin.subscription).prefetch, is_merged))
-        };
+        let feed = |origin: &Origin| Arc::new(Feed::new(Limits::of(&origin.subscription).prefetch));
         let feeds = plan.origins.iter().map(feed).collect();
         let lookups =
             plan.origins.iter().map(|origin| Lookups::new(origin.streamer.backend())).collect();

@@ -83,7 +83,9 @@ async fn live(
     restoring.set(1);
     reporter.set(Status::Restoring);
     let seat = stage.announcer.seat(index, wake.clone());
-    let Some(opened) = stop.run_until_cancelled(open(run, number, index, stop, &wake)).await else {
+    // In a box, because a task would otherwise keep room for its largest step for all its life.
+    let opening = Box::pin(open(run, number, index, stop, &wake));
+    let Some(opened) = stop.run_until_cancelled(opening).await else {
         return Ok(Life::Stopped);
     };
     let ((mut machine, task), mut shown) = (opened?, None);
@@ -94,7 +96,7 @@ async fn live(
         let Turn { mut pause, sealed, watermark } = turn;
         let missed = machine.take_missed();
         // If another instance has had the task meanwhile, nothing was missed.
-        holder.confirm(!missed.is_empty()).await?;
+        Box::pin(holder.confirm(!missed.is_empty())).await?;
         missed.into_iter().for_each(|loss| run.report_loss(loss));
         let can_be_shown = !stage.plan.is_global
             || matches!(pause, Pause::Dry | Pause::Ended) && machine.is_loaded();
@@ -104,12 +106,12 @@ async fn live(
         let commit = async {
             let _committed = committed.clone().drop_guard();
             if let Some(sealed) = sealed
-                && let Err(OutputFailed) = holder.commit(sealed).await?
+                && let Err(OutputFailed) = Box::pin(holder.commit(sealed)).await?
             {
                 return Ok(Err(OutputFailed));
             }
             if let Some(watermark) = watermark {
-                holder.announce(watermark, standing).await?;
+                Box::pin(holder.announce(watermark, standing)).await?;
             }
             Result::Ok(Ok(()))
         };
@@ -202,7 +204,7 @@ async fn rest(
             () = wake.notified() => return Ok(()),
             () = stop.cancelled(), if awaits_stop => return Ok(()),
             Some(()) = sleep(until) => return Ok(()),
-            Some(()) = sleep(holder.confirm_at()) => holder.confirm(true).await?,
+            Some(()) = sleep(holder.confirm_at()) => Box::pin(holder.confirm(true)).await?,
         }
     }
 }
