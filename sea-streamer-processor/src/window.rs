@@ -169,6 +169,13 @@ impl Window {
         self.load.unfinished
     }
 
+    /// Whether the handler has a backlog, and not the output.
+    pub(crate) fn waits_for_handler(&self) -> bool {
+        !self.ready.is_empty()
+            && self.load.unfinished > self.load.messages / 4 * 3
+            && self.load.output_bytes < BYTES_PER_WRITE
+    }
+
     pub(crate) fn has_output_backlog(&self) -> bool {
         self.load.output_bytes >= MOST_BYTES
     }

@@ -24,6 +24,8 @@ use crate::{
 
 const MOST_UNCONFIRMED_WRITES: usize = 32;
 const PACE_PER_LANE: Duration = Duration::from_millis(2);
+/// While most of the work waits for the handler, more commits would only take the cores from it.
+const PACE_BEHIND_HANDLER: Duration = Duration::from_millis(50);
 const LONGEST_PACE: Duration = Duration::from_millis(200);
 /// How often checkpoints catch up with positions that have moved without a message.
 const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
@@ -337,10 +339,11 @@ impl Engine {
     /// with tiny ones.
     fn pace(&self) -> Duration {
         let may_grow = self.window.room() > 0 && !self.inputs.have_ended();
-        match self.lanes.are_transactional() && may_grow {
-            true => {
-                LONGEST_PACE.min(PACE_PER_LANE * self.lanes.lanes.len().saturating_sub(1) as u32)
-            }
+        let others = self.lanes.lanes.len().saturating_sub(1) as u32;
+        let pace = if may_grow { LONGEST_PACE.min(PACE_PER_LANE * others) } else { Duration::ZERO };
+        match self.lanes.are_transactional() {
+            true if self.window.waits_for_handler() => pace.max(PACE_BEHIND_HANDLER),
+            true => pace,
             false => Duration::ZERO,
         }
     }

@@ -26,8 +26,11 @@ use crate::{attempt::Caller, handler::Handler, window::Done};
 
 /// Each thread has about this much work queued. With less it would sleep between jobs, and with more
 /// a shutdown would wait for calls that have not begun.
-const QUEUED_WORK: Duration = Duration::from_millis(10);
-const MOST_QUEUED_JOBS: u64 = 256;
+const QUEUED_WORK: Duration = Duration::from_millis(20);
+const MOST_QUEUED_JOBS: u64 = 512;
+/// While the threads have work queued, their results go back together, this often. Waking the
+/// processor for each would take the cores from the calls.
+const REPLY_EVERY: Duration = Duration::from_millis(5);
 
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
@@ -43,14 +46,19 @@ pub(crate) struct Pool {
 struct Shared {
     jobs: Mutex<VecDeque<Job>>,
     filled: Notify,
+    replies: Mutex<Vec<(oneshot::Sender<Reply>, Reply)>>,
+    has_replies: Notify,
     /// A moving average of the time that a job takes, in nanoseconds.
     job_time: AtomicU64,
 }
 
+/// How long a job took, and what came of it.
+type Reply = (Duration, Result<Done>);
+
 struct Job {
     input: usize,
     messages: Vec<Message>,
-    reply: oneshot::Sender<(Duration, Result<Done>)>,
+    reply: oneshot::Sender<Reply>,
 }
 
 impl Pool {
@@ -60,10 +68,13 @@ impl Pool {
         let shared = Arc::new(Shared {
             jobs: Mutex::default(),
             filled: Notify::new(),
+            replies: Mutex::default(),
+            has_replies: Notify::new(),
             job_time: AtomicU64::new(2 * QUEUED_WORK.as_nanos() as u64),
         });
         let (caller, stop) = (Arc::new(caller), CancellationToken::new());
         let pool = Self { shared, concurrency, threads, _stop: stop.clone().drop_guard() };
+        tokio::spawn(stop.clone().run_until_cancelled_owned(pool.shared.clone().reply_in_time()));
         for thread in 0..threads {
             let calls = concurrency / threads + usize::from(thread < concurrency % threads);
             let (shared, caller, stop) = (pool.shared.clone(), caller.clone(), stop.clone());
@@ -106,6 +117,7 @@ impl Shared {
             if let Some(job) = self.jobs.lock().pop_front() {
                 return job;
             }
+            self.reply();
             filled.await;
         }
     }
@@ -115,7 +127,30 @@ impl Shared {
         let took = began.elapsed();
         let average = self.job_time.load(Ordering::Relaxed);
         self.job_time.store(average - average / 8 + took.as_nanos() as u64 / 8, Ordering::Relaxed);
-        _ = job.reply.send((took, result));
+        let is_failure = result.is_err();
+        let mut replies = self.replies.lock();
+        replies.push((job.reply, (took, result)));
+        let is_first = replies.len() == 1;
+        drop(replies);
+        // A key's next job is queued only after this reply.
+        if is_failure || self.jobs.lock().is_empty() {
+            self.reply();
+        } else if is_first {
+            self.has_replies.notify_one();
+        }
+    }
+
+    fn reply(&self) {
+        let replies = std::mem::take(&mut *self.replies.lock());
+        replies.into_iter().for_each(|(to, reply)| _ = to.send(reply));
+    }
+
+    async fn reply_in_time(self: Arc<Self>) {
+        loop {
+            self.has_replies.notified().await;
+            tokio::time::sleep(REPLY_EVERY).await;
+            self.reply();
+        }
     }
 }
 
