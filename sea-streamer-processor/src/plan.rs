@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Capability, Error, ErrorKind, Mode, Result, StreamName, StreamUrl, Streamer, TaskOptions,
-    backend::Subscription,
+    backend::Subscription, internal::AddressExt,
 };
 
 use crate::{Guarantee, OnFailure, Processor, emitter::Output, wrong};

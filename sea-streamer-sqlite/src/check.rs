@@ -4,9 +4,9 @@ use rusqlite::Connection;
 use sea_streamer_types::{Loss, ShardId, backend::Cursor};
 
 use crate::{
+    failure::Outcome,
     log::{Shard, cursor, number},
     page::Page,
-    worker::Outcome,
 };
 
 /// Where to go on, and why if that is another place. A cursor that passes gains the evidence that it lacked.

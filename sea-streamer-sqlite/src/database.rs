@@ -11,8 +11,9 @@ use sea_streamer_types::Result;
 use tokio::sync::watch;
 
 use crate::{
+    failure::Outcome,
     location::Location,
-    worker::{Access, Outcome, Worker},
+    worker::{Access, Worker},
 };
 
 static OPEN: LazyLock<Mutex<HashMap<Location, Arc<Database>>>> = LazyLock::new(Mutex::default);

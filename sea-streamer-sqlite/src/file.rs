@@ -7,8 +7,8 @@ use sea_streamer_types::{Error, ErrorKind};
 
 use crate::{
     Durability,
+    failure::{Failure, Outcome},
     location::Location,
-    worker::{Failure, Outcome},
 };
 
 /// "SeaS".

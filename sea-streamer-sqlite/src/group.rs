@@ -12,8 +12,8 @@ use crate::{
     Sqlite,
     check::check,
     database::Sql,
+    failure::Outcome,
     log::{Shard, number},
-    worker::Outcome,
 };
 
 pub(crate) fn now() -> i64 {

@@ -4,6 +4,7 @@
 mod admin;
 mod check;
 mod database;
+mod failure;
 mod file;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -22,7 +23,9 @@ mod writer;
 
 use std::{any::Any, fmt, sync::Arc};
 
+use database::Database;
 pub use location::{Durability, SqliteOptions};
+use log::Shard;
 pub use own_types::{SqliteConsumer, SqliteMessage, SqliteProducer};
 use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
@@ -32,9 +35,6 @@ use sea_streamer_types::{
         Writer, WriterSettings, async_trait,
     },
 };
-
-use database::Database;
-use log::Shard;
 
 /// Well below SQLite's own limit for a row, even with headers written as JSON.
 const MAX_MESSAGE_BYTES: usize = 128 << 20;
@@ -95,7 +95,7 @@ impl Sqlite {
     async fn read_each<I, T>(
         &self,
         items: &[I],
-        ask: impl Fn(&rusqlite::Connection, &I) -> worker::Outcome<T> + Send + 'static,
+        ask: impl Fn(&rusqlite::Connection, &I) -> failure::Outcome<T> + Send + 'static,
     ) -> Result<Vec<T>>
     where
         I: Clone + Send + 'static,

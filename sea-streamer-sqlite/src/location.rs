@@ -5,6 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use sea_streamer_types::{
     Error, ErrorKind, Result, StreamUrl,
     backend::{Address, OptionValue},
+    internal::AddressExt,
 };
 
 /// What a receipt survives.

@@ -8,7 +8,7 @@ use sea_streamer_types::{
     Timestamp, backend::Cursor,
 };
 
-use crate::{database::Sql, headers, worker::Outcome};
+use crate::{database::Sql, failure::Outcome, headers};
 
 const SEQUENCE_BITS: u32 = 40;
 const MOST_MESSAGES: i64 = (1 << SEQUENCE_BITS) - 1;
@@ -166,8 +166,8 @@ impl Shard {
                     record.payload(),
                 ))?;
                 let sizes = [record.key(), headers.as_deref().map(str::as_bytes), record.payload()];
-                self.bytes += crate::retention::ROW_BYTES
-                    + sizes.iter().flatten().map(|part| part.len() as i64).sum::<i64>();
+                self.bytes +=
+                    ROW_BYTES + sizes.iter().flatten().map(|part| part.len() as i64).sum::<i64>();
                 self.newest = self.newest.max(Some(time));
                 if let Some(key) = record.key().filter(|_| options.compact) {
                     self.supersede(db, key)?;
@@ -215,3 +215,6 @@ pub(crate) fn append(
     }
     Ok(written)
 }
+
+/// What a row takes besides its key, headers and payload.
+pub(crate) const ROW_BYTES: i64 = 24;

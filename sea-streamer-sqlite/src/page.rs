@@ -8,9 +8,9 @@ use rusqlite::{Connection, types::ValueRef};
 use sea_streamer_types::{Error, ErrorKind, Message, Record, Result, ShardId, Timestamp};
 
 use crate::{
+    failure::Outcome,
     headers,
     log::{Shard, cursor},
-    worker::Outcome,
 };
 
 pub(crate) struct Page {

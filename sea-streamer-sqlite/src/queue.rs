@@ -19,11 +19,11 @@ use sea_streamer_types::{
 use crate::{
     Sqlite,
     database::Sql,
+    failure::Outcome,
     group::{expiry, now, plain},
     log::{Shard, number},
     page::Page,
     reader::READ_BYTES,
-    worker::Outcome,
 };
 
 /// A claim runs out without any commit to announce it.

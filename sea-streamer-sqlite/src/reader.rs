@@ -9,9 +9,9 @@ use sea_streamer_types::{
 use crate::{
     Sqlite,
     check::check,
+    failure::Outcome,
     log::{Shard, number},
     page::Page,
-    worker::Outcome,
 };
 
 const READ_MESSAGES: usize = 2000;

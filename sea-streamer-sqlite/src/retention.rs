@@ -3,10 +3,11 @@
 use rusqlite::Connection;
 use sea_streamer_types::{StreamOptions, Timestamp};
 
-use crate::{database::Sql, log::Shard, worker::Outcome};
-
-/// What a row takes besides its key, headers and payload.
-pub(crate) const ROW_BYTES: i64 = 24;
+use crate::{
+    database::Sql,
+    failure::Outcome,
+    log::{ROW_BYTES, Shard},
+};
 
 macro_rules! with_size {
     ($before:literal, $after:literal) => {

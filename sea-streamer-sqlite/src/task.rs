@@ -12,7 +12,7 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    Sqlite, database::Sql, log, reader::READ_BYTES, worker::Outcome, writer::SqliteWriter,
+    Sqlite, database::Sql, failure::Outcome, log, reader::READ_BYTES, writer::SqliteWriter,
 };
 
 /// A claim's revision is the table's version. Another one means that a backup has been restored.

@@ -10,11 +10,12 @@ use std::{
 };
 
 use parking_lot::{Condvar, Mutex};
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::Connection;
 use sea_streamer_types::{Error, ErrorKind, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use crate::{
+    failure::{Failure, Outcome},
     file::{self, Opened},
     location::Location,
 };
@@ -25,68 +26,6 @@ const IDLE_LIFE: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_millis(25);
 /// It slows to this while it finds none, because waking is most of what an idle consumer costs.
 const QUIET_LOOK_EVERY: Duration = Duration::from_millis(100);
-
-pub(crate) type Outcome<T> = Result<T, Failure>;
-
-#[derive(Debug)]
-pub(crate) enum Failure {
-    Sqlite(rusqlite::Error),
-    Ours(Error),
-}
-
-impl From<rusqlite::Error> for Failure {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::Sqlite(error)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Ours(error)
-    }
-}
-
-impl Failure {
-    fn code(&self) -> Option<ErrorCode> {
-        if let Self::Sqlite(error) = self { error.sqlite_error_code() } else { None }
-    }
-
-    fn is_busy(&self) -> bool {
-        matches!(
-            self.code(),
-            Some(
-                ErrorCode::DatabaseBusy
-                    | ErrorCode::DatabaseLocked
-                    | ErrorCode::FileLockingProtocolFailed
-            )
-        )
-    }
-
-    fn into_error(self) -> Error {
-        let (kind, message) = match self.code() {
-            _ if self.is_busy() => (
-                ErrorKind::Unavailable,
-                "another process held the database for longer than busy_timeout",
-            ),
-            Some(ErrorCode::DiskFull) => (ErrorKind::Backend, "the disk is full"),
-            Some(ErrorCode::SystemIoFailure) => (ErrorKind::Backend, "the disk failed, or is full"),
-            Some(ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => {
-                (ErrorKind::Unauthorized, "the file or its directory is read-only")
-            }
-            Some(ErrorCode::DatabaseCorrupt) => (ErrorKind::InvalidData, "the database is damaged"),
-            _ => (ErrorKind::Backend, "SQLite failed"),
-        };
-        // Nothing was committed, and an operator can make room.
-        let may_pass = kind == ErrorKind::Unavailable
-            || matches!(self.code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure));
-        match self {
-            Self::Sqlite(cause) => {
-                Error::new(kind, message).with_retryable(may_pass).with_source(cause.to_string())
-            }
-            Self::Ours(error) => error,
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {

@@ -21,23 +21,22 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
+use error::io_error;
 pub use format::Format;
+use input::Input;
 pub use options::StdioOptions;
+use output::{LineWriter, Output};
 pub use own_types::{StdioConsumer, StdioMessage, StdioProducer};
+use queue::LineQueue;
 use sea_streamer_types::{
     Capabilities, Error, ErrorKind, Mode, Result, StreamName, StreamUrl, Streamer,
     backend::{
         Address, Backend, Queue, Subscription, Writer, WriterSettings, async_trait, off_runtime,
     },
-    internal::Pipe,
+    internal::{AddressExt, Pipe},
 };
 #[doc(hidden)]
 pub use terminal::escape_for_terminal;
-
-use error::io_error;
-use input::Input;
-use output::{LineWriter, Output};
-use queue::LineQueue;
 
 static STDIN: LazyLock<Arc<Input>> = LazyLock::new(|| Input::new(Box::new(std::io::stdin())));
 static STDOUT: LazyLock<Arc<Output>> = LazyLock::new(|| Output::new(terminal::stdout()));
@@ -164,7 +163,7 @@ impl Backend for Stdio {
                 subscription.group
             );
         }
-        Ok(Box::new(LineQueue::new(self, subscription)))
+        Ok(Box::new(LineQueue::new(&self.input, &self.options, self.numbers_lines, subscription)))
     }
 
     fn streamer(&self) -> Option<Box<dyn Any + Send>> {

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use sea_streamer_types::{
     Consumer, ConsumerOptions, Message, Producer, ProducerOptions, Result, Streamer,
     implement_traits,
-    internal::Annex,
     traits::{self, async_trait},
     wraps,
 };
 
-use crate::{Stdio, StdioStreamer};
+use crate::{Stdio, StdioStreamer, queue::LineNumber};
 
 /// A [`Producer`] of lines.
 #[derive(Clone, Debug)]
@@ -23,10 +22,6 @@ pub struct StdioConsumer(Consumer);
 /// A [`Message`] that was read from a line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StdioMessage(Message);
-
-pub(crate) struct LineNumber(pub(crate) u64);
-
-impl Annex for LineNumber {}
 
 impl StdioMessage {
     /// The number of its line in the input, from 1. Blank and skipped lines count too.

@@ -1,6 +1,6 @@
 //! Turns the input's lines into one consumer's messages.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -8,15 +8,15 @@ use sea_streamer_types::{
     BadLine, Error, ErrorKind, Message, Mode, Position, Result, Sequence, ShardId, StreamName,
     Timestamp, Until,
     backend::{Cursor, Queue, Subscription, async_trait},
+    internal::Annex,
     shard_for_key,
 };
 
 use crate::{
-    Format, Stdio, StdioOptions,
+    Format, StdioOptions,
     format::{Decoder, Line},
-    input::{Share, Tap},
+    input::{Input, Share, Tap},
     lines::{Piece, each_line},
-    own_types::LineNumber,
 };
 
 const WARNED_STREAMS: usize = 20;
@@ -41,8 +41,12 @@ struct Sieve {
 }
 
 impl LineQueue {
-    pub(crate) fn new(stdio: &Stdio, subscription: &Subscription) -> Self {
-        let Stdio { input, options, numbers_lines, .. } = stdio;
+    pub(crate) fn new(
+        input: &Arc<Input>,
+        options: &StdioOptions,
+        numbers_lines: bool,
+        subscription: &Subscription,
+    ) -> Self {
         let team = (subscription.mode == Mode::Balanced).then(|| {
             let mut streams = subscription.streams.clone();
             streams.sort();
@@ -61,7 +65,7 @@ impl LineQueue {
                 lines_seen: 0,
                 last_count: 0,
                 skipped: HashSet::new(),
-                numbers_lines: *numbers_lines,
+                numbers_lines,
             }),
         }
     }
@@ -184,3 +188,7 @@ impl Sieve {
         }
     }
 }
+
+pub(crate) struct LineNumber(pub(crate) u64);
+
+impl Annex for LineNumber {}

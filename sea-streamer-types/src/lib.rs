@@ -21,6 +21,7 @@ pub use model::capability::{Capabilities, Capability};
 pub use model::error::{BadLine, BoxError, Error, ErrorKind, Result};
 pub use model::loss::Loss;
 pub use model::message::Message;
+pub use model::mode::Mode;
 pub use model::position::{Position, Until};
 pub use model::record::{Header, IntoBytes, Record};
 pub use model::row::Row;
@@ -32,7 +33,7 @@ pub use model::url::{Host, StreamUrl};
 pub use runtime::admin::{
     GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, StreamOptions,
 };
-pub use runtime::consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event, Mode};
+pub use runtime::consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event};
 pub use runtime::health::{Health, Status};
 pub use runtime::producer::{Delivery, Producer, ProducerOptions, Receipt, TrySendError};
 pub use runtime::streamer::Streamer;
@@ -44,7 +45,10 @@ pub use runtime::telemetry;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        backend::{address::Pipe, group::Limits},
+        backend::{
+            address::{AddressExt, Pipe},
+            group::Limits,
+        },
         model::annex::Annex,
         model::stream::placement_tag,
         runtime::admin::only_assigned,

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     ConsumerOptions, Error, ErrorKind, Loss, ProducerOptions, Result, ShardId, StreamName,
-    StreamUrl, model::stream::check_name,
+    StreamUrl, model::limits::check_name,
 };
 
 /// A URL as its backend understands it: a server, some streams and options that are all known.
@@ -62,36 +62,6 @@ impl Address {
     #[must_use]
     pub fn with_server(self, server: String) -> Self {
         Self { server, ..self }
-    }
-
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_server_option(self, name: &'static str) -> Self {
-        Self { server_option: Some(name), ..self }
-    }
-
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_pipe(self, pipe: Pipe) -> Self {
-        Self { pipe: Some(pipe), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn pipe(&self) -> Option<&Pipe> {
-        self.pipe.as_ref()
-    }
-
-    /// Whether both name one server, and reach it with the same credentials and settings.
-    #[doc(hidden)]
-    pub fn shares_connection_with(&self, other: &Self) -> bool {
-        let settings = |Self { url, server_option, .. }: &Self| {
-            let matters =
-                |name| !PER_STREAM_OPTIONS.contains(&name) && Some(name) != *server_option;
-            let own = url.options().filter(|(name, _)| matters(name));
-            let own: BTreeSet<_> = own.map(|(name, value)| format!("{name}={value}")).collect();
-            (own, url.user().map(str::to_owned), url.password().map(str::to_owned))
-        };
-        self.server == other.server && settings(self) == settings(other)
     }
 
     /// The whole URL.
@@ -154,5 +124,47 @@ impl Address {
     pub(crate) fn cannot(&self, what: &str) -> Error {
         let message = format!("{}:// cannot {what}", self.url.scheme());
         Error::new(ErrorKind::Unsupported, message)
+    }
+}
+
+/// What this project's own crates tell each other through an address.
+pub trait AddressExt: Sized {
+    /// Names an option that only spells the server's name.
+    #[must_use]
+    fn with_server_option(self, name: &'static str) -> Self;
+
+    /// Says what a backend that cannot replay reads.
+    #[must_use]
+    fn with_pipe(self, pipe: Pipe) -> Self;
+
+    /// What [`with_pipe`](Self::with_pipe) has said.
+    fn pipe(&self) -> Option<&Pipe>;
+
+    /// Whether both name one server, and reach it with the same credentials and settings.
+    fn shares_connection_with(&self, other: &Self) -> bool;
+}
+
+impl AddressExt for Address {
+    fn with_server_option(self, name: &'static str) -> Self {
+        Self { server_option: Some(name), ..self }
+    }
+
+    fn with_pipe(self, pipe: Pipe) -> Self {
+        Self { pipe: Some(pipe), ..self }
+    }
+
+    fn pipe(&self) -> Option<&Pipe> {
+        self.pipe.as_ref()
+    }
+
+    fn shares_connection_with(&self, other: &Self) -> bool {
+        let settings = |Self { url, server_option, .. }: &Self| {
+            let matters =
+                |name| !PER_STREAM_OPTIONS.contains(&name) && Some(name) != *server_option;
+            let own = url.options().filter(|(name, _)| matters(name));
+            let own: BTreeSet<_> = own.map(|(name, value)| format!("{name}={value}")).collect();
+            (own, url.user().map(str::to_owned), url.password().map(str::to_owned))
+        };
+        self.server == other.server && settings(self) == settings(other)
     }
 }

@@ -2,10 +2,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Backend, Cursor};
-use crate::{
-    ConsumerOptions, Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until,
-};
+use super::Cursor;
+use crate::{Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
 
@@ -61,18 +59,6 @@ impl Limits {
 }
 
 impl Subscription {
-    /// What a consumer of the backend's URL would ask for with these options, without subscribing.
-    ///
-    /// # Errors
-    /// Those for which subscribing would refuse the options.
-    #[doc(hidden)]
-    pub fn of(backend: &dyn Backend, options: ConsumerOptions) -> Result<Self> {
-        let address = backend.address();
-        options
-            .overridden_by(address.url())?
-            .subscription(backend, address.required_streams()?.to_vec())
-    }
-
     /// How soon a dead member's work moves on.
     pub fn lease_or_default(&self) -> Duration {
         self.lease.unwrap_or(DEFAULT_LEASE)

@@ -1,8 +1,13 @@
-use std::fmt;
+use std::{any::Any, fmt, panic::AssertUnwindSafe, sync::Arc};
 
 use crate::{
     Error, ErrorKind, Header, Record, Result, Sequence, ShardId, StreamName, Timestamp,
-    model::annex::Attached, model::record::Content, model::ticket::Ticket, traits,
+    model::{
+        annex::{Annex, Attached},
+        record::Content,
+        ticket::Ticket,
+    },
+    traits,
 };
 
 /// A received message. Cheap to clone.
@@ -155,5 +160,44 @@ impl fmt::Debug for Message {
             .field("headers", &self.headers())
             .field("payload", &self.content.payload)
             .finish()
+    }
+}
+
+impl Message {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_annex(mut self, annex: impl Annex) -> Self {
+        self.annex = Some(Attached(AssertUnwindSafe(Arc::new(annex))));
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn annex<T: Annex>(&self) -> Option<&T> {
+        let annex: &dyn Any = &*self.annex.as_ref()?.0.0;
+        annex.downcast_ref()
+    }
+}
+
+impl From<Message> for Record {
+    #[inline]
+    fn from(message: Message) -> Self {
+        Self {
+            timestamp: message.is_stamped.then_some(message.timestamp()),
+            content: message.content,
+            stream: None,
+            shard: None,
+        }
+    }
+}
+
+impl From<&Message> for Record {
+    #[inline]
+    fn from(message: &Message) -> Self {
+        Self {
+            timestamp: message.is_stamped.then_some(message.timestamp()),
+            content: message.content.clone(),
+            stream: None,
+            shard: None,
+        }
     }
 }

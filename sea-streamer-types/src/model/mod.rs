@@ -3,8 +3,10 @@
 pub(crate) mod annex;
 pub(crate) mod capability;
 pub(crate) mod error;
+pub(crate) mod limits;
 pub(crate) mod loss;
 pub(crate) mod message;
+pub(crate) mod mode;
 pub(crate) mod position;
 pub(crate) mod record;
 pub(crate) mod row;

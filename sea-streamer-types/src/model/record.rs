@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{Message, StreamName, Timestamp};
+use crate::{StreamName, Timestamp};
 
 /// What a message in a buffer costs beyond its bytes, so that tiny messages are bounded too.
 const OVERHEAD_BYTES: usize = 256;
@@ -83,7 +83,7 @@ impl Header {
     }
 }
 
-/// The parts that pass unchanged from a [`Record`] to a [`Message`].
+/// The parts that pass unchanged from a [`Record`] to a [`Message`](crate::Message).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Content {
     pub(crate) key: Option<Bytes>,
@@ -115,7 +115,7 @@ impl Content {
 
 /// A message to send.
 ///
-/// Text and bytes convert into one. So does a received [`Message`], which keeps its key, headers,
+/// Text and bytes convert into one. So does a received [`Message`](crate::Message), which keeps its key, headers,
 /// timestamp and payload.
 ///
 /// ```
@@ -128,7 +128,7 @@ pub struct Record {
     pub(crate) content: Content,
     pub(crate) stream: Option<StreamName>,
     pub(crate) shard: Option<u32>,
-    timestamp: Option<Timestamp>,
+    pub(super) timestamp: Option<Timestamp>,
 }
 
 impl Record {
@@ -244,29 +244,5 @@ impl<T: IntoBytes> From<T> for Record {
     #[inline]
     fn from(payload: T) -> Self {
         Self::new(payload)
-    }
-}
-
-impl From<Message> for Record {
-    #[inline]
-    fn from(message: Message) -> Self {
-        Self {
-            timestamp: message.is_stamped.then_some(message.timestamp()),
-            content: message.content,
-            stream: None,
-            shard: None,
-        }
-    }
-}
-
-impl From<&Message> for Record {
-    #[inline]
-    fn from(message: &Message) -> Self {
-        Self {
-            timestamp: message.is_stamped.then_some(message.timestamp()),
-            content: message.content.clone(),
-            stream: None,
-            shard: None,
-        }
     }
 }

@@ -2,12 +2,9 @@ use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, fmt, ops::Deref,
 
 use parking_lot::Mutex;
 
-use crate::{Error, Result};
-
-const MAX_NAME_BYTES: usize = 1024;
+pub(super) const MAX_NAME_BYTES: usize = 1024;
 /// These are never freed.
 const KEPT_NAMES: usize = 1024;
-pub(crate) const MAX_SHARDS: u32 = 10_000;
 
 /// The name of a stream: a Kafka topic, a Redis key. Cheap to clone.
 #[derive(Clone)]
@@ -73,32 +70,11 @@ impl std::hash::Hash for StreamName {
     }
 }
 
-/// The rules for stream and group names that hold on every backend.
-pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
-    let problem = if name.is_empty() {
-        "is empty".to_owned()
-    } else if name.len() > MAX_NAME_BYTES {
-        format!("is longer than {MAX_NAME_BYTES} bytes")
-    } else if name.chars().any(char::is_control) {
-        format!("{name:?} contains a control character")
-    } else {
-        return Ok(());
-    };
-    Err(Error::config(format!("the {what} name {problem}")))
-}
-
 /// The first part of a name that is in braces, with them. A server that is divided into parts keeps streams
 /// with the same tag in one, where a transaction can write them all.
 pub fn placement_tag(stream: &str) -> Option<&str> {
     let from_brace = &stream[stream.find('{')?..];
     Some(&from_brace[..=from_brace.find('}')?])
-}
-
-pub(crate) fn check_shard_count(shards: u32) -> Result<()> {
-    if (1..=MAX_SHARDS).contains(&shards) {
-        return Ok(());
-    }
-    Err(Error::config(format!("a stream has from 1 to {MAX_SHARDS} shards, not {shards}")))
 }
 
 impl Deref for StreamName {
@@ -198,19 +174,4 @@ impl fmt::Display for ShardId {
 /// The shard that `key` goes to among `shards`, on every backend and in Kafka's Java client.
 pub fn shard_for_key(key: &[u8], shards: u32) -> u32 {
     (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) % shards.max(1)
-}
-
-/// Refuses a stream that contradicts the user's `shards=`.
-pub(crate) fn check_expected_shards(
-    stream: &StreamName,
-    actual: u32,
-    expected: Option<u32>,
-) -> Result<()> {
-    match expected {
-        Some(expected) if expected != actual => Err(Error::config(format!(
-            "shards={expected} was given, but the stream has {actual}; leave the option out"
-        ))
-        .with_stream(stream)),
-        _ => Ok(()),
-    }
 }

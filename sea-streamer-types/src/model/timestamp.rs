@@ -1,4 +1,5 @@
 use std::{
+    cell::Cell,
     fmt,
     ops::{Add, Sub},
     str::FromStr,
@@ -9,6 +10,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use crate::{Error, ErrorKind};
+
+thread_local! {
+    /// The time of a simulation that runs on this thread.
+    pub(crate) static SIMULATED: Cell<Option<Timestamp>> = const { Cell::new(None) };
+}
 
 /// A moment in UTC, to the millisecond, which is what every backend can store.
 ///
@@ -23,7 +29,7 @@ pub struct Timestamp(i64);
 impl Timestamp {
     /// The time on this machine's clock.
     pub fn now() -> Self {
-        crate::runtime::simulation::now().unwrap_or_else(|| SystemTime::now().into())
+        SIMULATED.get().unwrap_or_else(|| SystemTime::now().into())
     }
 
     /// From milliseconds since the Unix epoch.

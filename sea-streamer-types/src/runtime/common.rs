@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Result, StreamName, backend::Backend, model::stream::check_name};
+use crate::{Result, StreamName, backend::Backend, model::limits::check_name};
 
 pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 

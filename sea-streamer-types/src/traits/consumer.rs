@@ -1,8 +1,8 @@
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
 use async_trait::async_trait;
 
-use super::{DynConsumer, Message, erased::Erased};
+use super::Message;
 use crate::Result;
 
 /// A source of messages, which is told of each one that is done with.
@@ -111,3 +111,38 @@ macro_rules! through {
 }
 
 through!(Arc Box);
+
+/// Any [`Consumer`]: see [`Consumer::into_dyn`].
+pub type DynConsumer = Box<dyn Consumer<Message = Box<dyn Message>>>;
+
+struct Erased<C>(C);
+
+#[async_trait]
+impl<C: Consumer> Consumer for Erased<C> {
+    type Message = Box<dyn Message>;
+
+    async fn receive(&self, max: usize) -> Result<Option<Vec<Self::Message>>> {
+        let boxed = |message| Box::new(message) as Self::Message;
+        Ok(self.0.receive(max).await?.map(|batch| batch.into_iter().map(boxed).collect()))
+    }
+
+    fn ack(&self, message: &Self::Message) {
+        let message: &dyn Any = &**message;
+        match message.downcast_ref() {
+            Some(message) => self.0.ack(message),
+            None => tracing::warn!("a consumer was asked to acknowledge another one's message"),
+        }
+    }
+
+    async fn commit(&self) -> Result<()> {
+        self.0.commit().await
+    }
+
+    fn stop(&self) -> bool {
+        self.0.stop()
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.0.close().await
+    }
+}

@@ -7,7 +7,6 @@
 
 mod adapter;
 mod consumer;
-mod erased;
 mod message;
 mod producer;
 mod sink;
@@ -17,13 +16,12 @@ mod wrappers;
 
 pub use adapter::Adapter;
 pub use async_trait::async_trait;
-pub use consumer::Consumer;
-pub use erased::{DynConsumer, DynProducer, DynStreamer};
+pub use consumer::{Consumer, DynConsumer};
 pub use message::Message;
-pub use producer::Producer;
+pub use producer::{DynProducer, Producer};
 pub use sink::from_sink;
 pub use stream::{from_stream, from_try_stream};
-pub use streamer::Streamer;
+pub use streamer::{DynStreamer, Streamer};
 
 use crate::{BoxError, Error, ErrorKind};
 

@@ -3,7 +3,6 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-use super::DynProducer;
 use crate::{Delivery, Record, Result};
 
 /// A sink for records, which keeps their order.
@@ -70,3 +69,6 @@ macro_rules! through {
 }
 
 through!(Arc Box);
+
+/// Any [`Producer`].
+pub type DynProducer = Box<dyn Producer>;

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Consumer, DynStreamer, Producer, erased::Erased};
+use super::{Consumer, DynConsumer, DynProducer, Producer};
 use crate::{ConsumerOptions, ProducerOptions, Result};
 
 /// Opens producers and consumers on one server.
@@ -63,3 +63,26 @@ macro_rules! through {
 }
 
 through!(Arc Box);
+
+/// Any [`Streamer`]: see [`Streamer::into_dyn`].
+pub type DynStreamer = Box<dyn Streamer<Producer = DynProducer, Consumer = DynConsumer>>;
+
+struct Erased<S>(S);
+
+#[async_trait]
+impl<S: Streamer> Streamer for Erased<S> {
+    type Producer = DynProducer;
+    type Consumer = DynConsumer;
+
+    async fn open_producer(&self, stream: &str, options: ProducerOptions) -> Result<DynProducer> {
+        self.0.open_producer(stream, options).await.map(Producer::into_dyn)
+    }
+
+    async fn open_consumer(
+        &self,
+        streams: &[&str],
+        options: ConsumerOptions,
+    ) -> Result<DynConsumer> {
+        self.0.open_consumer(streams, options).await.map(Consumer::into_dyn)
+    }
+}

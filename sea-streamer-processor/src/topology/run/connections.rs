@@ -5,7 +5,8 @@ use std::{collections::HashSet, time::Duration};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Capability, Mode, Position, Result, StreamName, StreamUrl, Streamer, TaskOptions, Until,
-    backend::Subscription, internal::Pipe,
+    backend::Subscription,
+    internal::{AddressExt, Pipe},
 };
 
 use super::{Application, manifest::has_state};

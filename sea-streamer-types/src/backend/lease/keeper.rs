@@ -11,7 +11,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Heartbeat, Request, presence, quota::quotas};
+use super::{Heartbeat, presence, quota::quotas};
 use crate::{
     Health, Result, ShardId,
     backend::{Change, OnLoss},
@@ -198,4 +198,9 @@ impl Keeper {
             _ = self.changes.send(Ok(change(shards))).await;
         }
     }
+}
+
+pub(super) enum Request {
+    Offer(Vec<ShardId>),
+    Release(Vec<ShardId>),
 }

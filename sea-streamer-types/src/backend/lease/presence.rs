@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::LeaseStore;
 use crate::{
-    Error, ErrorKind, Result, StreamName, backend::Subscription, model::stream::MAX_SHARDS,
+    Error, ErrorKind, Result, StreamName, backend::Subscription, model::limits::MAX_SHARDS,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ pub use info::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, Stre
 use crate::{
     Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
     backend::{Admin, Backend, Cursor, describe_members},
-    model::stream::{check_name, check_shard_count},
+    model::limits::{check_name, check_shard_count},
     runtime::common::check_stream,
 };
 

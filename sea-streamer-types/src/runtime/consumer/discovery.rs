@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{
     Error, ErrorKind, Mode, Position, Result, ShardId, StreamName, Until,
     backend::{Backend, Cursor, Subscription},
-    model::stream::check_expected_shards,
+    model::limits::check_expected_shards,
 };
 
 const WHILE_MISSING: Duration = Duration::from_millis(200);

@@ -12,25 +12,26 @@ mod receive;
 mod shard_driver;
 mod state;
 mod subscribe;
+mod tickets;
 mod watch;
 
 use std::{fmt, sync::Arc};
 
-pub use acks::Tickets;
 use async_trait::async_trait;
+use driver::{Reply, Request, stopped};
 pub use event::Event;
 use futures::future::{self, BoxFuture};
-pub use options::{AckMode, Balance, ConsumerOptions, Mode, subscription};
+pub use options::{AckMode, Balance, ConsumerOptions, subscription};
+use state::{ACK_ADVICE, Shared, Tracking};
+pub use tickets::Tickets;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Capabilities, Error, Message, Position, Result, ShardId, StreamName,
+    Capabilities, Error, Message, Mode, Position, Result, ShardId, StreamName,
     backend::{Backend, Cursor, Queue, Subscription},
     traits,
 };
-use driver::{Reply, Request, stopped};
-use state::{ACK_ADVICE, Shared, Tracking};
 
 /// Receives messages from one or more streams, in order for each shard.
 ///

@@ -1,27 +1,17 @@
 use std::time::Duration;
 
 use crate::{
-    Capability, Error, Health, Position, Result, StreamName, StreamUrl, Until,
+    Capability, Error, Health, Mode, Position, Result, StreamName, StreamUrl, Until,
     backend::{Backend, OptionValue, Subscription, group::Limits},
-    model::stream::{check_name, check_shard_count},
-    model::url::choice,
+    model::{
+        limits::{check_name, check_shard_count},
+        url::choice,
+    },
     runtime::common::{DEFAULT_CLOSE_TIMEOUT, check_stream},
 };
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 const LONGEST_LEASE: Duration = Duration::from_secs(3600);
-
-/// How a consumer relates to stored positions and to other consumers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// Stores nothing. The default without a group.
-    RealTime,
-    /// One consumer reads every shard and resumes after what it acknowledged.
-    Resumable,
-    /// The group's members share the work. The default with a group.
-    Balanced,
-}
 
 /// What the members of a balanced group divide among themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -368,6 +358,18 @@ impl ConsumerOptions {
 }
 
 impl Subscription {
+    /// What a consumer of the backend's URL would ask for with these options, without subscribing.
+    ///
+    /// # Errors
+    /// Those for which subscribing would refuse the options.
+    #[doc(hidden)]
+    pub fn of(backend: &dyn Backend, options: ConsumerOptions) -> Result<Self> {
+        let address = backend.address();
+        options
+            .overridden_by(address.url())?
+            .subscription(backend, address.required_streams()?.to_vec())
+    }
+
     /// The options that ask a streamer underneath for the same. Acknowledging is left to this layer.
     #[doc(hidden)]
     pub fn options(&self) -> ConsumerOptions {

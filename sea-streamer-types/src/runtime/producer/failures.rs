@@ -41,7 +41,7 @@ impl Failures {
         };
         let count: u64 = self.unawaited.values().map(|(count, _)| count).sum();
         let cause = cause.clone().with_retryable(false);
-        Err(cause.context(format_args!("{} failed", super::messages(count))))
+        Err(cause.context(format_args!("{} failed", messages(count))))
     }
 
     pub(super) fn clear(&mut self) -> Option<Error> {
@@ -49,6 +49,10 @@ impl Failures {
         self.unawaited.clear();
         error
     }
+}
+
+pub(super) fn messages(count: u64) -> String {
+    format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]

@@ -14,10 +14,13 @@ use std::{
 };
 
 use async_trait::async_trait;
+use buffer::Buffer;
 pub use delivery::{Delivery, Receipt};
+use failures::messages;
 use futures::{Sink, future::BoxFuture};
 pub use options::ProducerOptions;
 use parking_lot::Mutex;
+use pump::Pump;
 pub(crate) use router::Router;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
@@ -26,15 +29,11 @@ use tracing::Instrument;
 use crate::{
     Capability, Error, ErrorKind, Record, Result, ShardId, Status, StreamName,
     backend::{Backend, WriterSettings},
-    model::stream::check_expected_shards,
-    model::url::CONSUMER_OPTIONS,
-    runtime::common::check_stream,
-    runtime::health::HealthReporter,
+    model::{limits::check_expected_shards, url::CONSUMER_OPTIONS},
+    runtime::{common::check_stream, health::HealthReporter},
     telemetry::Traffic,
     traits,
 };
-use buffer::Buffer;
-use pump::Pump;
 
 const TIME_TO_TIDY_UP: Duration = Duration::from_secs(1);
 
@@ -240,10 +239,6 @@ pub(crate) fn address(
 
 fn no_stream() -> Error {
     Error::config("the record names no stream and the producer has none; use Record::with_stream")
-}
-
-fn messages(count: u64) -> String {
-    format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
 #[async_trait]

@@ -75,7 +75,7 @@ impl ProducerOptions {
             close_timeout: url.option("close_timeout")?.unwrap_or(self.close_timeout),
             health: self.health,
         };
-        options.shards.map_or(Ok(()), crate::model::stream::check_shard_count)?;
+        options.shards.map_or(Ok(()), crate::model::limits::check_shard_count)?;
         Ok(options)
     }
 }

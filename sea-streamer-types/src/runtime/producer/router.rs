@@ -4,7 +4,7 @@ use tokio::time::Instant;
 
 use crate::{
     Error, ErrorKind, Record, Result, ShardId, StreamName, backend::Writer,
-    model::stream::check_expected_shards, shard_for_key,
+    model::limits::check_expected_shards, shard_for_key,
 };
 
 const REFRESH: Duration = Duration::from_secs(5);

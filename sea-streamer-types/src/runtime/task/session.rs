@@ -13,7 +13,7 @@ use super::{Committer, SharedClaim, Task, TaskOptions};
 use crate::{
     Record, Result, StreamName,
     backend::{Backend, TaskStore, WriterSettings},
-    model::stream::{check_name, check_shard_count},
+    model::limits::{check_name, check_shard_count},
     runtime::producer::Router,
     telemetry::{self, Traffic},
 };
