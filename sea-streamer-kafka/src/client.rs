@@ -18,7 +18,9 @@ use rdkafka::{
 use sea_streamer_types::{Error, ErrorKind, Result, internal::Threads};
 use tokio::sync::Notify;
 
-use crate::{OAuthToken, config::Config, ffi, security::diagnose, statistics::Latest};
+use crate::{
+    OAuthToken, config::Config, ffi, oauth::Native, security::diagnose, statistics::Latest,
+};
 
 const QUIET_AFTER_WARNING: Duration = Duration::from_secs(20);
 
@@ -83,11 +85,6 @@ impl Config {
         self.tokens.iter().try_for_each(|tokens| tokens.supply(&client))?;
         Ok(OffThread(Some(client)))
     }
-}
-
-/// Any kind of client.
-pub(crate) trait Native: Send + Sync + 'static {
-    fn set_token(&self, token: &OAuthToken) -> Result<()>;
 }
 
 impl<C: ConsumerContext + 'static> Native for BaseConsumer<C> {

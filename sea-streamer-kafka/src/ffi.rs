@@ -14,7 +14,7 @@ use rdkafka::{
 };
 use sea_streamer_types::{Error, ErrorKind, MemberInfo, ShardId, StreamName};
 
-use crate::{OAuthToken, offsets::list};
+use crate::OAuthToken;
 
 pub(crate) const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 
@@ -295,4 +295,15 @@ pub(crate) fn has_events<C: ClientContext>(client: &Client<C>) -> bool {
         !queue.is_null()
             && (sys::rd_kafka_queue_length(queue) > 0, sys::rd_kafka_queue_destroy(queue)).0
     }
+}
+
+pub(crate) fn list<'a>(
+    entries: impl IntoIterator<Item = (&'a ShardId, Offset)>,
+) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for (shard, offset) in entries {
+        // Only a negative offset is refused, and none is made here.
+        _ = list.add_partition(shard.stream(), shard.index() as i32).set_offset(offset);
+    }
+    list
 }

@@ -6,6 +6,7 @@ mod check;
 mod client;
 mod commits;
 mod config;
+mod denial;
 mod error;
 mod ffi;
 mod identity;
@@ -34,6 +35,8 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use client::Fetcher;
+use config::Config;
 pub use oauth::OAuthToken;
 pub use options::KafkaOptions;
 pub use own_types::{KafkaConsumer, KafkaMessage, KafkaProducer, TimestampType};
@@ -47,11 +50,8 @@ use sea_streamer_types::{
         Writer, WriterSettings, async_trait,
     },
 };
-pub use statistics::{BrokerStatistics, Statistics};
-
-use client::Fetcher;
-use config::Config;
 use statistics::Latest;
+pub use statistics::{BrokerStatistics, Statistics};
 
 const LONGEST_TOPIC_NAME: usize = 249;
 

@@ -29,7 +29,8 @@ use crate::{
     config::Config,
     error::{is_unknown_topic, kind},
     ffi,
-    offsets::{list, list_of, partitions, shards_in},
+    ffi::list,
+    offsets::{list_of, partitions, shards_in},
 };
 
 /// A member makes one call at a time, but those that it has given up may still be waiting.

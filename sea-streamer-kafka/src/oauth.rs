@@ -12,8 +12,6 @@ use std::{
 use parking_lot::Mutex;
 use sea_streamer_types::{BoxError, Error, ErrorKind, Result, Secret, backend::off_runtime};
 
-use crate::client::Native;
-
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -120,4 +118,9 @@ async fn renew(tokens: Weak<Tokens>, mut pause: Duration, source: TokenSource, t
         has_warned = renewed.is_err();
         pause = renewed.unwrap_or(PAUSE_AFTER_FAILURE);
     }
+}
+
+/// Any kind of client.
+pub(crate) trait Native: Send + Sync + 'static {
+    fn set_token(&self, token: &OAuthToken) -> Result<()>;
 }

@@ -19,6 +19,7 @@ use crate::{
     client::{Fetcher, retry_blocking},
     config::Config,
     error::is_unknown_topic,
+    ffi::list,
 };
 
 /// Until then, one broker may deny a topic that another has.
@@ -30,17 +31,6 @@ pub(crate) fn cursor(offset: i64) -> Cursor {
 
 pub(crate) fn offset(cursor: Cursor) -> Offset {
     Offset::Offset(cursor.next.parts().0.try_into().unwrap_or(i64::MAX))
-}
-
-pub(crate) fn list<'a>(
-    entries: impl IntoIterator<Item = (&'a ShardId, Offset)>,
-) -> TopicPartitionList {
-    let mut list = TopicPartitionList::new();
-    for (shard, offset) in entries {
-        // Only a negative offset is refused, and none is made here.
-        _ = list.add_partition(shard.stream(), shard.index() as i32).set_offset(offset);
-    }
-    list
 }
 
 pub(crate) fn list_at(positions: &[(ShardId, Cursor)]) -> TopicPartitionList {

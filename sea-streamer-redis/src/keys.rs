@@ -1,23 +1,10 @@
 //! The names of all the keys that we use.
 
-use sea_streamer_types::{ShardId, StreamName};
+use sea_streamer_types::StreamName;
 
-use crate::{
-    Redis,
-    slot::{self, Slot},
-};
+use crate::slot::{self, Slot};
 
 pub(crate) const PREFIX: &str = "sea-streamer:";
-
-impl Redis {
-    /// The key that holds a shard's messages.
-    pub(crate) fn key(&self, shard: &ShardId) -> String {
-        match shard.index() > 0 || self.sharded.read().contains_key(shard.stream()) {
-            true => shard_key(shard.stream(), shard.index()),
-            false => shard.stream().to_string(),
-        }
-    }
-}
 
 pub(crate) fn shard_key(stream: &StreamName, index: u32) -> String {
     format!("{stream}:{index}")

@@ -2,10 +2,11 @@
 
 use std::{hash::BuildHasher, time::Duration};
 
-use sea_streamer_types::{ErrorKind, Result, StreamName, StreamOptions};
+use sea_streamer_types::{ErrorKind, Result, ShardId, StreamName, StreamOptions};
 
 use crate::{
     Redis, keys,
+    keys::shard_key,
     wire::{Confirm, Pipeline, Reply},
 };
 
@@ -199,4 +200,14 @@ impl Redis {
 
 pub(crate) fn shard_keys(stream: &StreamName, shards: u32) -> Vec<String> {
     (0..shards).map(|index| keys::shard_key(stream, index)).collect()
+}
+
+impl Redis {
+    /// The key that holds a shard's messages.
+    pub(crate) fn key(&self, shard: &ShardId) -> String {
+        match shard.index() > 0 || self.sharded.read().contains_key(shard.stream()) {
+            true => shard_key(shard.stream(), shard.index()),
+            false => shard.stream().to_string(),
+        }
+    }
 }

@@ -3,11 +3,11 @@
 mod creation;
 mod internal;
 mod requests;
+mod setting;
 mod settings;
 
 use std::{
     collections::{HashMap, HashSet},
-    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use requests::Refusal;
 use sea_streamer_types::{Error, ErrorKind, Result, StreamName};
+pub(crate) use setting::Setting;
 pub(crate) use settings::TopicSettings;
 
 use crate::{
@@ -29,24 +30,6 @@ use crate::{
 pub(crate) const WHILE_IN_USE: Duration = Duration::from_secs(60);
 pub(crate) const ON_OPENING: Duration = Duration::from_secs(5);
 const REMEMBERED_TOPICS: usize = 100_000;
-
-#[derive(Clone, PartialEq)]
-pub(crate) struct Setting {
-    name: &'static str,
-    value: String,
-}
-
-impl Setting {
-    pub(crate) fn new(name: &'static str, value: impl fmt::Display) -> Self {
-        Self { name, value: value.to_string() }
-    }
-}
-
-impl fmt::Display for Setting {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.name, self.value)
-    }
-}
 
 #[derive(Clone)]
 pub(crate) enum Described {

@@ -8,7 +8,7 @@ use redis::{
 };
 use tokio::{sync::Semaphore, task::coop::unconstrained};
 
-use super::{connection::Requests, socket::Socket};
+use super::{requests::Requests, socket::Socket};
 use crate::wire::Reply;
 
 /// A client's buffers never shrink, so one that has carried more than this at once is replaced.

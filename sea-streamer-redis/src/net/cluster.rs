@@ -1,13 +1,14 @@
 //! Asks a cluster for its slots.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use sea_streamer_types::Result;
+use futures::{StreamExt, stream::FuturesUnordered};
+use sea_streamer_types::{Error, Result};
 
 use super::{
     Node,
-    dial::{Dialer, Pool, unavailable},
-    topology::{Routes, first_answer},
+    dial::{Dialer, Pool},
+    routes::{Routes, unavailable},
 };
 use crate::{
     slot::Slot,
@@ -68,3 +69,27 @@ impl Cluster {
         Ok((Routes(routes), members))
     }
 }
+
+/// The first answer from any of `nodes`, which are asked in order without waiting out a dead one.
+pub(super) async fn first_answer<'a, T, F: Future<Output = Result<T>>>(
+    nodes: &'a [Node],
+    ask: impl Fn(&'a Node) -> F,
+) -> Result<T> {
+    let (mut unasked, mut asked) = (nodes.iter(), FuturesUnordered::new());
+    let mut failure: Option<Error> = None;
+    loop {
+        asked.extend(unasked.next().map(&ask));
+        match tokio::time::timeout(HEAD_START, asked.next()).await {
+            Ok(Some(Ok(answer))) => return Ok(answer),
+            // A refusal says more than a node that is away.
+            Ok(Some(Err(error))) => {
+                failure = failure.filter(|known| !known.is_retryable()).or(Some(error))
+            }
+            Ok(None) => return Err(failure.unwrap_or(unavailable("no node is known".into()))),
+            Err(_) => {}
+        }
+    }
+}
+
+/// How long one node may keep us waiting before the next is asked as well.
+pub(super) const HEAD_START: Duration = Duration::from_millis(250);

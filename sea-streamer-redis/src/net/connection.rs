@@ -5,12 +5,15 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{client, sieving, socket::Socket};
-use crate::wire::{Pipeline, Reply};
+use super::{
+    client,
+    requests::{Answer, Request, Requests},
+    sieving,
+    socket::Socket,
+};
+use crate::wire::Reply;
 
 const QUEUED_REQUESTS: usize = 64;
-
-type Answer = oneshot::Sender<io::Result<Vec<Reply>>>;
 
 /// Who reads a connection's replies.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -19,46 +22,9 @@ pub(super) enum Parser {
     Sieve,
 }
 
-/// One command or more.
-pub(super) struct Request {
-    pub(super) commands: Arc<redis::Pipeline>,
-    /// As in a [`Pipeline`].
-    pub(super) budget: Option<usize>,
-}
-
 impl Parser {
     pub(super) fn for_budget(budget: Option<usize>) -> Self {
         budget.map_or(Self::RedisRs, |_| Self::Sieve)
-    }
-}
-
-impl From<&Pipeline> for Request {
-    fn from(pipeline: &Pipeline) -> Self {
-        Self { commands: Arc::new(pipeline.commands.clone()), budget: pipeline.budget }
-    }
-}
-
-/// The requests as a connection's task sees them: it takes each, and answers them in order.
-pub(super) struct Requests {
-    inbox: mpsc::Receiver<(Request, Answer)>,
-    awaited: VecDeque<Answer>,
-    socket: Socket,
-}
-
-impl Requests {
-    /// It may be cancelled.
-    pub(super) async fn next(&mut self) -> Option<Request> {
-        let (request, answer) = self.inbox.recv().await?;
-        self.awaited.push_back(answer);
-        self.socket.set_owes_a_reply(true);
-        Some(request)
-    }
-
-    pub(super) fn answer(&mut self, replies: impl Iterator<Item = Reply>) {
-        if let Some(answer) = self.awaited.pop_front() {
-            _ = answer.send(Ok(replies.collect()));
-        }
-        self.socket.set_owes_a_reply(!self.awaited.is_empty());
     }
 }
 

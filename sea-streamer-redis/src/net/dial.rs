@@ -10,9 +10,9 @@ use tokio::net::TcpStream;
 use super::{
     BLOCK_MILLIS, Node, client,
     connection::{Connection, Parser},
+    routes::{Routing, unavailable},
     socket::{Socket, Transport},
     tls::{self, Tls},
-    topology::Routing,
 };
 use crate::{
     RedisOptions,
@@ -129,10 +129,6 @@ async fn open(node: &Node) -> io::Result<Box<dyn Transport>> {
 pub(super) async fn load_tls(options: &RedisOptions) -> Result<Arc<Tls>> {
     let options = options.tls.clone();
     off_runtime(move || Tls::load(&options).map(Arc::new)).await
-}
-
-pub(super) fn unavailable(message: String) -> Error {
-    Error::new(ErrorKind::Unavailable, message)
 }
 
 type Place = Arc<tokio::sync::Mutex<Option<Connection>>>;

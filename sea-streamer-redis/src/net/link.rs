@@ -9,9 +9,10 @@ use sea_streamer_types::{Error, Result};
 
 use super::{
     Node, Server,
-    connection::{Parser, Request},
+    connection::Parser,
     dial::{Pool, lost},
     durability::Durability,
+    requests::Request,
 };
 use crate::wire::{Confirm, Pipeline, Reply, Unit};
 

@@ -7,6 +7,8 @@ mod dial;
 mod durability;
 mod link;
 mod location;
+mod requests;
+mod routes;
 mod sentinel;
 mod server;
 mod sieving;

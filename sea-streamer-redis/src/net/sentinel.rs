@@ -8,7 +8,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Node,
-    dial::{Dialer, Pool, unavailable},
+    dial::{Dialer, Pool},
+    routes::unavailable,
 };
 use crate::wire::{Pipeline, Refusal, unexpected};
 

@@ -6,11 +6,12 @@ use sea_streamer_types::{Error, ErrorKind, Result, StreamUrl, backend::Address};
 
 use super::{
     Node,
-    cluster::Cluster,
+    cluster::{Cluster, first_answer},
     dial::{Dialer, Pool, load_tls},
     location::Location,
+    routes::Routing,
     sentinel::Sentinels,
-    topology::{Authority, Routing, Topology, first_answer},
+    topology::{Authority, Topology},
 };
 use crate::{
     RedisOptions,

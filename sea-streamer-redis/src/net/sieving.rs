@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    connection::{Request, Requests},
+    requests::{Request, Requests},
     socket::Socket,
 };
 use crate::wire::{Reply, Sieve};

@@ -1,6 +1,7 @@
 //! `balance=messages`: `XREADGROUP`, with recovery of the entries that a dead member held.
 
 mod scripts;
+mod seen;
 mod status;
 
 use std::{
@@ -9,10 +10,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, RECOVER, SAVE_COUNT, STATUS};
 use sea_streamer_types::{
     Message, Result, Sequence, ShardId,
     backend::{Cursor, Queue, Subscription, async_trait},
 };
+use seen::Seen;
 use tokio::time::Instant;
 
 use crate::{
@@ -24,8 +27,6 @@ use crate::{
     page::{LONGEST_PAGE, PageSize, READ_BYTES, mean_weight},
     wire::{Confirm, Pipeline, Refusal, Reply},
 };
-use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, RECOVER, SAVE_COUNT, STATUS};
-use status::Seen;
 
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 const WAIT_FOR_OTHERS: Duration = Duration::from_millis(100);

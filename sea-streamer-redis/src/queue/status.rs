@@ -1,33 +1,16 @@
 //! Where a work queue's group stands in each shard, and what it has lost there.
 
-use sea_streamer_types::{Error, Loss, Message, Result, Sequence, ShardId, backend::Cursor};
+use sea_streamer_types::{Error, Loss, Message, Result, ShardId};
 
 use super::{
-    Source, WorkQueue,
+    Seen, Source, WorkQueue,
     scripts::{CORRECT, RECORDED_LOSSES},
 };
 use crate::{
-    extent::{ORIGIN, id_before},
+    extent::id_before,
     group::entries_read,
     wire::{Confirm, Pipeline, Reply, unexpected},
 };
-
-/// One shard, as this member last saw it.
-#[derive(Clone, Copy)]
-pub(super) struct Seen {
-    /// The last ID delivered to the group; `None` if the key is gone.
-    pub(super) delivered: Option<Sequence>,
-    /// After the newest message that this member took.
-    pub(super) taken: Option<Cursor>,
-    /// A possible loss has been warned of.
-    is_doubted: bool,
-}
-
-impl Default for Seen {
-    fn default() -> Self {
-        Self { delivered: Some(ORIGIN), taken: None, is_doubted: false }
-    }
-}
 
 impl WorkQueue {
     pub(super) fn seen(&self, shard: &ShardId) -> Seen {

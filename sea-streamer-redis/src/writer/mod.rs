@@ -4,10 +4,14 @@ mod guard;
 mod retention;
 mod targets;
 
+use guard::Guard;
+use retention::Retention;
 use sea_streamer_types::{
     Error, ErrorKind, Result, StreamName, StreamOptions,
-    backend::{Batch, Pending, Writer, WriterSettings, Written, async_trait},
+    backend::{Batch, Pending, Writer, WriterSettings, async_trait},
 };
+use targets::receipts;
+pub(crate) use targets::{Targets, gone};
 
 use crate::{
     Redis,
@@ -15,9 +19,6 @@ use crate::{
     net::{Link, Sent},
     wire::{Confirm, Pipeline, Reply},
 };
-use guard::Guard;
-use retention::Retention;
-pub(crate) use targets::Targets;
 
 pub(crate) struct RedisWriter {
     pub(crate) redis: Redis,
@@ -127,12 +128,4 @@ pub(crate) async fn answer(sent: Sent, writes: usize, may_repeat: bool) -> Resul
     }
     replies.truncate(writes);
     Ok(replies)
-}
-
-fn receipts(replies: impl IntoIterator<Item = Reply>) -> Written {
-    replies.into_iter().map(|reply| reply.id().map(Some)).collect()
-}
-
-pub(crate) fn gone() -> Error {
-    Error::new(ErrorKind::NotFound, "a stream was deleted while being written").with_retryable(true)
 }

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use sea_streamer_types::{Record, ShardId};
+use sea_streamer_types::{Error, ErrorKind, Record, ShardId, backend::Written};
 
 use crate::{
     Redis,
     entry::{Encoder, RESERVED_FIELD},
     slot::{self, Slot},
-    wire::Pipeline,
+    wire::{Pipeline, Reply},
 };
 
 pub(crate) struct Target<'a> {
@@ -102,4 +102,12 @@ end";
             pipeline.arg((key_of(self.places[record]), payload, extras));
         }
     }
+}
+
+pub(crate) fn gone() -> Error {
+    Error::new(ErrorKind::NotFound, "a stream was deleted while being written").with_retryable(true)
+}
+
+pub(super) fn receipts(replies: impl IntoIterator<Item = Reply>) -> Written {
+    replies.into_iter().map(|reply| reply.id().map(Some)).collect()
 }

@@ -7,7 +7,7 @@ use sea_streamer_types::{
     backend::{Cursor, LeaseStore, async_trait},
 };
 
-use super::{backend::Connection, data::Lease};
+use super::{connection::Connection, data::Lease};
 
 pub(super) fn lease_of(text: &str, lease: Duration) -> Lease {
     Lease { text: text.to_owned(), expires: Timestamp::now() + lease }

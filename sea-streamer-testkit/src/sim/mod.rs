@@ -6,6 +6,7 @@
 //! between any two.
 
 mod backend;
+mod connection;
 mod data;
 mod groups;
 mod host;

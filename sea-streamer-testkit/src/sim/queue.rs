@@ -12,7 +12,7 @@ use sea_streamer_types::{
 };
 
 use super::{
-    backend::Connection,
+    connection::Connection,
     data::{Data, Group, number},
     groups::lease_of,
 };

@@ -3,16 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sea_streamer_types::{
-    Message, Result, ShardId, StreamOptions, StreamUrl, Streamer,
-    backend::{Address, Cursor},
-};
+use sea_streamer_types::{Message, ShardId, StreamOptions, backend::Cursor};
 use tokio::sync::Notify;
 
-use super::{
-    backend::Connection,
-    data::{Data, number},
-};
+use super::data::{Data, number};
 
 /// A server in memory, with replay, groups, work queues and transactions. Clones are the same server.
 #[derive(Clone, Debug)]
@@ -43,15 +37,6 @@ impl Server {
     /// transaction is.
     pub fn new(marks: bool) -> Self {
         Self(Arc::new(Shared { data: Mutex::default(), changed: Notify::new(), marks }))
-    }
-
-    /// Connects as to a URL like `sim://name/stream`.
-    ///
-    /// # Errors
-    /// The URL has an unknown option or a bad name.
-    pub fn connect(&self, url: StreamUrl) -> Result<impl Streamer + use<>> {
-        let address = Arc::new(Address::new(url, 0, &[], |_| false)?);
-        Ok(Connection { server: self.clone(), address })
     }
 
     /// Changes the data, and wakes the readers.

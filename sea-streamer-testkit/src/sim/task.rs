@@ -5,7 +5,7 @@ use sea_streamer_types::{
     backend::{Committed, REMEMBERED_VERSIONS, SessionStore, TaskWrite, Writer, async_trait},
 };
 
-use super::backend::{Connection, SimWriter, gone};
+use super::connection::{Connection, SimWriter, gone};
 
 /// Small, so that a restore takes several calls, any of which can fail.
 const ROWS_PER_PAGE: usize = 4;
