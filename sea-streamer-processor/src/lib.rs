@@ -16,6 +16,7 @@ mod own;
 mod plan;
 mod processor;
 mod reset;
+mod run;
 mod settings;
 mod sink;
 mod stop;

@@ -113,3 +113,6 @@ impl Default for Settings {
         }
     }
 }
+
+/// Far above any real wait, and low enough that no deadline overflows.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);

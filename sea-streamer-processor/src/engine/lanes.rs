@@ -1,53 +1,41 @@
-//! Each input shard's life: taking it over, writing its output in order, and letting it go.
+//! A lane for each input shard, and the tasks that work for them in the background.
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
-use futures::future::{BoxFuture, try_join_all};
-use sea_streamer_types::{
-    Error, ErrorKind, Message, Mode, Producer, Result, ShardId, backend::Cursor,
-};
+use futures::future::BoxFuture;
+use sea_streamer_types::{Result, ShardId, backend::Cursor};
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
 
-use super::{Engine, agenda::Agenda, inputs::Input};
+use super::agenda::Agenda;
 use crate::{
     Summary,
-    checkpoint::CONFIRM_EVERY,
     sink::{OpenTask, Sink},
-    supervisor::{PAUSE_BEFORE_REOPENING, is_in_doubt, report_reopening},
-    window::{Done, JobId, LaneId, Load, Write},
+    window::{LaneId, Load},
 };
 
-const MOST_UNCONFIRMED_WRITES: usize = 32;
-const PACE_PER_LANE: Duration = Duration::from_millis(2);
-/// While most of the work waits for the handler, more commits would only take the cores from it.
-const PACE_BEHIND_HANDLER: Duration = Duration::from_millis(50);
-const LONGEST_PACE: Duration = Duration::from_millis(200);
-/// How often checkpoints catch up with positions that have moved without a message.
-const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
 /// Stdin can name any number of shards, so above this, those with nothing under way are forgotten.
-const MOST_IDLE_LANES: usize = 256;
+pub(super) const MOST_IDLE_LANES: usize = 256;
 
-struct Lane {
-    input: usize,
-    shard: ShardId,
+pub(super) struct Lane {
+    pub(super) input: usize,
+    pub(super) shard: ShardId,
     /// Under exactly-once, here unless it is being opened or written through.
-    open_task: Option<OpenTask>,
-    is_writing: bool,
+    pub(super) open_task: Option<OpenTask>,
+    pub(super) is_writing: bool,
     /// Writes that have begun and are not confirmed.
-    unconfirmed: usize,
-    is_revoking: bool,
-    added: Instant,
+    pub(super) unconfirmed: usize,
+    pub(super) is_revoking: bool,
+    pub(super) added: Instant,
     /// When its last write began.
-    wrote: Option<Instant>,
+    pub(super) wrote: Option<Instant>,
     /// Under exactly-once, the checkpoint that was last read or is being written.
-    checkpoint: Option<Cursor>,
+    pub(super) checkpoint: Option<Cursor>,
     /// Whether the input assigned it, and so will revoke it. Stdin and work queues do neither.
-    is_assigned: bool,
+    pub(super) is_assigned: bool,
 }
 
 /// What a background task has done for a lane.
@@ -69,18 +57,18 @@ pub(super) enum Report {
 }
 
 pub(super) struct Lanes {
-    sink: Arc<Sink>,
-    lanes: BTreeMap<LaneId, Lane>,
-    by_shard: HashMap<(usize, ShardId), LaneId>,
-    last_id: LaneId,
-    writes: usize,
-    tasks: JoinSet<Report>,
-    agenda: Agenda,
+    pub(super) sink: Arc<Sink>,
+    pub(super) lanes: BTreeMap<LaneId, Lane>,
+    pub(super) by_shard: HashMap<(usize, ShardId), LaneId>,
+    pub(super) last_id: LaneId,
+    pub(super) writes: usize,
+    pub(super) tasks: JoinSet<Report>,
+    pub(super) agenda: Agenda,
     /// When all lanes were last looked at, and whether the inputs had ended at the last turn.
-    caught_up: Instant,
-    had_ended: bool,
+    pub(super) caught_up: Instant,
+    pub(super) had_ended: bool,
     /// The number of lanes at which idle ones are next forgotten.
-    forget_at: usize,
+    pub(super) forget_at: usize,
 }
 
 impl Lanes {
@@ -128,11 +116,11 @@ impl Lanes {
         }
     }
 
-    fn find(&self, input: usize, shard: &ShardId) -> Option<LaneId> {
+    pub(super) fn find(&self, input: usize, shard: &ShardId) -> Option<LaneId> {
         self.by_shard.get(&(input, shard.clone())).copied()
     }
 
-    fn add(&mut self, input: usize, shard: ShardId, is_assigned: bool) -> LaneId {
+    pub(super) fn add(&mut self, input: usize, shard: ShardId, is_assigned: bool) -> LaneId {
         self.last_id += 1;
         self.by_shard.insert((input, shard.clone()), self.last_id);
         self.lanes.insert(
@@ -153,7 +141,7 @@ impl Lanes {
         self.last_id
     }
 
-    fn open(&mut self, id: LaneId, input: usize, shard: ShardId) {
+    pub(super) fn open(&mut self, id: LaneId, input: usize, shard: ShardId) {
         let sink = self.sink.clone();
         self.tasks.spawn(
             async move {
@@ -168,276 +156,7 @@ impl Lanes {
         );
     }
 
-    fn are_transactional(&self) -> bool {
+    pub(super) fn are_transactional(&self) -> bool {
         matches!(*self.sink, Sink::Transactions(_))
-    }
-}
-
-impl Engine {
-    pub(super) fn receive(&mut self, input: usize, messages: Vec<Message>) {
-        if self.lanes.lanes.len() > self.lanes.forget_at {
-            self.forget_idle_lanes();
-            self.lanes.forget_at = MOST_IDLE_LANES.max(2 * self.lanes.lanes.len());
-        }
-        let mut current: Option<(ShardId, LaneId)> = None;
-        for message in messages {
-            let shard = message.shard_id();
-            let lane = match &current {
-                Some((known, lane)) if known == shard => *lane,
-                _ => {
-                    let lane = self
-                        .lanes
-                        .find(input, shard)
-                        .unwrap_or_else(|| self.lanes.add(input, shard.clone(), false));
-                    current.insert((shard.clone(), lane)).1
-                }
-            };
-            self.window.push(lane, message);
-        }
-    }
-
-    #[inline]
-    pub(super) fn finish(&mut self, job: JobId, done: Done) {
-        if self.window.finish(job, done) {
-            self.lanes.agenda.add([job.lane]);
-        }
-    }
-
-    fn forget_idle_lanes(&mut self) {
-        let Self { lanes: Lanes { lanes, by_shard, .. }, window, .. } = self;
-        lanes.retain(|&id, lane| {
-            let is_idle = !lane.is_assigned && lane.unconfirmed == 0 && window.is_drained(id);
-            if is_idle {
-                by_shard.remove(&(lane.input, lane.shard.clone()));
-                window.remove(id);
-            }
-            !is_idle
-        });
-    }
-
-    pub(super) fn assign(&mut self, input: usize, shard: ShardId) {
-        self.revoke(input, &shard);
-        let id = self.lanes.add(input, shard.clone(), true);
-        if self.lanes.are_transactional() {
-            self.hold_back(input, &shard);
-            self.lanes.open(id, input, shard);
-        }
-    }
-
-    /// An end that the input reported before its shards changed no longer holds.
-    fn expect_more(&mut self, input: usize) {
-        self.inputs[input].has_ended &= self.outcome.has_failed();
-    }
-
-    /// Until its checkpoint is known, the shard must not be read.
-    fn hold_back(&mut self, input: usize, shard: &ShardId) {
-        if let Err(error) = self.inputs[input].consumer.pause_shard(shard) {
-            self.fail(error);
-        }
-    }
-
-    pub(super) fn begin_revoking(&mut self, input: usize, shard: &ShardId) {
-        if let Some(id) = self.lanes.find(input, shard) {
-            self.window.cut(id);
-            self.lanes.lanes.entry(id).and_modify(|lane| lane.is_revoking = true);
-            self.lanes.agenda.add([id]);
-        }
-    }
-
-    pub(super) fn revoke(&mut self, input: usize, shard: &ShardId) {
-        self.expect_more(input);
-        if let Some(id) = self.lanes.by_shard.remove(&(input, shard.clone())) {
-            self.lanes.lanes.remove(&id);
-            self.window.remove(id);
-        }
-    }
-
-    pub(super) fn cut_lanes(&mut self, of: impl Fn(&Input) -> bool) {
-        for (&id, _) in self.lanes.lanes.iter().filter(|(_, lane)| of(&self.inputs[lane.input])) {
-            self.window.cut(id);
-            self.lanes.agenda.add([id]);
-        }
-    }
-
-    /// A lane's writes begin one after the other, and what is done meanwhile makes up the next.
-    /// Returns when one that is being held back is due.
-    pub(super) fn write_what_is_done(&mut self) -> Option<Instant> {
-        let (now, pace, have_ended) = (Instant::now(), self.pace(), self.inputs.have_ended());
-        let had_ended = std::mem::replace(&mut self.lanes.had_ended, have_ended);
-        let looks_at_all = have_ended && !had_ended || now >= self.lanes.caught_up + CATCH_UP_EVERY;
-        if looks_at_all {
-            self.lanes.caught_up = now;
-            self.lanes.agenda.add(self.lanes.lanes.keys().copied());
-        }
-        let (catches_up, is_rested) = (looks_at_all || have_ended, |wrote| wrote + pace <= now);
-        let is_free = |lane: &Lane| !lane.is_writing && lane.unconfirmed < MOST_UNCONFIRMED_WRITES;
-        while let Some(id) = self.lanes.agenda.next(is_rested) {
-            // A lane that is busy is put on the agenda again by its next report.
-            let Some(lane) = self.lanes.lanes.get_mut(&id).filter(|lane| is_free(lane)) else {
-                continue;
-            };
-            if let Some(wrote) = lane.wrote.filter(|&wrote| !is_rested(wrote))
-                && self.window.has_done(id)
-            {
-                self.lanes.agenda.postpone(id, wrote);
-                continue;
-            }
-            let consumer = &self.inputs[lane.input].consumer;
-            let is_idle = lane.unconfirmed == 0 && self.window.is_drained(id);
-            let Write { records, tickets, last, summary, load } =
-                self.window.take_done(id).unwrap_or_default();
-            let position = match last {
-                Some(last) => Some(Cursor::after(&last)),
-                // A checkpoint that stayed before a gap would take the gap's trimming for a loss.
-                None if is_idle && lane.open_task.is_some() && (catches_up || lane.is_revoking) => {
-                    consumer
-                        .position(&lane.shard)
-                        .filter(|position| lane.checkpoint != Some(*position))
-                }
-                None => None,
-            };
-            if position.is_none() && lane.is_revoking && is_idle {
-                consumer.hand_over(&lane.shard);
-                continue;
-            }
-            let confirms = is_idle
-                && lane.open_task.is_some()
-                && now >= lane.wrote.unwrap_or(lane.added) + CONFIRM_EVERY;
-            if position.is_none() && !confirms {
-                continue;
-            }
-            lane.checkpoint = position.or(lane.checkpoint);
-            (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
-            lane.wrote = Some(now);
-            self.lanes.writes += 1;
-            let (sink, acker, mut open_task) =
-                (self.lanes.sink.clone(), consumer.acker(), lane.open_task.take());
-            self.lanes.tasks.spawn(
-                async move {
-                    let producers = match sink.write(open_task.as_mut(), records, position).await {
-                        Ok(producers) => producers,
-                        Err(error) => {
-                            return Report::Written { lane: id, load, result: Err(error) };
-                        }
-                    };
-                    let confirming = Box::pin(async move {
-                        let flushed = try_join_all(producers.iter().map(Producer::flush)).await;
-                        let result = flushed.map(|_| tickets.acknowledge(&acker)).map(|()| summary);
-                        Report::Written { lane: id, load, result }
-                    });
-                    Report::Sent { lane: id, open_task, confirming }
-                }
-                .in_current_span(),
-            );
-        }
-        let catch_up =
-            self.lanes.are_transactional().then(|| self.lanes.caught_up + CATCH_UP_EVERY);
-        self.lanes.agenda.earliest().map(|wrote| wrote + pace).into_iter().chain(catch_up).min()
-    }
-
-    /// The least time between a lane's transactions. Without it, many lanes would keep the server busy
-    /// with tiny ones.
-    fn pace(&self) -> Duration {
-        let may_grow = self.window.room() > 0 && !self.inputs.have_ended();
-        let others = self.lanes.lanes.len().saturating_sub(1) as u32;
-        let pace = if may_grow { LONGEST_PACE.min(PACE_PER_LANE * others) } else { Duration::ZERO };
-        match self.lanes.are_transactional() {
-            true if self.window.waits_for_handler() => pace.max(PACE_BEHIND_HANDLER),
-            true => pace,
-            false => Duration::ZERO,
-        }
-    }
-
-    pub(super) fn take_report(&mut self, report: Report) {
-        match report {
-            Report::Sent { lane: id, open_task, confirming } => {
-                self.lanes.tasks.spawn(confirming);
-                self.lanes.agenda.add([id]);
-                if let Some(lane) = self.lanes.lanes.get_mut(&id) {
-                    (lane.open_task, lane.is_writing) = (open_task, false);
-                }
-            }
-            Report::Written { lane: id, load, result } => {
-                self.lanes.writes -= 1;
-                self.window.written(load);
-                self.lanes.agenda.add([id]);
-                self.lanes.lanes.entry(id).and_modify(|lane| lane.unconfirmed -= 1);
-                match result {
-                    Ok(summary) => self.count(summary),
-                    Err(error) => self.recover(id, error),
-                }
-            }
-            Report::Opened(id, Ok((open_task, checkpoint))) => {
-                let Some(lane) = self.lanes.lanes.get_mut(&id) else { return };
-                let (input, consumer) = (lane.input, &self.inputs[lane.input].consumer);
-                if let Sink::Transactions(sink) = &*self.lanes.sink
-                    && checkpoint.is_none()
-                    && consumer.position(&lane.shard).is_some_and(|at| at.has_checkpoint)
-                {
-                    let error = sink.missing_checkpoint(input, &lane.shard);
-                    return self.fail(error);
-                }
-                (lane.open_task, lane.checkpoint) = (Some(open_task), checkpoint);
-                consumer.resume_at(&lane.shard, checkpoint);
-                consumer.resume_shard(&lane.shard);
-                self.lanes.agenda.add([id]);
-                self.expect_more(input);
-            }
-            Report::Opened(id, Err(error)) => self.recover(id, error),
-            Report::RetryDue(id) => {
-                let Some(Lane { input, shard, is_revoking: false, .. }) = self.lanes.lanes.get(&id)
-                else {
-                    return;
-                };
-                if self.inputs[*input].consumer.position(shard).is_some() {
-                    self.lanes.open(id, *input, shard.clone());
-                }
-            }
-            Report::Panicked => {
-                self.fail(Error::new(ErrorKind::Backend, "a backend panicked"));
-                self.drain.cut_short();
-            }
-        }
-    }
-
-    /// Logs a loss, and keeps it for the end of the run. If the input starts again from its beginning,
-    /// the shard's checkpoint is checked first, so that no output is repeated.
-    pub(super) fn take_loss(&mut self, input: usize, error: Error) {
-        self.outcome.lose(error.clone());
-        if let Some((shard, loss)) = error.loss()
-            && loss.rewinds()
-            && self.lanes.are_transactional()
-            && let Some(id) = self.lanes.find(input, shard)
-        {
-            let doubt = Error::new(ErrorKind::DataLoss, loss.to_string());
-            self.recover(id, doubt.with_retryable(true));
-        }
-    }
-
-    /// Drops the lane's work. Under exactly-once the shard then starts again from its checkpoint.
-    fn recover(&mut self, id: LaneId, error: Error) {
-        let Some(Lane { input, shard, is_revoking, .. }) = self.lanes.lanes.remove(&id) else {
-            // The shard has moved on. Only a producer that has failed matters to the others.
-            if !self.lanes.are_transactional() {
-                self.fail(error);
-            }
-            return;
-        };
-        self.revoke(input, &shard);
-        let is_shared = self.inputs[input].consumer.mode() == Mode::Balanced;
-        if !self.lanes.are_transactional() || !is_in_doubt(&error, is_shared) {
-            return self.fail(error);
-        }
-        tracing::info_span!("task", stream = %shard.stream(), shard = shard.index())
-            .in_scope(|| report_reopening(&shard, &error, &self.reporter));
-        self.hold_back(input, &shard);
-        let id = self.lanes.add(input, shard.clone(), true);
-        if is_revoking {
-            return self.begin_revoking(input, &shard);
-        }
-        self.lanes.tasks.spawn(async move {
-            tokio::time::sleep(PAUSE_BEFORE_REOPENING).await;
-            Report::RetryDue(id)
-        });
     }
 }

@@ -3,10 +3,13 @@
 mod agenda;
 mod inputs;
 mod lanes;
+mod shards;
 
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use inputs::Inputs;
+use lanes::Lanes;
 use sea_streamer_types::{
     Error, ErrorKind, Event, Message, Result, Status,
     internal::{HealthReporter, watch_run},
@@ -27,8 +30,6 @@ use crate::{
     window::{Done, JobId, Window},
     worker::Worker,
 };
-use inputs::Inputs;
-use lanes::Lanes;
 
 /// How long handlers that never wait may run before writes, inputs and signals get their turn.
 const TIME_SLICE: Duration = Duration::from_millis(1);

@@ -43,8 +43,8 @@ impl TestDriver {
                 );
             }
         }
-        let program = Program::wire(&graph, names.clone());
-        let mut cx = Context::new(&program, 0);
+        let program = graph.wire(names.clone());
+        let mut cx = Context::new(program.nodes, 0);
         cx.wall_clock = 0;
         Ok(Self { graph, names, program, cx, seen: NO_TIME, sent: 0 })
     }
@@ -85,7 +85,7 @@ impl TestDriver {
         self.cx.wall_clock = self.cx.wall_clock.saturating_add(millis(by));
         self.cx.fire(&self.program, Clock::Wall, self.cx.wall_clock)?;
         self.cx.advance(&self.program, self.seen)?;
-        self.cx.release_held(&self.program)
+        self.program.release_held(&mut self.cx)
     }
 
     /// Closes all windows, as the end of stdin does.
@@ -93,7 +93,7 @@ impl TestDriver {
         self.cx.is_finishing = true;
         let finished = self.cx.advance(&self.program, i64::MAX);
         self.cx.is_finishing = false;
-        finished.and_then(|_| self.cx.release_held(&self.program))
+        finished.and_then(|_| self.program.release_held(&mut self.cx))
     }
 
     /// Takes what has been written to an output.

@@ -1,27 +1,20 @@
 //! The nodes of a topology, and its division into stages.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
+use parking_lot::Mutex;
 use sea_streamer_types::Result;
 
+pub(super) use super::port::{NodeId, Port};
 use super::{
-    Topology,
     context::Context,
     event::{Event, Value},
-    program::{Scope, Wiring},
+    program::{Destinations, Program, Scope, Wiring},
     state::Store,
 };
 use crate::wrong;
 
-pub(super) type NodeId = usize;
 type Wire = std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>;
-
-/// One of a node's two outputs.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Port {
-    pub(super) node: NodeId,
-    pub(super) is_late: bool,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum SourceKind {
@@ -157,6 +150,16 @@ impl Topology {
 }
 
 impl Graph {
+    /// Goes backwards, so that each node finds its children's handlers.
+    pub(super) fn wire(&self, destinations: Destinations) -> Program {
+        let mut wiring = Wiring::new(destinations, self.delays());
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            wiring.node = id;
+            node.wires.iter().rev().for_each(|wire| wire(&mut wiring));
+        }
+        wiring.program
+    }
+
     fn find_mistake(&self) -> Option<String> {
         let stores =
             self.nodes.iter().filter_map(|node| Some(("store", node.store.as_ref()?.name())));
@@ -236,5 +239,25 @@ impl Graph {
             delays.push(node.parents.iter().map(behind).max().unwrap_or(0));
         }
         delays
+    }
+}
+
+/// Sources, the operators on them, and outputs. Nothing is connected or read until it is run as an
+/// [`Application`] or a [`TestDriver`], and mistakes are reported then.
+///
+/// It prints as text, and as [Mermaid](Self::to_mermaid). Clones are the same topology.
+#[derive(Clone, Default)]
+pub struct Topology(pub(super) Arc<Mutex<Graph>>);
+
+impl Topology {
+    /// An empty topology.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl std::fmt::Debug for Topology {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Topology").finish_non_exhaustive()
     }
 }

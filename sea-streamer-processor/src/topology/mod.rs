@@ -6,45 +6,25 @@ mod driver;
 mod event;
 mod graph;
 mod operators;
+mod port;
 mod program;
 mod query;
 mod repartition;
 mod run;
 mod senders;
 mod state;
-
-use std::sync::Arc;
+mod timers;
 
 pub use driver::TestDriver;
 pub use event::{Data, Meta, Value, Window};
+pub use graph::Topology;
 pub use operators::{
     Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, Sessions, Source, Step, Stream,
     Table, Timer, Windowed, Windows,
 };
-use parking_lot::Mutex;
 pub use query::StateReader;
 pub use run::Application;
 pub(crate) use run::{has_state, reset};
-
-/// Sources, the operators on them, and outputs. Nothing is connected or read until it is run as an
-/// [`Application`] or a [`TestDriver`], and mistakes are reported then.
-///
-/// It prints as text, and as [Mermaid](Self::to_mermaid). Clones are the same topology.
-#[derive(Clone, Default)]
-pub struct Topology(Arc<Mutex<graph::Graph>>);
-
-impl Topology {
-    /// An empty topology.
-    pub fn new() -> Self {
-        Self::default()
-    }
-}
-
-impl std::fmt::Debug for Topology {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Topology").finish_non_exhaustive()
-    }
-}
 
 #[cfg(any(test, fuzzing))]
 pub(crate) fn read_any_row(bytes: &[u8]) {

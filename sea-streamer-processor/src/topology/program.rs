@@ -13,7 +13,7 @@ use sea_streamer_types::{Message, Result, StreamName};
 use super::{
     context::Context,
     event::{Event, Meta, Value},
-    graph::{Graph, NodeId, Port},
+    port::{NodeId, Port},
     state::{Clock, Store},
 };
 
@@ -88,6 +88,12 @@ pub(super) struct Wiring {
 }
 
 impl Wiring {
+    /// `delays` has one for each node.
+    pub(super) fn new(destinations: Destinations, delays: Vec<i64>) -> Self {
+        let program = Program { nodes: delays.len(), ..Program::default() };
+        Self { node: 0, program, destinations, delays, handlers: HashMap::new() }
+    }
+
     pub(super) fn connect<V: Value>(
         &mut self,
         from: Port,
@@ -128,21 +134,9 @@ impl Wiring {
 }
 
 impl Program {
-    /// Goes backwards, so that each node finds its children's handlers.
-    pub(super) fn wire(graph: &Graph, destinations: Destinations) -> Self {
-        let program = Self { nodes: graph.nodes.len(), ..Self::default() };
-        let mut wiring = Wiring {
-            node: 0,
-            program,
-            destinations,
-            delays: graph.delays(),
-            handlers: HashMap::new(),
-        };
-        for (id, node) in graph.nodes.iter().enumerate().rev() {
-            wiring.node = id;
-            node.wires.iter().rev().for_each(|wire| wire(&mut wiring));
-        }
-        wiring.program
+    /// Has the nodes write what they hold.
+    pub(super) fn release_held(&self, cx: &mut Context) -> Result<()> {
+        self.before_commit.iter().try_for_each(|release| release(cx))
     }
 }
 

@@ -3,6 +3,7 @@
 mod grouped;
 mod join;
 mod lookup;
+mod panes;
 mod session;
 mod sink;
 mod sliding;
@@ -10,17 +11,20 @@ mod source;
 mod step;
 mod stream;
 mod table;
+mod windowed;
 mod windows;
 
 pub use grouped::GroupedTable;
 pub use join::JoinWindow;
 pub use lookup::GlobalTable;
+pub use panes::Aggregated;
 pub use session::Sessions;
 pub use source::Source;
 pub use step::{Keyed, Step, Timer};
 pub use stream::Stream;
 pub use table::Table;
-pub use windows::{Aggregated, Windowed, Windows};
+pub use windowed::Windowed;
+pub use windows::Windows;
 
 macro_rules! opaque_debug {
     ($($name:ident<$($parameter:ident),*>),*) => {$(

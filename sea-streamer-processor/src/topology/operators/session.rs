@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use sea_streamer_types::Result;
 
 use super::{
-    Aggregated, Stream, Windows,
+    Stream,
+    panes::{Aggregated, Arrival, Panes},
     stream::{Fold, aggregating, counting, reducing},
-    windows::{Arrival, Panes, Shape},
+    windows::{Shape, Windows},
 };
 use crate::topology::{
     Data, Window,

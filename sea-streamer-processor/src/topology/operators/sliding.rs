@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use sea_streamer_types::Result;
 
-use super::windows::{Arrival, Panes};
+use super::panes::{Arrival, Panes};
 use crate::topology::{
     Data, Window,
     state::{Clock, Tag, read_ordered, split_key},

@@ -2,17 +2,15 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use sea_streamer_socket::Registry;
 use sea_streamer_types::{
-    ConsumerOptions, Health, Position, Result, StreamUrl,
+    ConsumerOptions, Health, Result, StreamUrl,
     backend::OptionValue,
-    internal::watch_run,
     shard_for_key,
     traits::{Consumer, Producer},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::connections::Connections;
 use crate::{
-    Guarantee, OnFailure, Summary,
+    Guarantee, OnFailure,
     own::Own,
     settings::Settings,
     topology::{StateReader, Topology},
@@ -164,42 +162,6 @@ impl Application {
     /// A handle that reads the stores while this application runs.
     pub fn state_reader(&self) -> StateReader {
         self.reader.clone()
-    }
-
-    /// Runs until all sources have ended, or a shutdown has committed what was under way.
-    ///
-    /// # Errors
-    /// - At start-up: a mistake in the topology, a bad URL, a server that refuses, a guarantee that cannot
-    ///   be kept, or stored state that this topology would misread.
-    /// - A message does not decode, a step fails, a function panics, or a server fails for good.
-    /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if unread messages were lost.
-    /// - The state is missing from its server, or a source has been replaced or rolled back.
-    ///
-    /// # Cancel safety
-    /// Dropping the future is like a crash: the guarantee holds.
-    pub async fn run(self) -> Result<Summary> {
-        let identity = crate::identity(&self.topology.source_urls());
-        watch_run(self.health.clone(), identity, super::run(self)).await
-    }
-
-    /// Deletes all state, and moves the sources to `position`. Stop every instance first.
-    ///
-    /// # Errors
-    /// As for [`Processor::reset`](crate::Processor::reset).
-    ///
-    /// # Cancel safety
-    /// If it is cancelled or fails, call it again.
-    pub async fn reset(mut self, position: Position) -> Result<()> {
-        let graph = self.topology.checked()?;
-        let connections = Connections::make(&graph, &mut self).await?;
-        let state_server = connections
-            .state_server
-            .as_ref()
-            .map(|state_server| (&state_server.streamer, state_server.task_options()));
-        let inputs = connections.sources.iter().filter(|source| !source.is_global());
-        let inputs: Vec<_> =
-            inputs.map(|source| (source.streamer.clone(), source.subscription.clone())).collect();
-        crate::reset::reset(&inputs, state_server, position).await
     }
 
     /// Names it in logs and metrics.

@@ -213,7 +213,7 @@ impl Machine {
         if matches!(pause, Pause::Rewound(_)) || matches!(pause, Pause::Waiting) && is_early {
             return Ok(Turn { pause, sealed: None, watermark: None });
         }
-        self.cx.release_held(&self.run.program)?;
+        self.run.program.release_held(&mut self.cx)?;
         let watermark = self.watermark_to_send(&pause);
         if let Some(watermark) = watermark.filter(|_| self.announces_itself) {
             self.announce(watermark, pause.is_last())?;

@@ -221,7 +221,7 @@ async fn open(
         stage.plan.task_name(index),
         run.layout.state_server.as_ref().filter(|_| !stage.plan.is_global),
     );
-    let (local, mut cx) = (run.disk.claim(&name).await, Context::new(&run.program, index));
+    let (local, mut cx) = (run.disk.claim(&name).await, Context::new(run.program.nodes, index));
     let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
     if let Some((state_server, session)) = state_server.zip(run.session.as_ref()) {
         let task = task.insert(session.open_task(&name).await?);

@@ -1,0 +1,88 @@
+//! Setting a task's timers, and firing them in order.
+
+use sea_streamer_types::{Bytes, Result};
+
+use super::{
+    context::Context,
+    graph::NodeId,
+    program::Program,
+    state::{Clock, Store, ordered, read_ordered},
+};
+
+const TIMERS_AT_ONCE: usize = 256;
+
+const NEVER: i64 = i64::MAX;
+
+impl Context {
+    pub(super) fn set_timer(
+        &mut self,
+        node: NodeId,
+        store: &Store,
+        clock: Clock,
+        due: i64,
+        name: &[u8],
+    ) {
+        self.rows.put(&store.timer(clock, due, name), Bytes::new());
+        let next = &mut self.next_timers[node][clock as usize];
+        if (due, name) < (next.0, &next.1) {
+            *next = (due, name.to_vec());
+        }
+    }
+
+    /// Fires timers in order, moving event time along with them, up to `target`. Returns false if it
+    /// has to be called again after a commit.
+    #[inline]
+    pub(super) fn advance(&mut self, program: &Program, target: i64) -> Result<bool> {
+        let target = target.max(self.time);
+        let is_done = self.fire(program, Clock::Event, target)?;
+        if is_done && !self.is_finishing {
+            self.time = target;
+        }
+        Ok(is_done)
+    }
+
+    pub(super) fn fire(&mut self, program: &Program, clock: Clock, until: i64) -> Result<bool> {
+        loop {
+            let waiting = program.timed.iter().map(|timed| {
+                let due = self.next_timers[timed.node][clock as usize].0;
+                (due.saturating_add(if clock == Clock::Event { timed.delay } else { 0 }), timed)
+            });
+            let next = waiting.min_by_key(|(moment, _)| *moment);
+            let Some((moment, timed)) =
+                next.filter(|&(moment, _)| moment <= until && moment != NEVER)
+            else {
+                return Ok(true);
+            };
+            if self.is_full() {
+                return Ok(false);
+            }
+            let (due, name) = self.next_timers[timed.node][clock as usize].clone();
+            let (start, end) =
+                (timed.store.timer(clock, due, &name), timed.store.timer(clock, NEVER, b""));
+            let (page_end, header) = (timed.store.timer(clock, due + 1, b""), end.len());
+            let page = self.rows.scan(&start, &page_end, TIMERS_AT_ONCE)?;
+            let next = match page.last() {
+                Some((key, _)) => Some(key.clone()),
+                None => self.rows.scan(&start, &end, 1)?.pop().map(|(key, _)| key),
+            };
+            let place = |key: Bytes| {
+                (read_ordered(&key[header - ordered(0).len()..]), key[header..].to_vec())
+            };
+            self.next_timers[timed.node][clock as usize] = next.map_or((NEVER, Vec::new()), place);
+            for (key, _) in page {
+                if clock == Clock::Event {
+                    self.time = self.time.max(moment);
+                }
+                self.rows.delete(&key)?;
+                (timed.fire)(self, clock, due, &key[header..])?;
+            }
+        }
+    }
+
+    /// No timer that goes by the clock is due before this.
+    pub(super) fn next_clock_timer(&self, program: &Program) -> Option<i64> {
+        let dues =
+            program.timed.iter().map(|timed| self.next_timers[timed.node][Clock::Wall as usize].0);
+        dues.min().filter(|&due| due != NEVER)
+    }
+}
