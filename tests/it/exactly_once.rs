@@ -36,6 +36,12 @@ pairs!(a_killed_relay_writes_every_input_once:
     sqlite_to_kafka = sqlite_url kafka_url, sqlite_to_redis = sqlite_url redis_url, sqlite_to_sqlite = sqlite_url sqlite_url
 );
 
+pairs!(an_instance_that_freezes_during_a_takeover_writes_nothing_twice:
+    kafka_to_kafka = kafka_url kafka_url, kafka_to_redis = kafka_url redis_url, kafka_to_sqlite = kafka_url sqlite_url,
+    redis_to_kafka = redis_url kafka_url, redis_to_redis = redis_url redis_url, redis_to_sqlite = redis_url sqlite_url,
+    sqlite_to_kafka = sqlite_url kafka_url, sqlite_to_redis = sqlite_url redis_url, sqlite_to_sqlite = sqlite_url sqlite_url
+);
+
 pairs!(two_instances_of_which_one_freezes_write_every_input_once:
     into_kafka = redis_url kafka_url, into_redis = sqlite_url redis_url, into_sqlite = kafka_url sqlite_url
 );
@@ -206,11 +212,7 @@ fn two_instances_of_which_one_freezes_write_every_input_once(from: &str, to: &st
             .map(|url| format!("{url}?group={group}&lease=2s&guarantee=exactly-once{options}"));
         worker(&["fan-out", &a, &b, &outputs[0], &outputs[1]]).start()
     };
-    let owns = |process: &Process, count: usize| {
-        let described = sea(&["group", "describe", &inputs[0], &group, "--json"]).output_for("");
-        let owner = format!("\"owner\":\"sea-{}-", process.id());
-        String::from_utf8_lossy(&described.stdout).matches(&owner).count() == count
-    };
+    let owns = |process: &Process, count| owns(process, &inputs[0], &group, count);
     let feeders = [Feeder::start(&inputs[0], 0), Feeder::start(&inputs[1], 1_000_000_000)];
     let watcher = Watcher::start(&outputs[0]);
     let mut instances = [instance(""), instance("")];
@@ -235,19 +237,49 @@ fn two_instances_of_which_one_freezes_write_every_input_once(from: &str, to: &st
     }
 }
 
+fn an_instance_that_freezes_during_a_takeover_writes_nothing_twice(from: &str, to: &str) {
+    let (input, output, group) = (new_stream(from, "2"), new_stream(to, "2"), unique_name("group"));
+    let source = format!("{input}?group={group}&lease=2s&guarantee=exactly-once");
+    let owns = |process: &Process, count| owns(process, &input, &group, count);
+    let (feeder, watcher) = (Feeder::start(&input, 0), Watcher::start(&output));
+    let mut steady = sea(&["relay", &source, &output]).start();
+    for step in ["claim", "checkpoint", "commit"] {
+        wait_until(|| owns(&steady, 2));
+        let mut newcomer = worker(&["freezing", &source, &output, step]).start();
+        wait_until(|| is_frozen(&newcomer));
+        freeze_outside_any_sqlite_write(&newcomer, &[from, to]);
+        wait_until(|| owns(&steady, 2));
+        watcher.await_progress();
+        newcomer.signal(Signal::CONT);
+        wait_until(|| owns(&newcomer, 1));
+        watcher.await_progress();
+        assert!(!newcomer.has_ended() && !steady.has_ended());
+        newcomer.signal(Signal::TERM);
+        newcomer.finish().text();
+    }
+    let sent = feeder.finish();
+    assert_eq!(faults_in(&output, &[sent]), Faults::default());
+}
+
+/// Whether the process has so many of the stream's shards.
+fn owns(process: &Process, stream: &str, group: &str, count: usize) -> bool {
+    let described = sea(&["group", "describe", stream, group, "--json"]).output_for("");
+    let owner = format!("\"owner\":\"sea-{}-", process.id());
+    String::from_utf8_lossy(&described.stdout).matches(&owner).count() == count
+}
+
+fn is_frozen(process: &Process) -> bool {
+    let mut ps = std::process::Command::new("ps");
+    ps.args(["-o", "stat=", "-p", &process.id().to_string()]).output_for("").text().starts_with('T')
+}
+
 /// A process that is frozen while it holds SQLite's write lock stops every writer until it wakes.
 fn freeze_outside_any_sqlite_write(process: &Process, servers: &[&str]) {
     let files = servers.iter().filter_map(|url| url.strip_prefix("sqlite://"));
     let locks: Vec<_> = files.map(|file| rusqlite::Connection::open(file).unwrap()).collect();
     wait_until(|| {
         process.signal(Signal::STOP);
-        let state = || {
-            std::process::Command::new("ps")
-                .args(["-o", "stat=", "-p", &process.id().to_string()])
-                .output_for("")
-                .text()
-        };
-        wait_until(|| state().starts_with('T'));
+        wait_until(|| is_frozen(process));
         let is_free = locks.iter().all(|lock| {
             lock.execute_batch("PRAGMA busy_timeout = 300; BEGIN IMMEDIATE; COMMIT").is_ok()
         });

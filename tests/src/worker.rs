@@ -8,6 +8,9 @@
 //!
 //! `test-worker fan-out IN IN OUT OUT` copies both inputs to both outputs.
 //!
+//! `test-worker freezing IN OUT STEP` is a relay that stops its own process during its first takeover:
+//! before the `claim`, before it reads the `checkpoint`, or before its first `commit`.
+//!
 //! `test-worker churn URL` makes and drops as many consumers as each line of stdin says, on one thread.
 //!
 //! `test-worker totals IN OUT` counts the messages of each second, and `test-worker table IN OUT` keeps
@@ -39,6 +42,7 @@ async fn main() -> anyhow::Result<()> {
             Ok(Application::new(&topology).run().await.map(drop)?)
         }
         ["churn", url] => churn(url).await,
+        ["freezing", input, output, step] => freezing_relay(input, output, step).await,
         ["produce", url, name] => produce(url, name).await,
         ["fan-out", a, b, x, y] => {
             let processor = sea_streamer::Processor::new().input(*a).input(*b).concurrency(4);
@@ -53,6 +57,35 @@ async fn main() -> anyhow::Result<()> {
         }
         _ => bail!("unknown arguments"),
     }
+}
+
+async fn freezing_relay(input: &str, output: &str, step: &str) -> anyhow::Result<()> {
+    use rustix::process::{Signal, getpid, kill_process};
+    use sea_streamer::{Processor, Registry, SeaStreamer, StreamUrl};
+    use sea_streamer_testkit::{Call, Faults};
+
+    let mut awaited = match step {
+        "claim" => vec![Call::OpenTask],
+        "checkpoint" => vec![Call::Lookup, Call::OpenTask],
+        "commit" => vec![Call::Transaction],
+        _ => bail!("unknown step"),
+    };
+    let faults = Faults::new();
+    faults.otherwise(move |call| {
+        if awaited.pop_if(|next| *next == call).is_some() && awaited.is_empty() {
+            _ = kill_process(getpid(), Signal::STOP);
+        }
+        None
+    });
+    let server = faults.wrap(&SeaStreamer::connect(output).await?);
+    let registry = Registry::default()
+        .register("output", move |_: StreamUrl| std::future::ready(Ok(server.clone())));
+    let relay = Processor::new().registry(registry).input(input).output("output://server");
+    let run = relay.run(async |message, out| {
+        out.send(message);
+        Ok(())
+    });
+    Ok(run.await.map(drop)?)
 }
 
 async fn hold(url: &str) -> anyhow::Result<()> {
