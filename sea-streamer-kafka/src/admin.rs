@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use rdkafka::{
-    admin::{AdminClient, AdminOptions},
+    admin::{AdminClient, AdminOptions, NewPartitions},
     consumer::Consumer,
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
 };
@@ -54,6 +54,30 @@ impl Admin for Kafka {
                  only, so the topic can run well past its limits"
             );
         }
+        self.topics.await_service(stream).await;
+        Ok(())
+    }
+
+    async fn alter_stream(
+        &self,
+        stream: &StreamName,
+        old: &StreamOptions,
+        new: &StreamOptions,
+    ) -> Result<()> {
+        self.topics.change_limits(stream, old, new).await?;
+        let Some(shards) = new.shards.filter(|_| new.shards > old.shards) else { return Ok(()) };
+        let (client, timeouts) = admin_client(&self.config).await?;
+        let more = NewPartitions::new(stream, shards as usize);
+        let added = client.create_partitions([&more], &timeouts).await;
+        outcome(&self.config, "add partitions", added)?;
+        let (control, topic) = (self.control.clone(), stream.clone());
+        let await_news = move || {
+            retry_blocking(control.config.timeout, || match control.shard_count(&topic)? {
+                Some(count) if count >= shards => Ok(()),
+                _ => Err(control.config.refusal("see the new partitions", Code::OperationTimedOut)),
+            })
+        };
+        self.config.blocking(await_news).await?;
         self.topics.await_service(stream).await;
         Ok(())
     }

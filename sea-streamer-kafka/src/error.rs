@@ -108,6 +108,9 @@ fn advice(code: Code) -> &'static str {
         Code::MessageSizeTooLarge => {
             " more than the topic's max.message.bytes, or the URL's message.max.bytes, at once"
         }
+        Code::InvalidTimestamp => {
+            " a message that is dated outside the topic's message.timestamp.before.max.ms and .after.max.ms"
+        }
         _ => "",
     }
 }
@@ -115,7 +118,11 @@ fn advice(code: Code) -> &'static str {
 impl Config {
     pub(crate) fn refusal(&self, doing: &str, code: Code) -> Error {
         let message = format!("cannot {doing}{}", advice(code));
-        self.address.error(kind(code), message).with_source(code.to_string())
+        let error = self.address.error(kind(code), message).with_source(code.to_string());
+        error.with_bad_record(matches!(
+            code,
+            Code::MessageSizeTooLarge | Code::InvalidTimestamp | Code::InvalidRecord
+        ))
     }
 
     pub(crate) fn failure(&self, doing: &str, error: KafkaError) -> Error {

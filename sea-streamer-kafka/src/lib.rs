@@ -24,6 +24,7 @@ mod reader;
 mod seam;
 mod security;
 mod statistics;
+mod suspects;
 mod tasks;
 mod topics;
 mod writer;
@@ -282,6 +283,14 @@ impl Backend for Kafka {
         settings: &WriterSettings,
     ) -> Result<Option<Arc<dyn SessionStore>>> {
         tasks::open_session(self, application, settings).await
+    }
+
+    async fn open_read_only_session(
+        &self,
+        application: &str,
+        _: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        Ok(Some(Arc::new(tasks::ReadOnly::new(self, application)?)))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {

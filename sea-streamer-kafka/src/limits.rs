@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use sea_streamer_types::{Record, ShardId, StreamName, Timestamp};
 
+use crate::suspects::Suspects;
 use crate::topics::{Described, Setting, Topics};
 
 /// librdkafka's `batch.size`.
@@ -24,6 +25,7 @@ pub(crate) struct Limits {
     /// The topics that expire messages by their own timestamps, until they have been warned of.
     expiring: HashMap<StreamName, Retention>,
     shortest_retention: Duration,
+    pub(crate) suspects: Suspects,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +41,7 @@ impl Limits {
             batch_bytes: topics.config().batch_size().unwrap_or(DEFAULT_BATCH),
             expiring: HashMap::new(),
             shortest_retention: Duration::MAX,
+            suspects: Suspects::default(),
         }
     }
 
@@ -48,6 +51,7 @@ impl Limits {
     }
 
     pub(crate) fn learn(&mut self, topic: &StreamName, described: &Described) {
+        self.suspects.learn(topic, described);
         let (limit, retention) = match described {
             Described::Known(settings) => {
                 // A broker that compresses a batch anew can make it a little larger.

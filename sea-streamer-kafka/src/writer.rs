@@ -158,6 +158,12 @@ impl KafkaWriter {
         Ok(found.map(|(count, _)| count))
     }
 
+    async fn await_reports(&self) {
+        while !self.client.context().batches.lock().is_empty() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+
     async fn replace_client(&mut self) -> Result<()> {
         let batch_bytes = self.limits.batch_bytes();
         self.client =
@@ -267,9 +273,7 @@ impl Writer for KafkaWriter {
         let is_transactional = self.settings.get("transactional.id").is_some();
         if self.limits.batch_bytes() < self.batch_bytes && !is_transactional {
             // The new client must not overtake the old one.
-            while !self.client.context().batches.lock().is_empty() {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
+            self.await_reports().await;
             self.replace_client().await?;
             count = count.and(self.shard_count(stream).await?);
         }
@@ -285,6 +289,20 @@ impl Writer for KafkaWriter {
             tracing::warn!("replacing a Kafka producer that has failed: {cause}");
             self.replace_client().await?;
         }
-        Ok(self.enqueue_all(batch.records()).await)
+        let (mut rest, mut written) = (batch.records(), Written::new());
+        while let Some(place) = self.limits.suspects.find(rest) {
+            written.extend(self.enqueue_all(&rest[..place]).await.await?);
+            self.await_reports().await;
+            written.extend(self.enqueue_all(&rest[place..=place]).await.await?);
+            rest = &rest[place + 1..];
+        }
+        let last = self.enqueue_all(rest).await;
+        if written.is_empty() {
+            return Ok(last);
+        }
+        Ok(Box::pin(async move {
+            written.extend(last.await?);
+            Ok(written)
+        }))
     }
 }

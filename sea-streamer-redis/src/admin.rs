@@ -40,6 +40,16 @@ impl Admin for Redis {
         self.create(stream, options).await
     }
 
+    async fn alter_stream(
+        &self,
+        stream: &StreamName,
+        old: &StreamOptions,
+        new: &StreamOptions,
+    ) -> Result<()> {
+        self.check_is_no_shard(stream).await?;
+        self.alter(stream, old.shards.unwrap_or(1), new).await
+    }
+
     async fn list_streams(&self) -> Result<Vec<StreamName>> {
         let mut names = self.scan("*", "stream").await?;
         let mut pipeline = Pipeline::new();

@@ -11,6 +11,8 @@ use crate::{
 };
 
 const VERSION: u64 = 1;
+/// That of a stream that has grown from one shard, whose first is still at the plain key.
+const VERSION_WITH_PLAIN_FIRST: u64 = 2;
 
 /// Gives a stream its record, unless it exists. KEYS: the record and the plain key, which is made
 /// too if there is one shard. ARGV: the number of shards, then the record's fields.
@@ -24,6 +26,15 @@ if ARGV[1] == '1' then
 end
 redis.call('DEL', KEYS[1])
 if #ARGV > 1 then redis.call('HSET', KEYS[1], unpack(ARGV, 2)) end
+return 1";
+
+/// Rewrites a stream's record, unless its shards have changed. KEYS: the record. ARGV: the old number of
+/// shards, the least version, then the fields.
+const ALTER: &str = "
+local record = redis.call('HMGET', KEYS[1], 'shards', 'version')
+if record[1] and record[1] ~= ARGV[1] then return 0 end
+redis.call('DEL', KEYS[1])
+redis.call('HSET', KEYS[1], 'version', math.max(record[2] or 1, ARGV[2]), unpack(ARGV, 3))
 return 1";
 
 /// Makes an empty stream, unless there is one.
@@ -71,7 +82,7 @@ impl Redis {
         let mut replies = self.control.run(&pipeline).await?.into_iter();
         let mut next = || replies.next().unwrap_or_default();
         let mut layout = |stream: &StreamName| {
-            let (record, length, exists) =
+            let ((record, has_plain_first), length, exists) =
                 (self.read_record(next())?, next(), next().number()? > 0);
             let has_assumed_keys =
                 (0..assumed.unwrap_or(0)).map(|_| next().number()).sum::<Result<u64>>()? > 0;
@@ -85,7 +96,9 @@ impl Redis {
             };
             // A stream that is not found keeps its keys' names: it may be read with `shards=`.
             match layout.as_ref().and_then(|layout| layout.shards) {
-                Some(1) => _ = self.sharded.write().remove(stream),
+                Some(shards) if shards == 1 || has_plain_first => {
+                    self.sharded.write().remove(stream);
+                }
                 Some(_) => _ = self.sharded.write().insert(stream.clone(), is_assumed),
                 None => {}
             }
@@ -97,9 +110,11 @@ impl Redis {
         streams.iter().map(named).collect()
     }
 
-    fn read_record(&self, reply: Reply) -> Result<StreamOptions> {
+    /// Also returns whether the first of several shards is at the plain key.
+    fn read_record(&self, reply: Reply) -> Result<(StreamOptions, bool)> {
         let mut fields = reply.fields()?;
-        if let Some(version) = fields.optional_number("version")?.filter(|&v| v > VERSION) {
+        let version = fields.optional_number("version")?.unwrap_or(VERSION);
+        if version > VERSION_WITH_PLAIN_FIRST {
             let message = format!("the stream has format version {version}; upgrade this program");
             return Err(self.server.address.error(ErrorKind::Unsupported, message));
         }
@@ -108,7 +123,7 @@ impl Redis {
         options.max_age = fields.optional_number("max_age_ms")?.map(Duration::from_millis);
         options.max_bytes = fields.optional_number("max_bytes")?;
         options.max_messages = fields.optional_number("max_messages")?;
-        Ok(options)
+        Ok((options, version == VERSION_WITH_PLAIN_FIRST))
     }
 
     /// Creates the stream's keys, empty. A plain stream gets no record.
@@ -144,9 +159,45 @@ impl Redis {
         self.durable.all_ok(Pipeline::new().cmd("EXISTS").key(stream)).await?;
         match self.durable.once(claim).await?.pop().unwrap_or_default().number()? {
             0 => Err(exists("the stream exists already".into())),
-            _ if shards > 1 => self.fill_in_shards(stream, shards).await,
+            _ if shards > 1 => {
+                self.sharded.write().insert(stream.clone(), false);
+                self.fill_in_shards(stream, shards).await
+            }
             _ => Ok(()),
         }
+    }
+
+    /// A plain stream's key stays as its first shard, because readers and writers are using it.
+    pub(crate) async fn alter(
+        &self,
+        stream: &StreamName,
+        old: u32,
+        new: &StreamOptions,
+    ) -> Result<()> {
+        let (shards, address) = (new.shards.unwrap_or(old), &self.server.address);
+        let kept = if old == 1 && shards > 1 { 0 } else { old };
+        let added = shard_keys(stream, shards).split_off(kept as usize);
+        if let Some(key) = self.existing(added).await?.first() {
+            let problem = format!("its shards would take over the existing key {key:?}");
+            return Err(address.error(ErrorKind::AlreadyExists, problem));
+        }
+        let version = if kept == 0 { VERSION_WITH_PLAIN_FIRST } else { VERSION };
+        let limits = limits(new).into_iter().filter_map(|(name, limit)| Some((name, limit?)));
+        let mut pipeline = Pipeline::confirming(Confirm::Writes);
+        pipeline.eval(ALTER, &[keys::layout(stream)]).arg((old, version));
+        pipeline.arg((("name", stream.as_str()), ("shards", shards), limits.collect::<Vec<_>>()));
+        if self.durable.once(pipeline).await?.pop().unwrap_or_default().number()? == 0 {
+            return Err(
+                address.error(ErrorKind::Unavailable, "the stream has been altered meanwhile")
+            );
+        }
+        self.layout(stream, None).await?;
+        self.fill_in_shards(stream, shards).await
+    }
+
+    /// Call it when the stream's layout has been looked up.
+    pub(crate) fn keys_of(&self, stream: &StreamName, shards: u32) -> Vec<String> {
+        ShardId::all(stream, shards).map(|shard| self.key(&shard)).collect()
     }
 
     async fn existing(&self, keys: Vec<String>) -> Result<Vec<String>> {
@@ -159,7 +210,7 @@ impl Redis {
     }
 
     pub(crate) async fn fill_in_shards(&self, stream: &StreamName, shards: u32) -> Result<()> {
-        let keys = shard_keys(stream, shards);
+        let keys = self.keys_of(stream, shards);
         let is_complete = self.existing(keys.clone()).await?.len() == keys.len();
         let mut pipeline = Pipeline::new();
         for key in keys {
@@ -186,7 +237,7 @@ impl Redis {
         let Some((parent, index)) = keys::as_shard(stream) else { return Ok(()) };
         let record =
             self.control.one(Pipeline::new().cmd("HGETALL").key(&keys::layout(&parent))).await?;
-        match self.read_record(record)?.shards {
+        match self.read_record(record)?.0.shards {
             Some(shards @ 2..) if index < shards => Err(self.named_like_a_shard(stream)),
             _ => Ok(()),
         }

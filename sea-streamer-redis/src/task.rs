@@ -137,6 +137,7 @@ impl Redis {
         for (stream, expected) in streams.iter().filter(|_| self.server.has_slots()) {
             let recorded = self.layout(stream, *expected).await?.and_then(|layout| layout.shards);
             let keys = match recorded.or(*expected) {
+                Some(shards) if recorded.is_some() => self.keys_of(stream, shards),
                 Some(shards @ 2..) => shard_keys(stream, shards),
                 _ => vec![stream.to_string()],
             };

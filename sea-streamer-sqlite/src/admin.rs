@@ -32,6 +32,16 @@ impl Admin for Sqlite {
         }
     }
 
+    async fn alter_stream(
+        &self,
+        stream: &StreamName,
+        _: &StreamOptions,
+        new: &StreamOptions,
+    ) -> Result<()> {
+        let (name, new) = (stream.clone(), new.clone());
+        self.database.update(move |db| log::alter(db, &name, &new)).await
+    }
+
     async fn list_streams(&self) -> Result<Vec<StreamName>> {
         self.names("SELECT name FROM streams").await
     }

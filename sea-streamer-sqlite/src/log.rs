@@ -50,17 +50,41 @@ pub(crate) fn create(
     options: &StreamOptions,
 ) -> Outcome<bool> {
     let shards = options.shards.unwrap_or(1);
-    let [age, bytes, messages] = [
-        options.max_age.map(|age| age.as_millis() as u64),
-        options.max_bytes,
-        options.max_messages,
-    ]
-    .map(|limit| limit.map(|limit| limit as i64));
+    let [age, bytes, messages] = limits(options);
     let sql = "INSERT OR IGNORE INTO streams VALUES (?, lower(hex(randomblob(16))), ?, ?, ?, ?, ?)";
     if db.run(sql, (stream.as_str(), shards, age, bytes, messages, options.compact))? == 0 {
         return Ok(false);
     }
-    for index in 0..shards {
+    add_shards(db, stream, 0..shards).map(|()| true)
+}
+
+pub(crate) fn alter(db: &Connection, stream: &StreamName, new: &StreamOptions) -> Outcome<()> {
+    let Some(old) = options(db, stream)? else {
+        return Err(Error::new(ErrorKind::NotFound, "the stream does not exist").into());
+    };
+    let (had, shards) = (old.shards.unwrap_or(1), new.shards.max(old.shards).unwrap_or(1));
+    let (name, [age, bytes, messages]) = (stream.as_str(), limits(new));
+    let sql = "UPDATE streams SET shards = ?, max_age_ms = ?, max_bytes = ?, max_messages = ? WHERE name = ?";
+    db.run(sql, (shards, age, bytes, messages, name))?;
+    if old.max_age.is_none() && age.is_some() {
+        // When these messages came is not known, so their age counts from now.
+        db.run(
+            "DELETE FROM arrivals WHERE shard_id IN (SELECT id FROM shards WHERE stream = ?)",
+            [name],
+        )?;
+        let sql = "INSERT INTO arrivals SELECT id, ?, first FROM shards WHERE stream = ?";
+        db.run(sql, (Timestamp::now().as_millis(), name))?;
+    }
+    if shards > had { add_shards(db, stream, had..shards) } else { Ok(()) }
+}
+
+fn limits(options: &StreamOptions) -> [Option<i64>; 3] {
+    let age = options.max_age.map(|age| age.as_millis() as u64);
+    [age, options.max_bytes, options.max_messages].map(|limit| limit.map(|limit| limit as i64))
+}
+
+fn add_shards(db: &Connection, stream: &StreamName, indexes: std::ops::Range<u32>) -> Outcome<()> {
+    for index in indexes {
         db.run("INSERT INTO shards (stream, shard) VALUES (?, ?)", (stream.as_str(), index))?;
     }
     if db.last_insert_rowid() > MOST_SHARD_IDS {
@@ -70,7 +94,7 @@ pub(crate) fn create(
         )
         .into());
     }
-    Ok(true)
+    Ok(())
 }
 
 /// A row of `shards`.

@@ -29,6 +29,16 @@ use crate::{
 /// A claim runs out without any commit to announce it.
 const LOOK_FOR_EXPIRED: Duration = Duration::from_millis(250);
 
+/// It has rows only for messages that were handed out more than once. It is no part of the schema's
+/// version, because a program that does not know of it loses nothing but the counts.
+const DELIVERIES: &str = "CREATE TABLE IF NOT EXISTS deliveries (
+    shard_id INTEGER NOT NULL,
+    group_name TEXT NOT NULL,
+    sequence INTEGER NOT NULL,
+    count INTEGER NOT NULL,
+    PRIMARY KEY (shard_id, group_name, sequence)
+) WITHOUT ROWID";
+
 type Source = (ShardId, Option<Cursor>);
 
 pub(crate) struct WorkQueue {
@@ -140,7 +150,9 @@ impl Worker {
             {
                 Some(message) => {
                     bytes += message.payload().map_or(0, <[u8]>::len);
-                    found.push(Ok(message));
+                    found.push(Ok(
+                        message.with_deliveries(self.count_delivery(db, shard, sequence)?)
+                    ));
                 }
                 None => {
                     self.forget(db, shard, sequence)?;
@@ -184,6 +196,20 @@ impl Worker {
             db.run("REPLACE INTO claims VALUES (?, ?, ?, ?, ?)", claim)?;
         }
         Ok(found)
+    }
+
+    /// Counts a delivery after the first, and returns how many that makes.
+    fn count_delivery(&self, db: &Connection, shard: Shard, sequence: i64) -> Outcome<u64> {
+        db.run(DELIVERIES, [])?;
+        let sql = "INSERT INTO deliveries VALUES (?, ?, ?, 2) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count";
+        Ok(db.value::<i64>(sql, (shard.id, &self.group, sequence))?.unwrap_or(2).unsigned_abs())
+    }
+
+    fn forget_deliveries(&self, db: &Connection, shard: Shard) -> Outcome<()> {
+        db.run(DELIVERIES, [])?;
+        let sql = "DELETE FROM deliveries WHERE shard_id = ?1 AND group_name = ?2 AND NOT EXISTS (
+                       SELECT 1 FROM claims WHERE shard_id = ?1 AND group_name = ?2 AND sequence = deliveries.sequence)";
+        db.run(sql, (shard.id, &self.group)).map(drop)
     }
 
     fn remember(&self, shard: ShardId, found: &[Result<Message>]) {
@@ -287,6 +313,7 @@ impl Queue for WorkQueue {
         let (sql, worker) =
             ("INSERT OR IGNORE INTO positions VALUES (?, ?, ?, 0)", self.worker.clone());
         let start = move |db: &Connection, shard: Shard, at: &Cursor| {
+            worker.forget_deliveries(db, shard)?;
             db.run(sql, (shard.id, &worker.group, number(at.next)))
         };
         self.sqlite.update_each(positions.to_vec(), start).await.map(drop)
@@ -295,9 +322,19 @@ impl Queue for WorkQueue {
     async fn ack(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
         let worker = self.worker.clone();
         let ack = move |db: &Connection, shard, sequences: &Vec<i64>| {
-            sequences.iter().try_for_each(|&s| worker.ack(db, shard, s))
+            sequences.iter().try_for_each(|&s| worker.ack(db, shard, s))?;
+            worker.forget_deliveries(db, shard)
         };
         self.sqlite.update_each(by_shard(messages), ack).await.map(drop)
+    }
+
+    async fn hand_back(&self, shard: &ShardId, sequence: Sequence, delay: Duration) -> Result<()> {
+        let sql = "UPDATE claims SET member = '', expires = ? WHERE shard_id = ? AND group_name = ? AND sequence = ? AND member = ?";
+        let worker = self.worker.clone();
+        let release = move |db: &Connection, shard: Shard, sequence: &i64| {
+            db.run(sql, (expiry(delay), shard.id, &worker.group, sequence, &worker.member))
+        };
+        self.sqlite.update_each([(shard.clone(), number(sequence))], release).await.map(drop)
     }
 
     async fn keep(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {

@@ -31,7 +31,7 @@ pub use model::stream::{ShardId, StreamName, shard_for_key};
 pub use model::timestamp::Timestamp;
 pub use model::url::{Host, StreamUrl};
 pub use runtime::admin::{
-    GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, StreamOptions,
+    GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamChanges, StreamInfo, StreamOptions,
 };
 pub use runtime::consumer::{AckMode, Acker, Balance, Consumer, ConsumerOptions, Event};
 pub use runtime::health::{Health, Status};

@@ -9,6 +9,7 @@ mod cluster;
 mod compacted;
 mod prefetch;
 mod producer;
+mod read_only;
 mod scan;
 mod session;
 mod tables;
@@ -17,6 +18,7 @@ mod transaction;
 use std::sync::Arc;
 
 pub(crate) use compacted::CompactedTopics;
+pub(crate) use read_only::ReadOnly;
 use sea_streamer_types::{
     ErrorKind, Result,
     backend::{SessionStore, TaskStore, WriterSettings},

@@ -99,7 +99,8 @@ impl TransactionalProducer {
         let written = self.writer.write_all(records).await?;
         let failures = || written.iter().filter_map(|result| result.as_ref().err());
         let was_sent = |error: &&Error| error.kind() == ErrorKind::OutcomeUnknown;
-        let failure = (failures().find(|error| is_definite(error)))
+        let failure = (failures().find(|error| error.is_bad_record()))
+            .or_else(|| failures().find(|error| is_definite(error)))
             .or_else(|| failures().find(was_sent))
             .or_else(|| failures().next())
             .cloned();

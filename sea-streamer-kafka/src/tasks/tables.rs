@@ -119,6 +119,10 @@ impl Tables {
         tasks.by_name.insert(task.to_owned(), table);
     }
 
+    pub(super) fn is_open(&self, task: &str) -> bool {
+        self.tasks.lock().by_name.contains_key(task)
+    }
+
     pub(super) fn close(&self, task: &str) {
         self.tasks.lock().by_name.remove(task);
     }

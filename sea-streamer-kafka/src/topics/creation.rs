@@ -5,6 +5,7 @@ use std::time::Duration;
 use rdkafka::{consumer::Consumer, error::RDKafkaErrorCode as Code};
 use sea_streamer_types::{ErrorKind, Position, Result, ShardId, StreamName, StreamOptions};
 
+use super::Described;
 use super::{Setting, Topics, requests};
 use crate::{client::retry_blocking, offsets::await_leaders};
 
@@ -91,6 +92,44 @@ fn is_about_settings(code: Code) -> bool {
 }
 
 impl Topics {
+    /// Sets the limits that differ, and segments to suit them if the cluster allows that.
+    pub(crate) async fn change_limits(
+        &self,
+        topic: &StreamName,
+        old: &StreamOptions,
+        new: &StreamOptions,
+    ) -> Result<()> {
+        if (old.max_age, old.max_bytes) == (new.max_age, new.max_bytes) {
+            return Ok(());
+        }
+        if let Described::Withheld(why) = self.settings_of_existing(topic, Duration::ZERO).await? {
+            let problem = format!("cannot change limits that cannot be read: {why}");
+            return Err(self.config().address.error(ErrorKind::Unauthorized, problem));
+        }
+        let wanted = NewTopic::from_options(new);
+        let limits = [
+            ("retention.ms", new.max_age.map(|age| age.as_millis() as u64)),
+            ("retention.bytes", new.max_bytes),
+        ];
+        // The policy comes last, because adding `delete` turns on whatever limits the topic has.
+        for (name, limit) in limits {
+            self.set(topic, &Setting::new(name, limit.map_or(-1, i128::from))).await?;
+        }
+        for setting in wanted.required.iter().filter(|it| it.name == "cleanup.policy") {
+            self.set(topic, setting).await?;
+        }
+        let best = wanted.attempts().swap_remove(0);
+        for setting in best.iter().filter(|it| it.name.starts_with("segment.")) {
+            if let Err(error) = self.set(topic, setting).await {
+                tracing::warn!(
+                    "Kafka deletes whole segments only, so the topic can run well past its limits: {error}"
+                );
+            }
+        }
+        self.forget(topic);
+        Ok(())
+    }
+
     /// Returns whether the cluster took all of the settings.
     pub(crate) async fn create(&self, topic: &StreamName, new: NewTopic) -> Result<bool> {
         let (control, name) = (self.control.clone(), topic.clone());

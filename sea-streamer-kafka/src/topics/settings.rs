@@ -7,6 +7,8 @@ const OF_INTEREST: &[&str] = &[
     "cleanup.policy",
     "delete.retention.ms",
     "max.message.bytes",
+    "message.timestamp.after.max.ms",
+    "message.timestamp.before.max.ms",
     "message.timestamp.type",
     "retention.bytes",
     "retention.ms",
@@ -63,6 +65,12 @@ impl TopicSettings {
     /// Whether a message's age goes by the timestamp that its producer gave it.
     pub(crate) fn keeps_timestamps(&self) -> bool {
         self.text("message.timestamp.type") != "LogAppendTime"
+    }
+
+    /// How far before and after the broker's clock a message may be dated, in milliseconds.
+    pub(crate) fn timestamp_limits(&self) -> [Option<u64>; 2] {
+        ["message.timestamp.before.max.ms", "message.timestamp.after.max.ms"]
+            .map(|name| self.limit(name).filter(|_| self.keeps_timestamps()))
     }
 
     /// Despite the setting's name, the broker applies it to a whole batch.

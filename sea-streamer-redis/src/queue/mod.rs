@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use scripts::{GIVE_BACK, KEEP, LEAVE, OTHERS_HOLD, RECOVER, SAVE_COUNT, STATUS};
+use scripts::{GIVE_BACK, HAND_BACK, KEEP, LEAVE, OTHERS_HOLD, RECOVER, SAVE_COUNT, STATUS};
 use sea_streamer_types::{
     Message, Result, Sequence, ShardId,
     backend::{Cursor, Queue, Subscription, async_trait},
@@ -211,15 +211,16 @@ impl WorkQueue {
         &self,
         (shard, end): &Source,
         entries: Reply,
-        counts: impl Iterator<Item = u64> + Send + Sync + 'static,
+        mut counts: impl Iterator<Item = u64> + Clone + Send + Sync + 'static,
         found: &mut Vec<Result<Message>>,
     ) -> Result<()> {
         let is_beyond = |id: Sequence| end.is_some_and(|end| id >= end.next);
         let (mut unwanted, earlier) = (Vec::new(), found.len());
         let mut entries = Entries::new(shard, &self.redis.server.options.field, entries)?
-            .keeping(self.redis.keeps_entries, counts);
+            .keeping(self.redis.keeps_entries, counts.clone());
         for entry in entries.by_ref() {
-            match entry {
+            let count = counts.next().unwrap_or(1);
+            match entry.map(|message| message.with_deliveries(count)) {
                 Ok(message) if is_beyond(message.sequence()) => {
                     unwanted.push((shard.clone(), message.sequence()));
                 }
@@ -346,6 +347,17 @@ impl Queue for WorkQueue {
             pipeline.cmd("XACK").key(&self.redis.key(shard)).arg(&self.group).arg(ids);
         }
         self.redis.control.all_ok(&pipeline).await
+    }
+
+    async fn hand_back(&self, shard: &ShardId, sequence: Sequence, delay: Duration) -> Result<()> {
+        let mut pipeline = Pipeline::new();
+        self.script(&mut pipeline, HAND_BACK, shard);
+        pipeline.arg((sequence.to_string(), delay.as_millis() as u64));
+        // An entry that has been trimmed is on record as lost, which the next claim then finds.
+        if self.redis.control.one(&pipeline).await?.number()? > 0 {
+            self.progress.lock().may_have_missed_a_reply = true;
+        }
+        Ok(())
     }
 
     async fn keep(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {

@@ -91,19 +91,29 @@ return 1";
 ///
 /// `XAUTOCLAIM` has no bound in bytes, and also drops removed entries that a live member is working on.
 pub(super) const RECOVER: &str = "
-local idle = redis.pcall('XPENDING', KEYS[1], ARGV[1], 'IDLE', ARGV[3], ARGV[4], '+', ARGV[5] + 1)
+local most = ARGV[5] + 200
+local idle = redis.pcall('XPENDING', KEYS[1], ARGV[1], 'IDLE', ARGV[3], ARGV[4], '+', most + 1)
 if idle.err and not string.find(idle.err, 'NOGROUP') then return idle end
 local entries, gone, counts, bytes = {}, 0, {}, 0
+local time = redis.call('TIME')
 for i, pending in ipairs(idle) do
-  if i > tonumber(ARGV[5]) or bytes > tonumber(ARGV[6]) then return {pending[1], entries, gone, counts} end
-  local entry = redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, pending[1])[1]
-  if entry then
-    entries[#entries + 1] = entry
-    counts[#entries] = pending[4] + 1
-    for _, part in ipairs(entry[2]) do bytes = bytes + #part end
-  else
-    gone = gone + 1
-    redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed')
+  if i > most or #entries + gone >= tonumber(ARGV[5]) or bytes > tonumber(ARGV[6]) then
+    return {pending[1], entries, gone, counts}
+  end
+  local due = string.match(pending[2], '^sea%-streamer:due:(%d+)$')
+  if not due or tonumber(due) <= time[1] * 1000 + time[2] / 1000 then
+    local entry = redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, pending[1])[1]
+    if entry then
+      entries[#entries + 1] = entry
+      counts[#entries] = pending[4] + 1
+      for _, part in ipairs(entry[2]) do bytes = bytes + #part end
+    else
+      gone = gone + 1
+      redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed')
+    end
+    if due and #redis.call('XPENDING', KEYS[1], ARGV[1], '-', '+', 1, pending[2]) == 0 then
+      redis.call('XGROUP', 'DELCONSUMER', KEYS[1], ARGV[1], pending[2])
+    end
   end
 end
 return {false, entries, gone, counts}";
@@ -152,6 +162,18 @@ for i = 3, #ARGV do
 end
 if gone > 0 then redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed') end
 return gone";
+
+/// Gives the ID in ARGV[3], if it is still ours, to a consumer whose name says when it is due: ARGV[4]
+/// milliseconds from now. An entry has no room for that, because Redis takes no delivery time in the future.
+pub(super) const HAND_BACK: &str = "
+if #redis.pcall('XPENDING', KEYS[1], ARGV[1], ARGV[3], ARGV[3], 1, ARGV[2]) == 0 then return 0 end
+local time = redis.call('TIME')
+local due = math.ceil((time[1] * 1000 + time[2] / 1000 + ARGV[4]) / 250) * 250
+if #redis.call('XCLAIM', KEYS[1], ARGV[1], string.format('sea-streamer:due:%.0f', due), 0, ARGV[3], 'TIME', 1, 'JUSTID') == 0 then
+  redis.call('XGROUP', 'CREATECONSUMER', KEYS[1], ARGV[1], 'sea-streamer:lost:trimmed')
+  return 1
+end
+return 0";
 
 /// Deleting a consumer would discard its pending entries, so one that has any stays. Entries that have
 /// been removed are left for another member to report.

@@ -129,6 +129,15 @@ impl Backend for Wrapped {
         Ok(store.map(|store| Arc::new(self.part(store)) as _))
     }
 
+    async fn open_read_only_session(
+        &self,
+        application: &str,
+        settings: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        let store = self.inner.open_read_only_session(application, settings).await?;
+        Ok(store.map(|store| Arc::new(self.part(store)) as _))
+    }
+
     fn admin(&self) -> Option<&dyn Admin> {
         self.inner.admin()
     }

@@ -91,6 +91,10 @@ impl Queue for WrappedQueue {
         self.faults.around(Call::Commit, self.inner.ack(messages)).await
     }
 
+    async fn hand_back(&self, shard: &ShardId, sequence: Sequence, delay: Duration) -> Result<()> {
+        self.faults.around(Call::Commit, self.inner.hand_back(shard, sequence, delay)).await
+    }
+
     async fn keep(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
         self.faults.around(Call::Lease, self.inner.keep(messages)).await
     }

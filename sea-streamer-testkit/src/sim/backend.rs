@@ -122,6 +122,16 @@ impl Admin for Connection {
         Err(self.address.error(ErrorKind::AlreadyExists, "the stream exists already"))
     }
 
+    async fn alter_stream(
+        &self,
+        stream: &StreamName,
+        _: &StreamOptions,
+        new: &StreamOptions,
+    ) -> Result<()> {
+        let altered = self.server.change(|data| data.alter(stream, new));
+        altered.ok_or_else(|| self.address.no_such_stream(stream))
+    }
+
     async fn list_streams(&self) -> Result<Vec<StreamName>> {
         Ok(self.data().streams.keys().cloned().collect())
     }

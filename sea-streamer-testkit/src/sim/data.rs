@@ -95,19 +95,22 @@ impl Data {
         Some(self.shard(id)?.groups.entry(group.to_owned()).or_default())
     }
 
+    /// `None` if the stream does not exist.
+    pub(super) fn alter(&mut self, stream: &StreamName, new: &StreamOptions) -> Option<()> {
+        let Stream { identity, options, shards } = self.streams.get_mut(stream)?;
+        let count = shards.len().max(new.shards.unwrap_or(1) as usize);
+        shards.resize(count, Shard::empty(identity));
+        *options = new.clone().shards(count as u32);
+        Some(())
+    }
+
     /// Returns false if the stream exists.
     pub(super) fn create(&mut self, stream: &StreamName, options: &StreamOptions) -> bool {
         if self.streams.contains_key(stream) {
             return false;
         }
         let identity = format!("{:016x}", fastrand::u64(..));
-        let shard = Shard {
-            origin: Cursor::new(0.into(), None).in_stream(&identity),
-            first: 0,
-            end: 0,
-            messages: VecDeque::new(),
-            groups: BTreeMap::new(),
-        };
+        let shard = Shard::empty(&identity);
         let shards = vec![shard; options.shards.unwrap_or(1) as usize];
         self.streams.insert(stream.clone(), Stream { identity, options: options.clone(), shards });
         true
@@ -164,6 +167,11 @@ impl Data {
 }
 
 impl Shard {
+    fn empty(identity: &str) -> Self {
+        let origin = Cursor::new(0.into(), None).in_stream(identity);
+        Self { origin, first: 0, end: 0, messages: VecDeque::new(), groups: BTreeMap::new() }
+    }
+
     pub(super) fn cursor(&self, sequence: u64) -> Cursor {
         self.origin.skip_to(Cursor::new(sequence.into(), None))
     }

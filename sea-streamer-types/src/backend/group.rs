@@ -3,6 +3,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::Cursor;
+use crate::{Error, ErrorKind};
 use crate::{Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
@@ -137,6 +138,16 @@ pub trait Queue: Send + Sync {
     /// Renews this member's claim on messages, a few times in each lease.
     async fn keep(&self, _messages: &[(ShardId, Sequence)]) -> Result<()> {
         Ok(())
+    }
+
+    /// Gives up this member's claim on a message, which any member may take once `delay` has passed.
+    async fn hand_back(
+        &self,
+        _shard: &ShardId,
+        _sequence: Sequence,
+        _delay: Duration,
+    ) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this source cannot take a message back"))
     }
 
     /// Offers all that this member has claimed to the others at once.

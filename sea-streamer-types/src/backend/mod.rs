@@ -209,6 +209,17 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Ok(None)
     }
 
+    /// A session that reads tables, fences nobody and commits nothing.
+    #[doc(hidden)]
+    async fn open_read_only_session(
+        &self,
+        application: &str,
+        settings: &WriterSettings,
+    ) -> Result<Option<Arc<dyn SessionStore>>> {
+        let store = self.open_session(application, settings).await?;
+        Ok(store.map(|store| Arc::new(session::ReadOnly(store)) as _))
+    }
+
     /// The administrative calls, if the backend has them.
     fn admin(&self) -> Option<&dyn Admin> {
         None
@@ -227,6 +238,16 @@ pub trait Backend: Debug + Send + Sync + 'static {
 pub trait Admin: Send + Sync {
     /// Creates a stream, or fails with [`AlreadyExists`](crate::ErrorKind::AlreadyExists).
     async fn create_stream(&self, stream: &StreamName, options: &StreamOptions) -> Result<()>;
+
+    /// Changes a stream's limits, and adds shards. Both options have a number of shards.
+    async fn alter_stream(
+        &self,
+        _stream: &StreamName,
+        _old: &StreamOptions,
+        _new: &StreamOptions,
+    ) -> Result<()> {
+        Err(crate::Error::new(crate::ErrorKind::Unsupported, "this backend cannot alter a stream"))
+    }
 
     /// Makes sure of a stream that a topology repartitions through, whose messages must stay until
     /// they are [trimmed](Self::trim). Override it if the server can expire or compact a stream

@@ -1,7 +1,9 @@
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use crate::{Error, ErrorKind};
 use crate::{Record, Result, Row, ShardId, StreamName};
+use std::sync::Arc;
 
 /// One holder's right to commit for one task.
 #[derive(Clone, Debug)]
@@ -44,7 +46,9 @@ pub trait SessionStore: Send + Sync {
     fn release(&self, _claim: &Claim) {}
 
     /// As [`Writer::prepare`](super::Writer::prepare).
-    async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32>;
+    async fn prepare(&self, _stream: &StreamName, _shards: Option<u32>) -> Result<u32> {
+        Err(read_only())
+    }
 
     /// As [`TaskStore::rows_after`](super::TaskStore::rows_after).
     async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>>;
@@ -56,5 +60,29 @@ pub trait SessionStore: Send + Sync {
     ///
     /// Any error but [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) means that nothing was
     /// written. It need not say which task is to blame.
-    async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>>;
+    async fn commit(&self, _writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
+        Err(read_only())
+    }
+}
+
+/// For a backend that reads a table without a claim.
+pub(super) struct ReadOnly(pub(super) Arc<dyn SessionStore>);
+
+#[async_trait]
+impl SessionStore for ReadOnly {
+    async fn claim(&self, _: &str, _: &str) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>> {
+        self.0.rows_after(task, version).await
+    }
+
+    async fn horizon(&self, task: &str) -> Result<u64> {
+        self.0.horizon(task).await
+    }
+}
+
+fn read_only() -> Error {
+    Error::new(ErrorKind::Unsupported, "the session only reads")
 }

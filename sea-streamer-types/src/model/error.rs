@@ -62,6 +62,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     retryable: bool,
+    bad_record: bool,
     stream: Option<StreamName>,
     server: Option<String>,
     loss: Option<(ShardId, Loss)>,
@@ -83,6 +84,7 @@ impl Error {
             kind,
             message: message.into(),
             retryable: kind == ErrorKind::Unavailable,
+            bad_record: false,
             stream: None,
             server: None,
             loss: None,
@@ -99,6 +101,13 @@ impl Error {
     #[must_use]
     pub fn with_retryable(mut self, retryable: bool) -> Self {
         self.0.retryable = retryable;
+        self
+    }
+
+    /// Sets whether a write has failed [because of its record](Self::is_bad_record).
+    #[must_use]
+    pub fn with_bad_record(mut self, bad_record: bool) -> Self {
+        self.0.bad_record = bad_record;
         self
     }
 
@@ -168,6 +177,12 @@ impl Error {
     /// Whether the same call may succeed later.
     pub fn is_retryable(&self) -> bool {
         self.0.retryable
+    }
+
+    /// Whether a write was refused for what a record holds, and would succeed without that record. Only
+    /// such a failure of an output follows a processor's failure policy.
+    pub fn is_bad_record(&self) -> bool {
+        self.0.bad_record && !self.0.retryable
     }
 
     /// The cause, if it is only words: mostly the server's own.

@@ -20,6 +20,7 @@ pub struct Message {
     timestamp: Timestamp,
     /// False if the timestamp is only the time of reading, and so not worth passing on.
     pub(crate) is_stamped: bool,
+    deliveries: u16,
     pub(crate) content: Content,
     pub(crate) ticket: Ticket,
     pub(crate) annex: Option<Attached>,
@@ -35,6 +36,7 @@ impl Message {
             sequence,
             timestamp: record.timestamp().unwrap_or(stored_at),
             is_stamped: true,
+            deliveries: 1,
             content: record.content,
             ticket: Ticket::default(),
             annex: None,
@@ -110,6 +112,18 @@ impl Message {
     /// The value of the last header called `name`, unless there is none or it is null.
     pub fn header(&self, name: &str) -> Option<&[u8]> {
         last_header(self.headers(), name)
+    }
+
+    /// How often a work queue has given this message to a member, this time included, up to 65,535.
+    /// Elsewhere it is 1.
+    pub fn deliveries(&self) -> u32 {
+        self.deliveries.into()
+    }
+
+    /// Sets [`deliveries`](Self::deliveries), for backends and tests.
+    #[must_use]
+    pub fn with_deliveries(self, count: u64) -> Self {
+        Self { deliveries: count.try_into().unwrap_or(u16::MAX), ..self }
     }
 
     /// The bytes in the key, headers and payload together.

@@ -2,6 +2,7 @@ use std::{fmt::Debug, sync::Arc};
 
 use async_trait::async_trait;
 
+use crate::StreamChanges;
 use crate::{
     Capabilities, Consumer, ConsumerOptions, Error, GroupInfo, Position, Producer, ProducerOptions,
     Result, StreamInfo, StreamName, StreamOptions, Task, TaskOptions, backend::Backend,
@@ -106,6 +107,12 @@ pub trait Streamer: Debug + Send + Sync {
         streams.sort();
         streams.dedup();
         Ok(streams)
+    }
+
+    /// Gives a stream more shards, or other limits. Messages stay in their shards, so with more shards
+    /// most keys move. Producers follow within 5 seconds.
+    async fn alter_stream(&self, stream: &str, changes: StreamChanges) -> Result<()> {
+        admin::alter_stream(&*self.backend(), &stream.into(), changes).await
     }
 
     /// A stream's options and the extent of each shard.

@@ -138,3 +138,48 @@ pub struct GroupPosition {
     /// How many messages lie ahead, if the backend can tell.
     pub lag: Option<u64>,
 }
+
+/// What [`alter_stream`](crate::Streamer::alter_stream) changes. The rest stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamChanges {
+    /// The new number of shards, which cannot fall.
+    pub shards: Option<u32>,
+    /// The new [`StreamOptions::max_age`]. `Some(None)` lifts the limit.
+    pub max_age: Option<Option<Duration>>,
+    /// The same for [`StreamOptions::max_bytes`].
+    pub max_bytes: Option<Option<u64>>,
+    /// The same for [`StreamOptions::max_messages`].
+    pub max_messages: Option<Option<u64>>,
+}
+
+impl StreamChanges {
+    /// No change.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`shards`](field@Self::shards).
+    #[must_use]
+    pub fn shards(self, shards: u32) -> Self {
+        Self { shards: Some(shards), ..self }
+    }
+
+    /// Sets [`max_age`](field@Self::max_age).
+    #[must_use]
+    pub fn max_age(self, limit: Option<Duration>) -> Self {
+        Self { max_age: Some(limit), ..self }
+    }
+
+    /// Sets [`max_bytes`](field@Self::max_bytes).
+    #[must_use]
+    pub fn max_bytes(self, limit: Option<u64>) -> Self {
+        Self { max_bytes: Some(limit), ..self }
+    }
+
+    /// Sets [`max_messages`](field@Self::max_messages).
+    #[must_use]
+    pub fn max_messages(self, limit: Option<u64>) -> Self {
+        Self { max_messages: Some(limit), ..self }
+    }
+}

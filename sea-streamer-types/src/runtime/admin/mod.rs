@@ -2,7 +2,9 @@
 
 mod info;
 
-pub use info::{GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamInfo, StreamOptions};
+pub use info::{
+    GroupInfo, GroupPosition, MemberInfo, ShardInfo, StreamChanges, StreamInfo, StreamOptions,
+};
 
 use crate::{
     Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
@@ -71,6 +73,36 @@ pub(crate) async fn create_stream(
     let admin = of(backend)?;
     check_stream(backend, stream)?;
     options.shards = backend.address().url().option("shards")?.or(options.shards);
+    check_options(backend, &options)?;
+    admin.create_stream(stream, &options).await.map_err(|error| error.with_stream(stream))
+}
+
+pub(crate) async fn alter_stream(
+    backend: &dyn Backend,
+    stream: &StreamName,
+    changes: StreamChanges,
+) -> Result<()> {
+    let count = shards_of(backend, std::slice::from_ref(stream)).await?.len() as u32;
+    let mut asked = StreamOptions::new();
+    (asked.shards, asked.max_age) = (changes.shards, changes.max_age.flatten());
+    (asked.max_bytes, asked.max_messages) =
+        (changes.max_bytes.flatten(), changes.max_messages.flatten());
+    check_options(backend, &asked)?;
+    if changes.shards.is_some_and(|shards| shards < count) {
+        let message = format!(
+            "the stream has {count} shards, and cannot have fewer; relay it into a new stream"
+        );
+        return Err(Error::config(message).with_stream(stream));
+    }
+    let old = of(backend)?.stream_options(stream).await?.shards(count);
+    let mut new = old.clone().shards(changes.shards.unwrap_or(count));
+    new.max_age = changes.max_age.unwrap_or(old.max_age);
+    new.max_bytes = changes.max_bytes.unwrap_or(old.max_bytes);
+    new.max_messages = changes.max_messages.unwrap_or(old.max_messages);
+    of(backend)?.alter_stream(stream, &old, &new).await.map_err(|error| error.with_stream(stream))
+}
+
+fn check_options(backend: &dyn Backend, options: &StreamOptions) -> Result<()> {
     options.shards.map_or(Ok(()), check_shard_count)?;
     let max_age = options.max_age.map(|age| age.as_millis());
     let limits = [options.replication.map(u64::from), options.max_bytes, options.max_messages];
@@ -91,7 +123,7 @@ pub(crate) async fn create_stream(
             return Err(backend.address().cannot(what));
         }
     }
-    admin.create_stream(stream, &options).await.map_err(|error| error.with_stream(stream))
+    Ok(())
 }
 
 pub(crate) async fn describe_stream(

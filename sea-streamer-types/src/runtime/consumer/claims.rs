@@ -66,6 +66,16 @@ impl Claims {
         }
     }
 
+    pub(super) fn holds(&self, ticket: Ticket) -> bool {
+        self.epoch == ticket.epoch && self.held.contains_key(&ticket.number)
+    }
+
+    /// Forgets a message that the server has taken back.
+    pub(super) fn release(&mut self, number: u64) {
+        let original = self.held.remove(&number).and_then(|claim| claim.original);
+        self.original_bytes -= original.map_or(0, |(_, bytes)| bytes);
+    }
+
     pub(super) fn ack_received(&mut self) {
         let waiting = self.held.split_off(&self.received);
         std::mem::replace(&mut self.held, waiting)

@@ -27,11 +27,16 @@ pub use tickets::Tickets;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::ErrorKind;
 use crate::{
     Capabilities, Error, Message, Mode, Position, Result, ShardId, StreamName,
     backend::{Backend, Cursor, Queue, Subscription},
     traits,
 };
+use std::time::Duration;
+
+/// As good as never, and low enough that no deadline overflows.
+const LONGEST_DELAY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// Receives messages from one or more streams, in order for each shard.
 ///
@@ -49,6 +54,7 @@ pub struct Consumer {
     is_mirror: bool,
     /// A source that cannot give again what was read ahead.
     one_way_source: Option<Arc<dyn Queue>>,
+    work_queue: Option<Arc<dyn Queue>>,
     _watch: AbortOnDropHandle<()>,
 }
 
@@ -97,6 +103,36 @@ impl Consumer {
     /// [`ack`](Self::ack) for each message.
     pub fn ack_all<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
         self.shared.ack(messages);
+    }
+
+    /// Gives a work queue's message back, in place of acknowledging it. Any member may get it again once
+    /// `delay` has passed, so later messages overtake it. [`Message::deliveries`] counts.
+    ///
+    /// It does nothing to a message that this member no longer holds.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) unless `balance=messages`; or the server's, and then
+    /// the message may still be held.
+    ///
+    /// # Cancel safety
+    /// Safe: the message is given back, or still held.
+    pub async fn hand_back(&self, message: &Message, delay: Duration) -> Result<()> {
+        let Some(queue) = &self.work_queue else {
+            let problem = "only a work queue takes a message back; add balance=messages";
+            return Err(Error::new(ErrorKind::Unsupported, problem));
+        };
+        if matches!(&self.shared.lock().tracking, Tracking::Claims(it) if it.holds(message.ticket))
+        {
+            queue
+                .hand_back(message.shard_id(), message.sequence(), delay.min(LONGEST_DELAY))
+                .await?;
+            self.shared.update(|state| {
+                if let Tracking::Claims(claims) = &mut state.tracking {
+                    claims.release(message.ticket.number);
+                }
+            });
+        }
+        Ok(())
     }
 
     /// A handle that acknowledges while this consumer is busy receiving.

@@ -70,7 +70,7 @@ impl Consumer {
         };
         let traffic = Traffic::received(backend.address().server(), &subscription.group);
         let shared = Arc::new(Shared::new(&options, tracking, reads_shards, traffic));
-        let mut one_way_source = None;
+        let (mut one_way_source, mut work_queue) = (None, None);
         let (driver, unstored): (Box<dyn Driver>, _) = if reads_shards {
             let (driver, unstored) =
                 ShardDriver::start(&backend, &shared, &subscription, &options).await?;
@@ -78,6 +78,7 @@ impl Consumer {
         } else {
             let driver = QueueDriver::start(&backend, &shared, &subscription, &options).await?;
             one_way_source = (!can.has(Capability::Replay)).then(|| driver.queue.clone());
+            work_queue = can.has(Capability::Replay).then(|| driver.queue.clone());
             (Box::new(driver), Vec::new())
         };
 
@@ -106,6 +107,7 @@ impl Consumer {
             backend,
             subscription,
             one_way_source,
+            work_queue,
         };
         consumer.await_stored_start(&unstored).await?;
         drop(starting);

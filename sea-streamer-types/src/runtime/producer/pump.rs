@@ -123,7 +123,11 @@ impl Pump {
             may_have_arrived |= error.kind() == ErrorKind::OutcomeUnknown;
             if !self.may_retry(&error, flight.opened) {
                 let kind = if may_have_arrived { ErrorKind::OutcomeUnknown } else { error.kind() };
-                break vec![Err(self.given_up(error).with_kind(kind)); flight.batch.records.len()];
+                // An answer for a whole batch does not say which record is to blame.
+                let count = flight.batch.records.len();
+                let is_to_blame = error.is_bad_record() && count == 1;
+                let error = self.given_up(error).with_kind(kind).with_bad_record(is_to_blame);
+                break vec![Err(error); count];
             }
             self.backoff.pause_after(&error).await;
             answer = self.write_again(&mut flight.batch, error.kind()).await;

@@ -125,7 +125,9 @@ impl Route {
             (Some(index), _) if index < self.shards || any_shard => index,
             (Some(index), _) => {
                 let message = format!("there is no shard {index}; the last is {}", self.shards - 1);
-                return Err(Error::new(ErrorKind::NotFound, message).with_stream(stream));
+                return Err(Error::new(ErrorKind::NotFound, message)
+                    .with_stream(stream)
+                    .with_bad_record(true));
             }
             (None, _) if self.shards == 1 => 0,
             (None, Some(key)) => shard_for_key(key, self.shards),

@@ -181,7 +181,7 @@ impl Transaction<'_> {
 
     fn change(&mut self, key: Bytes, value: Option<Bytes>) -> Result<()> {
         let as_record = Record::new(value.clone().unwrap_or_default()).with_key(key.clone());
-        self.task.backend.check_record(&as_record)?;
+        self.task.backend.check_record(&as_record).map_err(|error| error.with_bad_record(true))?;
         self.grow(as_record.content.footprint())?;
         self.changes.insert(key, value);
         Ok(())
@@ -189,7 +189,8 @@ impl Transaction<'_> {
 
     fn grow(&mut self, bytes: usize) -> Result<()> {
         if self.bytes + bytes > LARGEST_TRANSACTION {
-            return Err(Error::new(ErrorKind::TooLarge, "a transaction may hold 256 MiB at most"));
+            let full = Error::new(ErrorKind::TooLarge, "a transaction may hold 256 MiB at most");
+            return Err(full.with_bad_record(true));
         }
         self.bytes += bytes;
         Ok(())

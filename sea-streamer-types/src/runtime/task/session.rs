@@ -26,6 +26,7 @@ pub struct Session {
     backend: Arc<dyn Backend>,
     application: String,
     options: TaskOptions,
+    is_read_only: bool,
     /// `None` within, if each task has a store of its own.
     committer: OnceCell<Option<Arc<Committer>>>,
 }
@@ -33,7 +34,14 @@ pub struct Session {
 impl Session {
     /// Nothing reaches the server until a task is opened.
     pub fn new(backend: Arc<dyn Backend>, application: &str, options: TaskOptions) -> Self {
-        Self { backend, application: application.to_owned(), options, committer: OnceCell::new() }
+        let (application, committer) = (application.to_owned(), OnceCell::new());
+        Self { backend, application, options, is_read_only: false, committer }
+    }
+
+    /// Its tasks can only be read. Opening one fences nobody, unless the backend has no sessions.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self { is_read_only: true, ..self }
     }
 
     /// As [`Streamer::open_task`](crate::Streamer::open_task).
@@ -48,10 +56,11 @@ impl Session {
         let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
         settings.streams = streams.into_iter().collect();
         let open_session = async || {
-            backend
-                .open_session(application, &settings)
-                .await
-                .map(|store| store.map(Committer::new))
+            let store = match self.is_read_only {
+                true => backend.open_read_only_session(application, &settings).await,
+                false => backend.open_session(application, &settings).await,
+            };
+            store.map(|store| store.map(Committer::new))
         };
         Ok(match self.committer.get_or_try_init(open_session).await? {
             Some(committer) => {
