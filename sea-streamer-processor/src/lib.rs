@@ -10,15 +10,20 @@ mod failure;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handler;
+mod letter;
 mod lookups;
 mod meters;
 mod own;
 mod plan;
+mod policy;
 mod processor;
+mod redrive;
 mod reset;
 mod run;
+mod scan;
 mod settings;
 mod sink;
+mod skip;
 mod stop;
 mod supervisor;
 mod tables;
@@ -27,10 +32,12 @@ pub mod topology;
 mod trace;
 mod window;
 mod worker;
+mod writing;
 
 pub use emitter::Emitter;
 pub use failure::Failure;
 pub use processor::Processor;
+pub use redrive::{Redriven, redrive};
 pub use settings::{Guarantee, OnFailure, Summary};
 #[doc(hidden)]
 pub use stop::Signals;

@@ -22,6 +22,8 @@ pub(crate) struct Lookups {
     places: Batches<(StreamName, Position), ShardId, Cursor>,
     #[cfg(feature = "topology")]
     positions: Batches<(StreamName, String), ShardId, Option<Cursor>>,
+    #[cfg(feature = "topology")]
+    counts: Batches<StreamName, (), Option<u32>>,
 }
 
 impl Lookups {
@@ -33,6 +35,8 @@ impl Lookups {
             places: Batches::new(),
             #[cfg(feature = "topology")]
             positions: Batches::new(),
+            #[cfg(feature = "topology")]
+            counts: Batches::new(),
         }
     }
 
@@ -51,6 +55,20 @@ impl Lookups {
     pub(crate) async fn locate(&self, shard: &ShardId, position: Position) -> Result<Cursor> {
         let ask = |shards: Vec<_>| async move { self.backend.locate(&shards, position).await };
         self.places.ask((shard.stream().clone(), position), shard.clone(), ask).await
+    }
+
+    #[cfg(feature = "topology")]
+    pub(crate) async fn shard_count(
+        &self,
+        stream: &StreamName,
+        assumed: u32,
+    ) -> Result<Option<u32>> {
+        let ask = |askers: Vec<()>| async move {
+            let counts =
+                self.backend.shard_counts(std::slice::from_ref(stream), Some(assumed)).await?;
+            Ok(vec![counts.first().copied().flatten(); askers.len()])
+        };
+        self.counts.ask(stream.clone(), (), ask).await
     }
 
     #[cfg(feature = "topology")]

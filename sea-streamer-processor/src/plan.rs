@@ -1,19 +1,29 @@
 //! Connects a processor's URLs, and refuses a guarantee that they cannot keep. Nothing is
 //! subscribed to or written before that.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Capability, Error, ErrorKind, Mode, Result, StreamName, StreamUrl, Streamer, TaskOptions,
-    backend::Subscription, internal::AddressExt,
+    Capability, ConsumerOptions, Error, ErrorKind, Mode, Position, Result, StreamName,
+    StreamOptions, StreamUrl, Streamer, TaskOptions, backend::Subscription, internal::AddressExt,
 };
 
-use crate::{Guarantee, OnFailure, Processor, emitter::Output, wrong};
+use crate::{
+    Guarantee, OnFailure, Processor,
+    emitter::Output,
+    policy::Policy,
+    settings::{LONGEST_WAIT, agreed},
+    wrong,
+};
+
+const MOST_DELAYS: usize = 16;
 
 pub(crate) struct Plan {
     pub(crate) guarantee: Guarantee,
+    /// The retry streams come first.
     pub(crate) inputs: Vec<(SeaStreamer, Subscription)>,
+    pub(crate) policy: Arc<Policy>,
     pub(crate) outputs: Arc<[Output]>,
     /// One for each of the outputs.
     pub(crate) output_streamers: Vec<SeaStreamer>,
@@ -24,11 +34,14 @@ impl Plan {
         let outputs = processor.outputs.iter().map(|(_, url)| url);
         let registry =
             processor.own.added_to(&processor.registry, processor.inputs.iter(), outputs)?;
-        let mut guarantees = Vec::new();
+        let urls =
+            processor.inputs.iter().map(|url| url.parse()).collect::<Result<Vec<StreamUrl>>>()?;
+        let guarantee = agreed(&urls, "guarantee")?.or(processor.guarantee);
+        let on_failure =
+            OnFailure::of(&urls)?.unwrap_or_else(|| processor.settings.on_failure.clone());
+        let retry = retry_settings(processor, &urls)?;
         let mut inputs = Vec::new();
-        for url in &processor.inputs {
-            let url: StreamUrl = url.parse()?;
-            guarantees.extend(url.option::<Guarantee>("guarantee")?);
+        for url in urls {
             let streamer = registry.connect_url(url).await?;
             let subscription = Subscription::of(&*streamer.backend(), processor.options.clone())?;
             if subscription.auto_ack {
@@ -40,9 +53,6 @@ impl Plan {
         }
         if inputs.is_empty() {
             return Err(wrong("a processor needs an input"));
-        }
-        if guarantees.windows(2).any(|pair| pair[0] != pair[1]) {
-            return Err(wrong("the inputs' URLs differ in guarantee=, and a processor has one"));
         }
 
         let (mut outputs, mut output_streamers) = (Vec::<Output>::new(), Vec::new());
@@ -66,7 +76,19 @@ impl Plan {
                 output_streamers.push(streamer.clone());
             }
         }
-        if let OnFailure::DeadLetter(url) = &processor.settings.on_failure {
+        let mut delays = Vec::new();
+        if let Some((url, wanted)) = retry {
+            let streamer = registry.connect(&url).await?;
+            let options = retry_options(&streamer, &inputs)?.health(&processor.health);
+            for (place, delay) in wanted.into_iter().enumerate() {
+                let stream = StreamName::from(format!("{}.{}", streamer.url_stream()?, place + 1));
+                inputs.insert(place, (streamer.clone(), options.for_streams(&[&stream])?));
+                delays.push((outputs.len(), delay.min(LONGEST_WAIT)));
+                outputs.push(Output { name: None, stream, backend: streamer.backend() });
+                output_streamers.push(streamer.clone());
+            }
+        }
+        if let OnFailure::DeadLetter(url) = &on_failure {
             let streamer = registry.connect(url).await?;
             outputs.push(Output {
                 name: None,
@@ -75,8 +97,49 @@ impl Plan {
             });
             output_streamers.push(streamer);
         }
-        let guarantee = guarantees.pop().or(processor.guarantee).unwrap_or(Guarantee::AtLeastOnce);
-        Ok(Self { guarantee, inputs, outputs: outputs.into(), output_streamers })
+        let (guarantee, outputs) =
+            (guarantee.unwrap_or(Guarantee::AtLeastOnce), Arc::from(outputs));
+        let server = |(streamer, _): &(SeaStreamer, _)| {
+            (streamer.server(), streamer.capabilities().has(Capability::Replay))
+        };
+        let (servers, shared) = (inputs.iter().map(server).collect(), Arc::clone(&outputs));
+        let policy = Arc::new(Policy { on_failure, outputs: shared, delays, inputs: servers });
+        let plan = Self { guarantee, inputs, policy, outputs, output_streamers };
+        if let Some(letters) =
+            plan.outputs.last().filter(|_| plan.policy.is_dead_letters(plan.outputs.len() - 1))
+        {
+            let inputs =
+                plan.inputs.iter().map(|(streamer, it)| (streamer.server(), &it.streams[..]));
+            check_is_no_input(
+                letters.backend.address().server(),
+                &letters.stream,
+                inputs.filter(|_| letters.backend.capabilities().has(Capability::Replay)),
+            )?;
+        }
+        Ok(plan)
+    }
+
+    pub(crate) fn retry_inputs(&self) -> &[(SeaStreamer, Subscription)] {
+        &self.inputs[..self.policy.delays.len()]
+    }
+
+    /// The inputs that the program has named.
+    pub(crate) fn own_inputs(&self) -> &[(SeaStreamer, Subscription)] {
+        &self.inputs[self.policy.delays.len()..]
+    }
+
+    /// A consumer would wait for a stream that no message has been put off to yet.
+    pub(crate) async fn create_retry_streams(&self) -> Result<()> {
+        for (streamer, subscription) in self.retry_inputs() {
+            let stream = &subscription.streams[..1];
+            if streamer.backend().shard_counts(stream, None).await? == [None] {
+                match streamer.create_stream(&stream[0], StreamOptions::new()).await {
+                    Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The inputs' groups, which name the processor in logs and metrics.
@@ -155,6 +218,53 @@ impl Plan {
     pub(crate) fn task_options(&self) -> Result<TaskOptions> {
         self.written_streams().map(task_options)
     }
+}
+
+fn retry_settings(
+    processor: &Processor,
+    urls: &[StreamUrl],
+) -> Result<Option<(String, Vec<Duration>)>> {
+    let (url, delays) = processor.retry.clone().unzip();
+    match (agreed(urls, "retry")?.or(url), agreed(urls, "retry_delays")?.or(delays)) {
+        (None, None) => Ok(None),
+        (Some(url), Some(delays)) if (1..=MOST_DELAYS).contains(&delays.len()) => {
+            Ok(Some((url, delays)))
+        }
+        _ => Err(wrong(format!(
+            "later retries need retry=URL, and from 1 to {MOST_DELAYS} delays, as in retry_delays=10s,1m,10m"
+        ))),
+    }
+}
+
+fn retry_options(
+    server: &SeaStreamer,
+    inputs: &[(SeaStreamer, Subscription)],
+) -> Result<ConsumerOptions> {
+    if ![Capability::Replay, Capability::Positions].iter().all(|it| server.capabilities().has(*it))
+    {
+        let problem =
+            "retry= needs a server that keeps messages, such as sqlite://retries.db/orders";
+        return Err(Error::new(ErrorKind::Unsupported, problem).with_server(server.server()));
+    }
+    let grouped = inputs.iter().map(|(_, it)| it).find(|it| !it.group.is_empty());
+    let first = grouped
+        .ok_or_else(|| wrong("retry= needs a group, to go on after a restart; add group=NAME"))?;
+    let options = ConsumerOptions::new().group(&first.group).from(Position::Earliest);
+    Ok(first.lease.into_iter().fold(options, ConsumerOptions::lease))
+}
+
+/// Refuses a dead-letter stream that is among the `inputs`, each a server with its streams.
+pub(crate) fn check_is_no_input<'a>(
+    server: &str,
+    letters: &StreamName,
+    mut inputs: impl Iterator<Item = (String, &'a [StreamName])>,
+) -> Result<()> {
+    if inputs.any(|(theirs, streams)| theirs == server && streams.contains(letters)) {
+        let problem =
+            "the dead-letter stream is also an input, so a bad message would go round for ever";
+        return Err(wrong(problem).with_stream(letters));
+    }
+    Ok(())
 }
 
 /// `obstacle` completes "exactly-once".

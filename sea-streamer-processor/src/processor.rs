@@ -26,6 +26,7 @@ pub struct Processor {
     pub(crate) options: ConsumerOptions,
     group: Option<String>,
     pub(crate) guarantee: Option<Guarantee>,
+    pub(crate) retry: Option<(String, Vec<Duration>)>,
     pub(crate) registry: Registry,
     pub(crate) own: Own,
     pub(crate) shutdown: Option<CancellationToken>,
@@ -142,6 +143,22 @@ impl Processor {
         self
     }
 
+    /// `retry=URL` and `retry_delays=`: when a message's [`retries`](Self::retries) are used up, it is tried
+    /// again after each of these delays, and only then has it failed. Meanwhile its shard goes on, so later
+    /// messages with its key overtake it.
+    ///
+    /// It waits in a stream for each delay, named as the URL's with `.1`, `.2` and so on. No other group
+    /// may use those. There may be up to 16 delays.
+    pub fn retry_later(
+        mut self,
+        url: impl Into<String>,
+        delays: impl IntoIterator<Item = Duration>,
+    ) -> Self {
+        self.retry = Some((url.into(), delays.into_iter().collect()));
+        self
+    }
+
+    /// What happens to a message that the handler fails on, or whose output a server refuses.
     /// Default: [`OnFailure::Stop`].
     pub fn on_failure(mut self, policy: OnFailure) -> Self {
         self.settings.on_failure = policy;

@@ -17,7 +17,7 @@ pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> 
         .first()
         .filter(|server| server.capabilities().has(Capability::Transactions));
     let options = plan.task_options()?;
-    reset(&plan.inputs, server.map(|server| (server, options)), position).await
+    reset(plan.own_inputs(), server.map(|server| (server, options)), position).await
 }
 
 /// `state_server` is the server with the checkpoints, and how to open tasks there.

@@ -2,7 +2,7 @@
 
 use std::{marker::PhantomData, time::Duration};
 
-use sea_streamer_types::{Message, Position, Result, codec::Decoder};
+use sea_streamer_types::{Message, Position, Result, Sequence, ShardId, codec::Decoder};
 
 use crate::{
     Emitter, Failure, Processor, Summary, engine,
@@ -101,5 +101,18 @@ impl Processor {
     /// If it is cancelled or fails, call it again.
     pub async fn reset(self, position: Position) -> Result<()> {
         crate::reset::run(self, position).await
+    }
+
+    /// Steps a stopped application over the message that it fails on, which must be the next in its shard.
+    /// Nothing else changes. The first output must be the one with its checkpoints, if it has any.
+    ///
+    /// # Errors
+    /// Another message is next, the input has no group, or
+    /// [`GroupInUse`](sea_streamer_types::ErrorKind::GroupInUse).
+    ///
+    /// # Cancel safety
+    /// The message is skipped, or not.
+    pub async fn skip(self, shard: ShardId, sequence: Sequence) -> Result<()> {
+        crate::skip::run(self, shard, sequence).await
     }
 }

@@ -1,6 +1,6 @@
 use std::{ops::AddAssign, time::Duration};
 
-use sea_streamer_types::{Result, backend::OptionValue};
+use sea_streamer_types::{Result, StreamUrl, backend::OptionValue};
 
 /// What a [`Processor`](crate::Processor) promises of its output.
 ///
@@ -24,7 +24,8 @@ impl OptionValue for Guarantee {
     }
 }
 
-/// What happens to a message when its retries are used up.
+/// What happens to a message that has failed for good. `on_failure=stop`, `on_failure=skip` or
+/// `dead_letter=URL` on an input's URL overrides it.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnFailure {
@@ -34,6 +35,40 @@ pub enum OnFailure {
     Skip,
     /// Send it to this URL, with headers that say where it came from and why it failed, and go on.
     DeadLetter(String),
+}
+
+impl OnFailure {
+    /// The policy that these inputs' URLs set, if any does.
+    pub(crate) fn of(urls: &[StreamUrl]) -> Result<Option<Self>> {
+        let named = agreed::<String>(urls, "on_failure")?.map(|name| name.to_ascii_lowercase());
+        match (named.as_deref(), agreed(urls, "dead_letter")?) {
+            (None, url) => Ok(url.map(Self::DeadLetter)),
+            (Some(_), Some(_)) => {
+                Err(crate::wrong("give either on_failure= or dead_letter=, not both"))
+            }
+            (Some("stop"), None) => Ok(Some(Self::Stop)),
+            (Some("skip"), None) => Ok(Some(Self::Skip)),
+            (Some(other), None) => Err(crate::wrong(format!(
+                "option on_failure: {other:?} is not one of stop, skip; for dead letters, use dead_letter=URL"
+            ))),
+        }
+    }
+}
+
+/// The value of an option that any of the inputs' URLs may have.
+pub(crate) fn agreed<T: OptionValue + PartialEq>(
+    urls: &[StreamUrl],
+    name: &str,
+) -> Result<Option<T>> {
+    let mut values =
+        urls.iter().filter_map(|url| url.option(name).transpose()).collect::<Result<Vec<T>>>()?;
+    values.dedup();
+    match values.len() {
+        ..2 => Ok(values.pop()),
+        _ => Err(crate::wrong(format!(
+            "the inputs' URLs differ in {name}=, and there is one for all"
+        ))),
+    }
 }
 
 /// Leaves the URL out, because it may hold a password.
@@ -59,6 +94,8 @@ pub struct Summary {
     pub skipped: u64,
     /// Input messages that failed and went to the dead-letter stream.
     pub dead_lettered: u64,
+    /// Times that a message was put off for a [later retry](crate::Processor::retry_later).
+    pub postponed: u64,
     /// Records of a topology that came too late for a window.
     pub late: u64,
     /// Rows of a topology's state that were read from its server.
@@ -71,6 +108,7 @@ impl AddAssign for Summary {
         self.emitted += other.emitted;
         self.skipped += other.skipped;
         self.dead_lettered += other.dead_lettered;
+        self.postponed += other.postponed;
         self.late += other.late;
         self.restored += other.restored;
     }

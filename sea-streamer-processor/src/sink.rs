@@ -1,4 +1,4 @@
-//! Makes output durable, in the way that each guarantee needs.
+//! Opens the outputs, in the way that each guarantee needs.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,12 +9,7 @@ use sea_streamer_types::{
     internal::{HealthReporter, Session},
 };
 
-use crate::{
-    Guarantee, checkpoint,
-    emitter::{Emitted, Output},
-    lookups::Lookups,
-    plan::Plan,
-};
+use crate::{Guarantee, checkpoint, lookups::Lookups, plan::Plan};
 
 pub(crate) enum Sink {
     /// One for each output.
@@ -25,7 +20,6 @@ pub(crate) enum Sink {
 pub(crate) struct Transactions {
     server: SeaStreamer,
     health: Health,
-    outputs: Arc<[Output]>,
     inputs: Vec<Input>,
 }
 
@@ -40,8 +34,8 @@ struct Input {
 
 /// The right to write one input shard's output.
 pub(crate) struct OpenTask {
-    task: Task,
-    identity: String,
+    pub(crate) task: Task,
+    pub(crate) identity: String,
 }
 
 impl Sink {
@@ -72,46 +66,8 @@ impl Sink {
         Ok(Self::Transactions(Transactions {
             server: server.clone(),
             health: health.clone(),
-            outputs: plan.outputs.clone(),
             inputs,
         }))
-    }
-
-    /// Puts the output of the messages before `position` behind all earlier output, and returns the
-    /// producers that have yet to confirm it. With transactions, `open_task` is that of their shard.
-    pub(crate) async fn write(
-        &self,
-        open_task: Option<&mut OpenTask>,
-        records: Emitted,
-        position: Option<Cursor>,
-    ) -> Result<Vec<Producer>> {
-        match (self, open_task) {
-            (Self::Transactions(sink), Some(OpenTask { task, identity })) => {
-                let mut transaction = task.begin();
-                for (output, record) in records {
-                    transaction.send(&sink.outputs[output].stream, record)?;
-                }
-                if let Some(position) = position {
-                    transaction.put(checkpoint::KEY, checkpoint::encode(identity, position))?;
-                }
-                transaction.commit().await.map(|_| Vec::new())
-            }
-            (Self::Transactions(sink), None) => Err(sink.server.backend().address().fenced()),
-            (Self::Producers(producers), _) => {
-                let mut is_used = vec![false; producers.len()];
-                for (output, record) in records {
-                    let producer = &producers[output];
-                    let record = match (record.stream(), producer.stream()) {
-                        (Some(_), Some(stream)) => record.with_stream(stream),
-                        _ => record,
-                    };
-                    producer.send(record).await?;
-                    is_used[output] = true;
-                }
-                let used = producers.iter().zip(is_used).filter(|(_, is_used)| *is_used);
-                Ok(used.map(|(producer, _)| producer.clone()).collect())
-            }
-        }
     }
 
     pub(crate) async fn close(self) -> Result<()> {
@@ -161,6 +117,10 @@ impl Transactions {
             _ => {}
         }
         Ok((OpenTask { task, identity }, cursor))
+    }
+
+    pub(crate) fn fenced(&self) -> Error {
+        self.server.backend().address().fenced()
     }
 
     /// The error for a shard that is known to have had a checkpoint, and has none.

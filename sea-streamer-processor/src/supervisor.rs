@@ -68,6 +68,16 @@ impl Drain {
         self.deadline = Some(Instant::now());
     }
 
+    #[cfg(feature = "topology")]
+    pub(crate) fn was_requested(&self) -> bool {
+        self.was_requested
+    }
+
+    #[cfg(feature = "topology")]
+    pub(crate) fn into_requests(self) -> Stop {
+        self.requests
+    }
+
     pub(crate) fn has_begun(&self) -> bool {
         self.deadline.is_some()
     }
@@ -121,6 +131,11 @@ impl Outcome {
 
     pub(crate) fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    #[cfg(feature = "topology")]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     /// The run goes on, so this is logged now and returned at the end.

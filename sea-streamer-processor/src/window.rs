@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use sea_streamer_types::{Message, internal::Tickets};
+use sea_streamer_types::Message;
 use tokio::time::Instant;
 
 use crate::{
@@ -69,8 +69,9 @@ pub(crate) struct Done {
 #[derive(Default)]
 pub(crate) struct Write {
     pub(crate) records: Emitted,
-    pub(crate) tickets: Tickets,
-    pub(crate) last: Option<Message>,
+    pub(crate) messages: Vec<Message>,
+    /// Where each call's messages end, and its records.
+    pub(crate) ends: Vec<(usize, usize)>,
     pub(crate) summary: Summary,
     pub(crate) load: Load,
 }
@@ -105,9 +106,9 @@ impl Lane {
                 self.writes.push_back(Write::default());
             }
             if let Some(write) = self.writes.back_mut() {
-                done.messages.iter().for_each(|message| write.tickets.add(message));
-                write.last = done.messages.pop();
+                write.messages.append(&mut done.messages);
                 write.records.append(&mut done.records);
+                write.ends.push((write.messages.len(), write.records.len()));
                 write.summary += done.summary;
                 write.load.add(*load);
             }
@@ -184,7 +185,8 @@ impl Window {
         self.lanes.get(&lane).is_none_or(|lane| lane.jobs.is_empty() && lane.writes.is_empty())
     }
 
-    pub(crate) fn push(&mut self, id: LaneId, message: Message) {
+    /// With `is_alone`, it joins no batch.
+    pub(crate) fn push(&mut self, id: LaneId, message: Message, is_alone: bool) {
         let lane = self.lanes.entry(id).or_default();
         if lane.is_cut {
             return;
@@ -195,6 +197,7 @@ impl Window {
         if let (Some((max, _)), Some((Stage::Waiting(batch, until), so_far))) =
             (self.batching, lane.jobs.back_mut())
             && batch.len() < max
+            && !is_alone
         {
             batch.push(message);
             until.take_if(|_| batch.len() == max);
@@ -206,7 +209,7 @@ impl Window {
             None => message.key().map(|key| hasher.hash_one(key)),
         });
         let job = JobId { lane: id, number: lane.first + lane.jobs.len() as u64, key };
-        let stage = match self.batching.filter(|(max, _)| *max > 1) {
+        let stage = match self.batching.filter(|(max, _)| *max > 1 && !is_alone) {
             Some((_, linger)) => Stage::Waiting(vec![message], Some(Instant::now() + linger)),
             None => Stage::Alone(message),
         };
@@ -346,7 +349,7 @@ mod tests {
                 let record = Record::new("").with_key(&[lane as u8, key]);
                 let message = Message::new(ShardId::new("s", lane), (sequence as u64).into(), Timestamp::from_millis(0), record);
                 expected[lane as usize].push(sequence);
-                window.push(lane.into(), message);
+                window.push(lane.into(), message, false);
             }
 
             let mut running: Vec<(JobId, Vec<Message>)> = Vec::new();
@@ -369,7 +372,7 @@ mod tests {
                     window.finish(job, Done { messages, records, ..Done::default() });
                     if let Some(write) = window.take_done(job.lane) {
                         written[job.lane as usize].extend(write.records.iter().map(|(sequence, _)| *sequence));
-                        prop_assert_eq!(write.last.map(|last| last.sequence().parts().0 as usize), written[job.lane as usize].last().copied());
+                        prop_assert_eq!(write.messages.last().map(|last| last.sequence().parts().0 as usize), written[job.lane as usize].last().copied());
                         window.written(write.load);
                     }
                 }

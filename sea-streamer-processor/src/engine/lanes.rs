@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use sea_streamer_types::{Result, ShardId, backend::Cursor};
+use sea_streamer_types::{Result, Sequence, ShardId, backend::Cursor};
 use tokio::{task::JoinSet, time::Instant};
 use tracing::Instrument;
 
@@ -15,6 +15,7 @@ use crate::{
     Summary,
     sink::{OpenTask, Sink},
     window::{LaneId, Load},
+    writing::Unwritten,
 };
 
 /// Stdin can name any number of shards, so above this, those with nothing under way are forgotten.
@@ -50,7 +51,7 @@ pub(super) enum Report {
     Written {
         lane: LaneId,
         load: Load,
-        result: Result<Summary>,
+        result: Result<Summary, Unwritten>,
     },
     RetryDue(LaneId),
     Panicked,
@@ -60,6 +61,8 @@ pub(super) struct Lanes {
     pub(super) sink: Arc<Sink>,
     pub(super) lanes: BTreeMap<LaneId, Lane>,
     pub(super) by_shard: HashMap<(usize, ShardId), LaneId>,
+    /// How far each shard's messages are handled one by one, to find whose output was refused.
+    pub(super) singly: HashMap<(usize, ShardId), Sequence>,
     pub(super) last_id: LaneId,
     pub(super) writes: usize,
     pub(super) tasks: JoinSet<Report>,
@@ -77,6 +80,7 @@ impl Lanes {
             sink,
             lanes: BTreeMap::new(),
             by_shard: HashMap::new(),
+            singly: HashMap::new(),
             last_id: 0,
             writes: 0,
             tasks: JoinSet::new(),

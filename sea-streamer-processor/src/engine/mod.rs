@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use inputs::Inputs;
 use lanes::Lanes;
 use sea_streamer_types::{
-    Error, ErrorKind, Event, Message, Result, Status,
+    ConsumerOptions, Error, ErrorKind, Event, Message, Result, Status,
     internal::{HealthReporter, watch_run},
     telemetry::{IN_FLIGHT, Level},
 };
@@ -23,6 +23,7 @@ use crate::{
     attempt::Caller,
     meters::Meters,
     plan::Plan,
+    policy::Policy,
     settings::Settings,
     sink::Sink,
     stop::Stop,
@@ -36,6 +37,7 @@ const TIME_SLICE: Duration = Duration::from_millis(1);
 
 struct Engine {
     settings: Settings,
+    policy: Arc<Policy>,
     inputs: Inputs,
     lanes: Lanes,
     window: Window,
@@ -67,6 +69,7 @@ async fn start_and_serve<H, W: Worker>(
     let starting = async {
         let plan = Plan::make(&processor).await?;
         plan.check_guarantee().await?;
+        plan.create_retry_streams().await?;
         Ok::<_, Error>((Sink::open(&plan, &processor.health).await?, plan))
     };
     let Some(started) =
@@ -77,15 +80,10 @@ async fn start_and_serve<H, W: Worker>(
     let (sink, plan) = started?;
     // From here a shutdown waits its turn, or it could end a member that never leaves its group.
     let stop = Stop::new(processor.shutdown)?;
-    let inputs = Inputs::subscribe(&plan, &processor.options).await?;
+    let inputs = Inputs::subscribe(&plan, &processor.options, false).await?;
 
     let settings = processor.settings;
-    let caller = Caller {
-        handler,
-        settings: settings.clone(),
-        outputs: plan.outputs.clone(),
-        input_servers: inputs.servers(),
-    };
+    let caller = Caller { handler, settings: settings.clone(), policy: plan.policy.clone() };
     let group = plan.groups();
     let span = tracing::info_span!("processor", group);
     let worker = span.in_scope(|| employ(caller))?;
@@ -98,11 +96,17 @@ async fn start_and_serve<H, W: Worker>(
         lanes: Lanes::new(Arc::new(sink)),
         drain: Drain::new(stop, settings.drain_timeout),
         settings,
+        policy: plan.policy.clone(),
         inputs,
         summary: Summary::default(),
         outcome: Outcome::default(),
     };
-    engine.serve(&worker).instrument(span).await;
+    engine.serve(&worker).instrument(span.clone()).await;
+    if let Err(error) =
+        engine.finish_retries(&plan, &processor.options, &worker).instrument(span).await
+    {
+        engine.outcome.fail(error);
+    }
     drop(worker);
     engine.reporter.set(Status::Stopped);
     engine.close(plan.outputs.len()).await
@@ -122,9 +126,43 @@ async fn work(
 }
 
 impl Engine {
+    /// When the inputs have ended, reads the retry streams to their ends until nothing more is put off.
+    async fn finish_retries(
+        &mut self,
+        plan: &Plan,
+        options: &ConsumerOptions,
+        worker: &impl Worker,
+    ) -> Result<()> {
+        let mut postponed = None;
+        while !self.policy.delays.is_empty()
+            && !self.drain.has_begun()
+            && !self.outcome.has_failed()
+            && postponed.replace(self.summary.postponed) != Some(self.summary.postponed)
+        {
+            self.inputs.close().await?;
+            self.lanes.by_shard.clear();
+            std::mem::take(&mut self.lanes.lanes).into_keys().for_each(|id| self.window.remove(id));
+            self.inputs = Inputs::subscribe(plan, options, true).await?;
+            self.serve(worker).await;
+        }
+        Ok(())
+    }
+
+    /// Returns when the next is due.
+    fn receive_due_retries(&mut self) -> Option<Instant> {
+        while !self.policy.delays.is_empty() {
+            match self.inputs.take_due(self.window.room()) {
+                Ok((input, messages)) => self.receive(input, messages),
+                Err(wait) => return Some(Instant::now() + wait?),
+            }
+        }
+        None
+    }
+
     async fn serve(&mut self, worker: &impl Worker) {
         let (mut running, mut spare) = (FuturesUnordered::new(), None);
         loop {
+            let retry_due = self.receive_due_retries();
             // The clock is read once for each call, and serves both the time slice and the metric.
             let mut now = Instant::now();
             let (slice_end, mut batch_due, mut is_cut_short) = (now + TIME_SLICE, None, false);
@@ -174,7 +212,7 @@ impl Engine {
             tokio::task::consume_budget().await;
             let (room, work_queue_capacity) =
                 (self.window.room(), self.work_queue_capacity(worker));
-            let wake_at = [batch_due, write_due].into_iter().flatten().min();
+            let wake_at = [batch_due, write_due, retry_due].into_iter().flatten().min();
             tokio::select! {
                 biased;
                 () = self.drain.changed() => self.stop_receiving(),
@@ -217,6 +255,11 @@ impl Engine {
 
     fn take_event(&mut self, input: usize, event: Result<Option<Event>>) {
         match event {
+            Ok(Some(Event::Messages(messages))) if self.policy.is_retry(input) => {
+                self.inputs[input]
+                    .not_due
+                    .extend(messages.into_iter().filter(|_| !self.drain.has_begun()));
+            }
             Ok(Some(Event::Messages(messages))) => self.receive(input, messages),
             Ok(Some(Event::Assigned(shard))) if !self.drain.has_begun() => {
                 self.assign(input, shard)
@@ -226,7 +269,7 @@ impl Engine {
             Ok(Some(_)) => {}
             Ok(None) => self.inputs[input].has_ended = true,
             Err(error) if error.kind() == ErrorKind::DataLoss => self.take_loss(input, error),
-            Err(error) => match skip_bad_line(error, &self.settings.on_failure) {
+            Err(error) => match skip_bad_line(error, &self.policy.on_failure) {
                 Ok(skipped) => self.count(skipped),
                 Err(error) => {
                     self.inputs[input].has_ended = true;
@@ -259,7 +302,7 @@ impl Engine {
     }
 
     async fn close(self, outputs: usize) -> Result<Summary> {
-        let Self { inputs, lanes, summary, drain, outcome, .. } = self;
+        let Self { mut inputs, lanes, summary, drain, outcome, .. } = self;
         let closing = async {
             let (outputs, inputs) = tokio::join!(lanes.close(), inputs.close());
             outputs.and(inputs)

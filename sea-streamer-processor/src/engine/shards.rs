@@ -1,9 +1,9 @@
 //! Each input shard's life: taking it over, writing its output in order, and letting it go.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use futures::future::try_join_all;
-use sea_streamer_types::{Error, ErrorKind, Message, Mode, Producer, ShardId, backend::Cursor};
+use futures::future::BoxFuture;
+use sea_streamer_types::{Error, ErrorKind, Message, Mode, ShardId, backend::Cursor};
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -14,9 +14,10 @@ use super::{
 };
 use crate::{
     checkpoint::CONFIRM_EVERY,
-    sink::Sink,
+    sink::{OpenTask, Sink},
     supervisor::{PAUSE_BEFORE_REOPENING, is_in_doubt, report_reopening},
-    window::{Done, JobId, LaneId, Write},
+    window::{Done, JobId, LaneId},
+    writing::{Unwritten, Writing},
 };
 
 const MOST_UNCONFIRMED_WRITES: usize = 32;
@@ -37,7 +38,7 @@ impl Engine {
             self.forget_idle_lanes();
             self.lanes.forget_at = MOST_IDLE_LANES.max(2 * self.lanes.lanes.len());
         }
-        let mut current: Option<(ShardId, LaneId)> = None;
+        let (mut current, is_retry) = (None::<(ShardId, LaneId)>, self.policy.is_retry(input));
         for message in messages {
             let shard = message.shard_id();
             let lane = match &current {
@@ -50,7 +51,9 @@ impl Engine {
                     current.insert((shard.clone(), lane)).1
                 }
             };
-            self.window.push(lane, message);
+            let is_suspect = !self.lanes.singly.is_empty()
+                && self.lanes.singly.get(&(input, shard.clone())) >= Some(&message.sequence());
+            self.window.push(lane, message, is_retry || is_suspect);
         }
     }
 
@@ -104,6 +107,7 @@ impl Engine {
 
     pub(super) fn revoke(&mut self, input: usize, shard: &ShardId) {
         self.expect_more(input);
+        self.inputs[input].not_due.retain(|message| message.shard_id() != shard);
         if let Some(id) = self.lanes.by_shard.remove(&(input, shard.clone())) {
             self.lanes.lanes.remove(&id);
             self.window.remove(id);
@@ -142,10 +146,9 @@ impl Engine {
             }
             let consumer = &self.inputs[lane.input].consumer;
             let is_idle = lane.unconfirmed == 0 && self.window.is_drained(id);
-            let Write { records, tickets, last, summary, load } =
-                self.window.take_done(id).unwrap_or_default();
-            let position = match last {
-                Some(last) => Some(Cursor::after(&last)),
+            let write = self.window.take_done(id).unwrap_or_default();
+            let position = match write.messages.last() {
+                Some(last) => Some(Cursor::after(last)),
                 // A checkpoint that stayed before a gap would take the gap's trimming for a loss.
                 None if is_idle && lane.open_task.is_some() && (catches_up || lane.is_revoking) => {
                     consumer
@@ -168,25 +171,11 @@ impl Engine {
             (lane.is_writing, lane.unconfirmed) = (true, lane.unconfirmed + 1);
             lane.wrote = Some(now);
             self.lanes.writes += 1;
-            let (sink, acker, mut open_task) =
-                (self.lanes.sink.clone(), consumer.acker(), lane.open_task.take());
-            self.lanes.tasks.spawn(
-                async move {
-                    let producers = match sink.write(open_task.as_mut(), records, position).await {
-                        Ok(producers) => producers,
-                        Err(error) => {
-                            return Report::Written { lane: id, load, result: Err(error) };
-                        }
-                    };
-                    let confirming = Box::pin(async move {
-                        let flushed = try_join_all(producers.iter().map(Producer::flush)).await;
-                        let result = flushed.map(|_| tickets.acknowledge(&acker)).map(|()| summary);
-                        Report::Written { lane: id, load, result }
-                    });
-                    Report::Sent { lane: id, open_task, confirming }
-                }
-                .in_current_span(),
-            );
+            let (input, policy, acker) = (lane.input, self.policy.clone(), consumer.acker());
+            let writing = Writing { write, input, policy, acker };
+            let written =
+                write_out(self.lanes.sink.clone(), id, lane.open_task.take(), writing, position);
+            self.lanes.tasks.spawn(written.in_current_span());
         }
         let catch_up =
             self.lanes.are_transactional().then(|| self.lanes.caught_up + CATCH_UP_EVERY);
@@ -222,7 +211,14 @@ impl Engine {
                 self.lanes.lanes.entry(id).and_modify(|lane| lane.unconfirmed -= 1);
                 match result {
                     Ok(summary) => self.count(summary),
-                    Err(error) => self.recover(id, error),
+                    Err(Unwritten::Failed(error)) => self.recover(id, error),
+                    Err(Unwritten::Batch(last, error)) => {
+                        let lane = self.lanes.lanes.get(&id);
+                        self.lanes
+                            .singly
+                            .extend(lane.map(|it| ((it.input, it.shard.clone()), last)));
+                        self.recover(id, error.with_retryable(true));
+                    }
                 }
             }
             Report::Opened(id, Ok((open_task, checkpoint))) => {
@@ -298,4 +294,32 @@ impl Engine {
             Report::RetryDue(id)
         });
     }
+}
+
+async fn write_out(
+    sink: Arc<Sink>,
+    lane: LaneId,
+    mut open_task: Option<OpenTask>,
+    mut writing: Writing,
+    position: Option<Cursor>,
+) -> Report {
+    let load = writing.write.load;
+    let written = move |result| Report::Written { lane, load, result };
+    let confirming: BoxFuture<'static, Report> = match (&*sink, &mut open_task) {
+        (Sink::Transactions(_), Some(task)) => match writing.commit(task, position).await {
+            Ok(summary) => Box::pin(async move { written(Ok(summary)) }),
+            failed => return written(failed),
+        },
+        (Sink::Transactions(sink), None) => return written(Err(sink.fenced().into())),
+        (Sink::Producers(producers), _) => match writing.send(producers).await {
+            Ok(sent) => {
+                let producers = producers.clone();
+                Box::pin(async move {
+                    written(writing.confirm(&producers, sent).await.map_err(Unwritten::Failed))
+                })
+            }
+            Err(error) => return written(Err(error.into())),
+        },
+    };
+    Report::Sent { lane, open_task, confirming }
 }

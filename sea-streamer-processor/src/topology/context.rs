@@ -1,15 +1,24 @@
 //! All that one task's operators change: its rows, its times and timers, and what it is to write.
 
-use std::any::Any;
+use std::{any::Any, sync::Arc};
 
 use sea_streamer_types::{Bytes, Record};
 
 use super::{
     event::{Meta, NO_TIME},
+    policy::{Attempts, Policy, Search},
     port::NodeId,
     state::{Rows, Store},
 };
 use crate::{Summary, emitter::weight};
+
+/// Stands for the dead-letter stream among the nodes.
+pub(super) const DEAD_LETTERS: NodeId = NodeId::MAX;
+
+/// What a node keeps until the next commit. Each thing has a number, from [`Context::held_count`].
+pub(super) trait Held: Any + Send {
+    fn forget_after(&mut self, number: u64);
+}
 
 pub(super) struct Context {
     pub(super) rows: Rows,
@@ -28,7 +37,21 @@ pub(super) struct Context {
     pub(super) output: Vec<(NodeId, Record)>,
     pub(super) output_bytes: usize,
     /// What each node holds until the next commit.
-    pub(super) held: Vec<Option<Box<dyn Any + Send>>>,
+    pub(super) held: Vec<Option<Box<dyn Held>>>,
+    pub(super) held_count: u64,
+    /// What is held with a number up to this will not be taken back.
+    pub(super) held_settled: u64,
+    pub(super) policy: Arc<Policy>,
+    pub(super) search: Search,
+    /// Those since the last commit.
+    pub(super) attempts: Attempts,
+    /// Whether work that has not been committed can be done again, from the checkpoint.
+    pub(super) can_redo: bool,
+    /// The [`Cause`](super::cause::Cause) of the attempt that is under way, if it is passed on.
+    pub(super) cause: Vec<u8>,
+    pub(super) passes_causes_on: bool,
+    /// That of each output, if a server may refuse one when it can no longer be taken back.
+    pub(super) causes: Option<Vec<Box<[u8]>>>,
     pub(super) summary: Summary,
     /// The bytes at which it is time to commit.
     pub(super) budget: usize,
@@ -51,6 +74,15 @@ impl Context {
             output: Vec::new(),
             output_bytes: 0,
             held: (0..nodes).map(|_| None).collect(),
+            held_count: 0,
+            held_settled: 0,
+            policy: Arc::default(),
+            search: Search::default(),
+            attempts: Attempts::default(),
+            can_redo: false,
+            cause: Vec::new(),
+            passes_causes_on: false,
+            causes: None,
             summary: Summary::default(),
             budget: usize::MAX,
             next_timers: vec![[(NO_TIME, Vec::new()), (NO_TIME, Vec::new())]; nodes],
@@ -59,7 +91,9 @@ impl Context {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.is_held_back || self.batch_bytes() >= self.budget
+        self.is_held_back
+            || self.batch_bytes() >= self.budget
+            || self.search.limit.is_some_and(|limit| self.attempts.count >= limit)
     }
 
     pub(super) fn batch_bytes(&self) -> usize {
@@ -68,6 +102,7 @@ impl Context {
 
     pub(super) fn write(&mut self, node: NodeId, record: Record) {
         self.output_bytes += weight(&record);
+        self.causes.iter_mut().for_each(|causes| causes.push(self.cause[..].into()));
         self.output.push((node, record));
     }
 

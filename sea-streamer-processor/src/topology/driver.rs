@@ -6,6 +6,7 @@ use sea_streamer_types::{
 
 use super::{
     Data, Topology, Window,
+    attempt::Subject,
     context::Context,
     event::{NO_TIME, millis},
     graph::{Graph, NodeId, Role, SourceKind},
@@ -74,8 +75,10 @@ impl TestDriver {
                 self.seen = self.seen.max(decoded.time.unwrap_or(NO_TIME));
                 self.cx.summary.processed += 1;
             }
-            self.cx.advance(&self.program, self.seen)?;
-            (decoded.deliver)(&mut self.cx, self.seen)?;
+            let (savepoint, seen) = (self.cx.settle(), self.seen);
+            self.cx.advance(&self.program, seen)?;
+            self.cx
+                .attempt(Subject::Message(&message), savepoint, |cx| (decoded.deliver)(cx, seen))?;
         }
         self.advance_clock(Duration::ZERO)
     }
@@ -112,8 +115,7 @@ impl TestDriver {
     }
 
     fn store(&self, name: &str) -> Result<&Store> {
-        let mut stores = self.graph.nodes.iter().filter_map(|node| node.store.as_ref());
-        stores.find(|store| store.name() == name).ok_or_else(|| query::no_such_store(name))
+        self.graph.store(name).ok_or_else(|| query::no_such_store(name))
     }
 
     /// As [`StateReader::get`](super::StateReader::get).

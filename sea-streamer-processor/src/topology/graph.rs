@@ -1,6 +1,10 @@
 //! The nodes of a topology, and its division into stages.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    any::TypeId,
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use sea_streamer_types::Result;
@@ -8,11 +12,17 @@ use sea_streamer_types::Result;
 pub(super) use super::port::{NodeId, Port};
 use super::{
     context::Context,
-    event::{Event, Value},
+    event::{Data, Event, Value},
     program::{Destinations, Program, Scope, Wiring},
-    state::Store,
+    state::{
+        Store,
+        value::{Migration, fingerprint},
+    },
 };
 use crate::wrong;
+
+/// A step's label.
+pub(super) const STEP: &str = "step";
 
 type Wire = std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>;
 
@@ -47,6 +57,39 @@ pub(super) struct Node {
     pub(super) hold: i64,
     pub(super) depends_on: Dependence,
     pub(super) wires: Vec<Wire>,
+    /// What it stores, or sends through its repartitioning.
+    pub(super) values: Vec<Values>,
+    pub(super) emits: Emits,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Emits {
+    #[default]
+    Records,
+    /// The changes of its store's rows.
+    OwnRows,
+    /// What it makes of its parents' rows, and of nothing else.
+    DerivedRows,
+}
+
+/// The values in a store's rows with one tag, or in a repartitioning.
+#[derive(Clone)]
+pub(super) struct Values {
+    pub(super) tag: u8,
+    pub(super) store: Store,
+    pub(super) type_id: TypeId,
+    pub(super) fingerprint: fn() -> u64,
+    pub(super) check: fn(&Store, &[u8]) -> Result<()>,
+}
+
+/// Those of one store, from that to version 2 on.
+#[derive(Clone, Default)]
+pub(super) struct Migrations {
+    pub(super) values: Vec<Migration>,
+    /// The same, for a table's changes on their way to be regrouped.
+    pub(super) changes: Vec<Migration>,
+    /// The type that the last one makes.
+    pub(super) result: Option<TypeId>,
 }
 
 /// What a store's rows depend on besides which records it gets. Each includes those before it.
@@ -66,6 +109,29 @@ impl Node {
     pub(super) fn with_store(self, store: &Store) -> Self {
         Self { store: Some(store.clone()), ..self }
     }
+
+    pub(super) fn holding<T: Data>(mut self, tag: u8, store: &Store) -> Self {
+        self.values.push(Values {
+            tag,
+            store: store.clone(),
+            type_id: TypeId::of::<T>(),
+            fingerprint: fingerprint::<T>,
+            check: |store, packed| store.unpack::<T>(packed).map(drop),
+        });
+        self
+    }
+
+    pub(super) fn emitting(self, emits: Emits) -> Self {
+        Self { emits, ..self }
+    }
+
+    /// That of its store or its repartitioning.
+    pub(super) fn name(&self) -> Option<&str> {
+        match &self.role {
+            Role::Repartition(name) => Some(name),
+            _ => self.store.as_ref().map(Store::name),
+        }
+    }
 }
 
 /// Every node comes after its parents.
@@ -73,6 +139,11 @@ impl Node {
 pub(super) struct Graph {
     pub(super) nodes: Vec<Node>,
     pub(super) mistake: Option<String>,
+    /// The names that renamed stores are kept under. The other declarations go by those.
+    pub(super) renames: BTreeMap<String, String>,
+    pub(super) retired: BTreeSet<String>,
+    pub(super) purged: BTreeSet<String>,
+    pub(super) migrations: BTreeMap<String, Migrations>,
 }
 
 impl Topology {
@@ -80,6 +151,22 @@ impl Topology {
         let nodes = &mut self.0.lock().nodes;
         nodes.push(node);
         Port { node: nodes.len() - 1, is_late: false }
+    }
+
+    pub(super) fn stored_name(&self, name: &str) -> String {
+        self.0.lock().renames.get(name).map_or(name, String::as_str).to_owned()
+    }
+
+    pub(super) fn store(&self, name: &str) -> Store {
+        let name = self.stored_name(name);
+        let migrations = self.0.lock().migrations.get(&name).map(|known| known.values.clone());
+        Store::migrating(&name, migrations.unwrap_or_default())
+    }
+
+    /// The migrations of the store `name`, if they make a `V`.
+    pub(super) fn migrations_to<V: Value>(&self, name: &str) -> Migrations {
+        let known = self.0.lock().migrations.get(name).cloned();
+        known.filter(|known| known.result == Some(TypeId::of::<V>())).unwrap_or_default()
     }
 
     /// Spares a node what it does not need of a repartitioning: watermarks, or its senders' order.
@@ -142,7 +229,12 @@ impl Topology {
     /// The graph as it is now, unless it has a mistake.
     pub(super) fn checked(&self) -> Result<Graph> {
         let graph = self.0.lock().clone();
-        match graph.mistake.clone().or_else(|| graph.find_mistake()) {
+        match graph
+            .mistake
+            .clone()
+            .or_else(|| graph.find_mistake())
+            .or_else(|| graph.find_wrong_declaration())
+        {
             Some(mistake) => Err(wrong(format!("the topology cannot run: {mistake}"))),
             None => Ok(graph),
         }
@@ -150,14 +242,54 @@ impl Topology {
 }
 
 impl Graph {
-    /// Goes backwards, so that each node finds its children's handlers.
     pub(super) fn wire(&self, destinations: Destinations) -> Program {
+        self.wire_only(destinations, |_| true)
+    }
+
+    /// Goes backwards, so that each node finds its children's handlers.
+    pub(super) fn wire_only(
+        &self,
+        destinations: Destinations,
+        has: impl Fn(NodeId) -> bool,
+    ) -> Program {
         let mut wiring = Wiring::new(destinations, self.delays());
-        for (id, node) in self.nodes.iter().enumerate().rev() {
+        for (id, node) in self.nodes.iter().enumerate().rev().filter(|(id, _)| has(*id)) {
             wiring.node = id;
             node.wires.iter().rev().for_each(|wire| wire(&mut wiring));
         }
         wiring.program
+    }
+
+    /// By the name that the program has for it.
+    pub(super) fn store(&self, name: &str) -> Option<&Store> {
+        let name = self.renames.get(name).map_or(name, String::as_str);
+        self.nodes.iter().filter_map(|node| node.store.as_ref()).find(|store| store.name() == name)
+    }
+
+    fn find_wrong_declaration(&self) -> Option<String> {
+        let named = |name: &str| {
+            let name = name.to_owned();
+            self.nodes.iter().filter(move |node| node.name() == Some(&name))
+        };
+        if let Some(name) = self.retired.iter().find(|name| named(name).next().is_some()) {
+            return Some(format!("{name:?} is retired, and still used"));
+        }
+        if let Some(name) =
+            self.renames.keys().find(|name| self.renames.values().any(|old| old == *name))
+        {
+            return Some(format!(
+                "{name:?} is the new name of one store and the old name of another"
+            ));
+        }
+        let is_unused = |(name, known): &(&String, &Migrations)| {
+            let mut values = named(name).flat_map(|node| &node.values);
+            !self.retired.contains(*name)
+                && !values.any(|it| it.store.version() > 1 && Some(it.type_id) == known.result)
+        };
+        let (name, _) = self.migrations.iter().find(is_unused)?;
+        Some(format!(
+            "the last migration of {name:?} does not make the values of a store or a repartitioning of that name"
+        ))
     }
 
     fn find_mistake(&self) -> Option<String> {

@@ -1,11 +1,17 @@
 //! State, tables, windows and joins, on every backend. Start at [`Topology`].
 
+mod attempt;
+mod cause;
+mod change;
 mod context;
+mod derivation;
 mod describe;
 mod driver;
+mod envelope;
 mod event;
 mod graph;
 mod operators;
+mod policy;
 mod port;
 mod program;
 mod query;
@@ -14,6 +20,7 @@ mod run;
 mod senders;
 mod state;
 mod timers;
+mod upgrades;
 
 pub use driver::TestDriver;
 pub use event::{Data, Meta, Value, Window};
@@ -23,16 +30,16 @@ pub use operators::{
     Table, Timer, Windowed, Windows,
 };
 pub use query::StateReader;
-pub use run::Application;
-pub(crate) use run::{has_state, reset};
+pub use run::{Application, StoreInfo, StoredState, StoredValue};
+pub(crate) use run::{has_state, reset, skip};
 
 #[cfg(any(test, fuzzing))]
 pub(crate) fn read_any_row(bytes: &[u8]) {
     use sea_streamer_types::{Message, ShardId, Timestamp};
     let message =
         Message::new(ShardId::new("s", 0), 0.into(), Timestamp::from_millis(0), bytes.into());
-    _ = repartition::Envelope::open(&message);
+    _ = envelope::Envelope::open(&message);
     _ = state::Store::new("store").decode::<serde_json::Value>(bytes);
-    _ = state::split_key(bytes);
+    _ = (state::key_in(bytes, false), state::split_store(bytes), cause::Cause::read(bytes));
     _ = run::from_json::<run::Checkpoint>(bytes);
 }

@@ -21,6 +21,8 @@ type Handler<V> = Arc<dyn Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync
 type Inlet = Box<dyn Fn(&Message) -> Result<Decoded> + Send + Sync>;
 type Delivery = Box<dyn FnOnce(&mut Context, i64) -> Result<()> + Send>;
 type OnTimer = Box<dyn Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync>;
+/// Emits the change of a key from one stored row to another.
+type Replay = Box<dyn Fn(&mut Context, &[u8], [Option<&[u8]>; 2]) -> Result<()> + Send + Sync>;
 type OnCommit = Box<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;
 
 /// A message that is ready to enter the topology.
@@ -62,6 +64,8 @@ impl<V, U> Scope<V, U> {
 pub(super) struct Timed {
     pub(super) node: NodeId,
     pub(super) store: Store,
+    /// Its timers are named by a key, and not by a row.
+    pub(super) is_step: bool,
     pub(super) delay: i64,
     pub(super) fire: OnTimer,
 }
@@ -73,6 +77,8 @@ pub(super) struct Program {
     /// In the order of their nodes.
     pub(super) timed: Vec<Timed>,
     pub(super) before_commit: Vec<OnCommit>,
+    /// For tables.
+    pub(super) replays: HashMap<NodeId, Replay>,
     pub(super) nodes: usize,
 }
 
@@ -121,11 +127,13 @@ impl Wiring {
     pub(super) fn on_timer(
         &mut self,
         store: &Store,
+        is_step: bool,
         fire: impl Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync + 'static,
     ) {
         let timed = Timed {
             node: self.node,
             store: store.clone(),
+            is_step,
             delay: self.delays[self.node],
             fire: Box::new(fire),
         };

@@ -9,6 +9,7 @@ use sea_streamer_types::{
 
 use super::{
     Data, Window,
+    graph::Graph,
     state::{Disk, Rows, Store, Tag, split_key},
 };
 
@@ -54,6 +55,7 @@ pub(super) fn no_such_store(name: &str) -> Error {
 /// What a running application holds.
 pub(super) struct Holdings {
     pub(super) disk: Arc<Disk>,
+    pub(super) graph: Arc<Graph>,
     /// The tasks that each store is divided among, in the order of their shards.
     pub(super) stores: HashMap<String, Vec<String>>,
     /// The tasks that are up to date here.
@@ -123,19 +125,21 @@ impl StateReader {
         key: Option<Vec<u8>>,
         ask: impl Fn(&Rows, &Store) -> Result<T> + Send + 'static,
     ) -> Result<Vec<T>> {
-        let (store, (disk, tasks)) = (Store::new(name), self.find(name, key.as_deref())?);
+        let (store, disk, tasks) = self.find(name, key.as_deref())?;
         off_runtime(move || {
             tasks.iter().map(|task| ask(&Rows::over(disk.snapshot(task)?), &store)).collect()
         })
         .await
     }
 
-    fn find(&self, store: &str, key: Option<&[u8]>) -> Result<(Arc<Disk>, Vec<String>)> {
+    fn find(&self, store: &str, key: Option<&[u8]>) -> Result<(Store, Arc<Disk>, Vec<String>)> {
         let holdings = self.0.lock();
         let holdings = holdings
             .as_ref()
             .ok_or_else(|| Error::new(ErrorKind::Unavailable, "the application is not running"))?;
-        let all = holdings.stores.get(store).ok_or_else(|| no_such_store(store))?;
+        let found =
+            holdings.graph.store(store).and_then(|it| Some((it, holdings.stores.get(it.name())?)));
+        let (kept, all) = found.ok_or_else(|| no_such_store(store))?;
         let shard = key.map(|key| shard_for_key(key, all.len() as u32) as usize);
         let wanted = shard.map_or(&all[..], |shard| &all[shard..=shard]);
         let here: Vec<_> =
@@ -146,7 +150,7 @@ impl StateReader {
                 format!("{what} of {store:?} is being restored, or is on another instance");
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        Ok((holdings.disk.clone(), here))
+        Ok((kept.clone(), holdings.disk.clone(), here))
     }
 
     /// Shows a task's rows until the result is dropped.

@@ -3,10 +3,11 @@
 use sea_streamer_types::{Bytes, Result};
 
 use super::{
+    attempt::Subject,
     context::Context,
     graph::NodeId,
-    program::Program,
-    state::{Clock, Store, ordered, read_ordered},
+    program::{Program, Timed},
+    state::{Clock, Store, key_in, ordered, read_ordered},
 };
 
 const TIMERS_AT_ONCE: usize = 256;
@@ -60,7 +61,11 @@ impl Context {
             let (start, end) =
                 (timed.store.timer(clock, due, &name), timed.store.timer(clock, NEVER, b""));
             let (page_end, header) = (timed.store.timer(clock, due + 1, b""), end.len());
-            let page = self.rows.scan(&start, &page_end, TIMERS_AT_ONCE)?;
+            let page = self.rows.scan(
+                &start,
+                &page_end,
+                if self.search.limit.is_some() { 1 } else { TIMERS_AT_ONCE },
+            )?;
             let next = match page.last() {
                 Some((key, _)) => Some(key.clone()),
                 None => self.rows.scan(&start, &end, 1)?.pop().map(|(key, _)| key),
@@ -73,10 +78,35 @@ impl Context {
                 if clock == Clock::Event {
                     self.time = self.time.max(moment);
                 }
-                self.rows.delete(&key)?;
-                (timed.fire)(self, clock, due, &key[header..])?;
+                self.fire_one(timed, clock, due, &key, &key[header..])?;
             }
         }
+    }
+
+    /// A timer that is given up is gone, and so is the window or the record that it would have closed.
+    fn fire_one(
+        &mut self,
+        timed: &Timed,
+        clock: Clock,
+        due: i64,
+        timer: &[u8],
+        name: &[u8],
+    ) -> Result<()> {
+        let Timed { store, is_step, .. } = timed;
+        let key = key_in(store.name_in(timer), *is_step);
+        let row = if *is_step { store.row(key) } else { store.whole(name) };
+        let subject = Subject::Stored { what: "a timer of", store, key, row: &row };
+        let has_fired = self.attempt(subject, self.savepoint(), |cx| {
+            cx.rows.delete(timer)?;
+            (timed.fire)(cx, clock, due, name)
+        })?;
+        if !has_fired {
+            self.rows.delete(timer)?;
+            if !is_step {
+                self.rows.delete(&row)?;
+            }
+        }
+        Ok(())
     }
 
     /// No timer that goes by the clock is due before this.

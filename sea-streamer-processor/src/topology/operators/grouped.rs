@@ -5,14 +5,13 @@ use sea_streamer_types::IntoBytes;
 use super::{
     Stream, Table,
     stream::{Fold, aggregating, counting, reducing},
-    table::Change,
 };
-use crate::topology::{Data, Meta, event::Event};
+use crate::topology::{Data, Meta, change::Change, event::Event, graph::Emits, state::Store};
 
 /// A table's rows under new keys. When a row changes, its old value is subtracted from its old group
 /// before the new one is added. A group that has become empty stays.
 #[must_use]
-pub struct GroupedTable<V>(Stream<Change<V>>);
+pub struct GroupedTable<V>(Stream<Change<V>>, Store);
 
 impl<V: Data> Table<V> {
     /// Groups the rows by a key that is taken from their values.
@@ -20,8 +19,8 @@ impl<V: Data> Table<V> {
         &self,
         key: impl Fn(&V) -> K + Send + Sync + 'static,
     ) -> GroupedTable<V> {
-        let mut grouped = self.changes.then(
-            self.changes.node("group-by"),
+        let grouped = self.changes.then(
+            self.changes.node("group-by").emitting(Emits::DerivedRows),
             move |cx, Event { meta, value }, scope| {
                 let (old, new) = Change::parts(value);
                 let [from, to] = [&old, &new].map(|row| Meta {
@@ -35,8 +34,7 @@ impl<V: Data> Table<V> {
                 Change::emit(&scope.out, cx, to, None, new)
             },
         );
-        grouped.is_rekeyed = true;
-        GroupedTable(grouped)
+        GroupedTable(grouped, self.store.clone())
     }
 }
 
@@ -74,14 +72,22 @@ impl<V: Data> GroupedTable<V> {
         add: Fold<V, A>,
         subtract: impl Fn(A, V) -> A + Send + Sync + 'static,
     ) -> Table<A> {
-        self.0.by_key(name).upsert(label, name, move |so_far: Option<&(A, i64)>, meta, change| {
-            meta.time = so_far.map_or(meta.time, |(_, time)| meta.time.max(*time));
-            let (old, new) = Change::parts(change);
-            let rest = so_far.map(|(so_far, _)| old.into_iter().fold(so_far.clone(), &subtract));
-            Some(match new {
-                Some(new) => Some(add(rest, new)),
-                None => rest,
-            })
-        })
+        let Self(changes @ Stream { topology, .. }, source) = self;
+        let through = topology.unused_repartition_name(&topology.stored_name(name));
+        let migrations = topology.migrations_to::<V>(source.name()).changes;
+        changes.repartition_with(&through, migrations).upsert(
+            label,
+            name,
+            move |so_far: Option<&(A, i64)>, meta, change| {
+                meta.time = so_far.map_or(meta.time, |(_, time)| meta.time.max(*time));
+                let (old, new) = Change::parts(change);
+                let rest =
+                    so_far.map(|(so_far, _)| old.into_iter().fold(so_far.clone(), &subtract));
+                Some(match new {
+                    Some(new) => Some(add(rest, new)),
+                    None => rest,
+                })
+            },
+        )
     }
 }

@@ -149,7 +149,7 @@ impl<V: Data> Stream<V> {
         join: impl Fn(Option<V>, Option<W>) -> Option<R> + Send + Sync + 'static,
     ) -> Stream<R> {
         let (store, join, JoinWindow { before, after, grace }) =
-            (Store::new(name), Arc::new(join), window);
+            (Store::new(&self.topology.stored_name(name)), Arc::new(join), window);
         let mirrored = join.clone();
         let left = Arc::new(Side {
             store: store.clone(),
@@ -167,6 +167,7 @@ impl<V: Data> Stream<V> {
         });
         let sides = (left.clone(), right.clone());
 
+        let name = store.name();
         let (this, other) =
             (self.by_key(&format!("{name}-left")), other.by_key(&format!("{name}-right")));
         let kind =
@@ -178,14 +179,16 @@ impl<V: Data> Stream<V> {
                 ),
                 &other,
             )
-            .with_store(&store);
+            .with_store(&store)
+            .holding::<(bool, V)>(Tag::Left as u8, &store)
+            .holding::<(bool, W)>(Tag::Right as u8, &store);
         let hold = if keeps_lone[0] { before.max(after) + grace + 1 } else { 0 };
         let joined = this
             .then(Node { hold, ..node }, move |cx, event, scope| left.receive(cx, event, scope));
         joined.also(&other, move |cx, event, scope| right.receive(cx, event, scope));
         self.topology.wire(joined.port, move |wiring| {
             let ((left, right), out) = (sides.clone(), wiring.outlet(false));
-            wiring.on_timer(&store, move |cx, _, _, name| {
+            wiring.on_timer(&store, false, move |cx, _, _, name| {
                 match name.first() == Some(&(Tag::Left as u8)) {
                     true => left.expire(cx, name, &out),
                     false => right.expire(cx, name, &out),

@@ -22,6 +22,8 @@ use crate::topology::{
 pub(super) struct Panes<V, A> {
     pub(super) windows: Windows,
     pub(super) store: Store,
+    /// The same store, for the records of a sliding window, which no migration is about.
+    pub(super) records: Store,
     pub(super) fold: Fold<V, A>,
 }
 
@@ -36,6 +38,10 @@ pub(super) struct Arrival<'a, V, A> {
 }
 
 impl<V: Data, A: Data> Panes<V, A> {
+    pub(super) fn new(windows: Windows, store: Store, fold: Fold<V, A>) -> Self {
+        Self { windows, records: Store::new(store.name()), store, fold }
+    }
+
     pub(super) fn closing(&self, window: Window) -> i64 {
         window.end + self.windows.afterlife()
     }
@@ -128,8 +134,14 @@ impl<V: Data, A: Data> Panes<V, A> {
         let hold = if panes.windows.emits_on_close { age + panes.windows.afterlife() } else { 0 };
         // Stored timers have the grace in them.
         let label = format!("{label} with {} ms of grace", panes.windows.grace);
-        let (node, closer) =
-            (Node { hold, ..stream.node(label).with_store(&panes.store) }, panes.clone());
+        let mut node = stream
+            .node(label)
+            .with_store(&panes.store)
+            .holding::<A>(Tag::Window as u8, &panes.store);
+        if let Shape::Sliding { .. } = panes.windows.shape {
+            node = node.holding::<V>(Tag::Left as u8, &panes.records);
+        }
+        let (node, closer) = (Node { hold, ..node }, panes.clone());
         let results = stream.then(node, move |cx, Event { meta, value }, scope| {
             let (Some(key), Some(value)) = (cx.key_for(&panes.store, &meta), value) else {
                 return Ok(());
@@ -143,7 +155,7 @@ impl<V: Data, A: Data> Panes<V, A> {
         });
         stream.topology.wire(results.port, move |wiring| {
             let (panes, out) = (closer.clone(), wiring.outlet::<A>(false));
-            wiring.on_timer(&closer.store, move |cx, _, _, name| {
+            wiring.on_timer(&closer.store, false, move |cx, _, _, name| {
                 let (row, (key, window)) = (panes.store.whole(name), split_key(name));
                 let is_due =
                     panes.windows.emits_on_close && name.first() == Some(&(Tag::Window as u8));

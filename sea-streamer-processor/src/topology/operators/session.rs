@@ -13,7 +13,7 @@ use super::{
 use crate::topology::{
     Data, Window,
     event::{NO_TIME, millis},
-    state::{Clock, Store, Tag, split_key},
+    state::{Clock, Tag, split_key},
 };
 
 /// A stream whose records are to be aggregated by key and session. Tombstones are ignored.
@@ -82,7 +82,7 @@ impl<V: Data> Sessions<V> {
         merge: Fold<A, A>,
     ) -> Aggregated<V, A> {
         let (gap, panes) =
-            (self.gap, Panes { windows: self.windows, store: Store::new(name), fold });
+            (self.gap, Panes::new(self.windows, self.stream.topology.store(name), fold));
         let label = format!("{verb} in sessions with a gap of {gap} ms");
         panes.attach(&self.stream, label, move |panes, arrival| place(panes, arrival, gap, &merge))
     }

@@ -1,6 +1,6 @@
 //! Outputs.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{any::Any, collections::HashMap, sync::Arc};
 
 use sea_streamer_types::{
     Bytes, Record, Result, StreamName,
@@ -10,7 +10,8 @@ use sea_streamer_types::{
 use super::Stream;
 use crate::topology::{
     Value, Window,
-    context::Context,
+    attempt::Subject,
+    context::{Context, Held},
     event::Event,
     graph::{Node, NodeId, Role},
     program::complete,
@@ -48,8 +49,60 @@ impl<C> Writer<C> {
     }
 }
 
-/// The last record for each key and window, and the place of that record among all.
-type Latest<V> = HashMap<(Bytes, Option<Window>), (u64, Event<V>)>;
+/// The last record for each key and window, each with its number among all that are held.
+struct Latest<V> {
+    settled: HashMap<(Bytes, Option<Window>), (u64, Event<V>)>,
+    /// These may yet be taken back, so they replace none.
+    recent: Vec<(u64, Event<V>)>,
+}
+
+impl<V: Value> Held for Latest<V> {
+    fn forget_after(&mut self, number: u64) {
+        self.recent.retain(|(held, _)| *held <= number);
+    }
+}
+
+impl<V: Value> Latest<V> {
+    /// Returns how many records have been replaced.
+    fn settle(&mut self) -> usize {
+        let replaces = |(number, event): (u64, Event<V>)| {
+            let key = (event.meta.key.clone().unwrap_or_default(), event.meta.window);
+            usize::from(self.settled.insert(key, (number, event)).is_some())
+        };
+        self.recent.drain(..).map(replaces).sum()
+    }
+
+    fn hold(cx: &mut Context, node: NodeId, event: Event<V>) {
+        let new = || Box::new(Self { settled: HashMap::new(), recent: Vec::new() }) as _;
+        let held: &mut dyn Any = &mut **cx.held[node].get_or_insert_with(new);
+        let Some(latest) = held.downcast_mut::<Self>() else { return };
+        if latest.recent.last().is_some_and(|(number, _)| *number <= cx.held_settled) {
+            cx.output_bytes = cx.output_bytes.saturating_sub(HELD_BYTES * latest.settle());
+        }
+        (cx.held_count, cx.output_bytes) = (cx.held_count + 1, cx.output_bytes + HELD_BYTES);
+        latest.recent.push((cx.held_count, event));
+    }
+
+    fn release<C: Encoder<V>>(cx: &mut Context, writer: &Writer<C>) -> Result<()> {
+        let held = cx.held[writer.node].take().map(|held| held as Box<dyn Any>);
+        let Some(Ok(mut latest)) = held.map(|held| held.downcast::<Self>()) else { return Ok(()) };
+        latest.settle();
+        let mut events: Vec<_> = latest.settled.into_iter().collect();
+        events.sort_unstable_by_key(|(_, (number, _))| *number);
+        for ((key, _), (_, event)) in events {
+            // The record that caused it can be taken back only by doing the others again.
+            if cx.can_redo && cx.causes.is_none() {
+                cx.checked(|cx| writer.write(cx, event))?;
+            } else {
+                let savepoint = cx.settle();
+                cx.attempt(Subject::Held(&writer.stream, &key), savepoint, |cx| {
+                    writer.write(cx, event)
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
 
 impl<V: Value> Stream<V> {
     /// Writes each record to the stream that `url` names, with its key, headers and event time.
@@ -71,28 +124,16 @@ impl<V: Value> Stream<V> {
             let writer = Arc::new(Writer { node: port.node, stream, codec: codec.clone() });
             let at_commit = writer.clone();
             wiring.connect(from, move |cx, event: Event<V>| {
-                let Some(key) = event.meta.key.clone().filter(|_| keeps_latest) else {
+                if !keeps_latest || event.meta.key.is_none() {
                     return writer.write(cx, event);
-                };
-                let held =
-                    cx.held[port.node].get_or_insert_with(|| Box::new((0_u64, Latest::<V>::new())));
-                if let Some((count, latest)) = held.downcast_mut::<(u64, Latest<V>)>() {
-                    *count += 1;
-                    if latest.insert((key, event.meta.window), (*count, event)).is_none() {
-                        cx.output_bytes += HELD_BYTES;
-                    }
                 }
+                Latest::hold(cx, port.node, event);
                 Ok(())
             });
-            wiring.program.before_commit.push(Box::new(move |cx| {
-                let held = cx.held[port.node]
-                    .take()
-                    .and_then(|held| held.downcast::<(u64, Latest<V>)>().ok());
-                let mut latest: Vec<_> =
-                    held.into_iter().flat_map(|held| held.1.into_values()).collect();
-                latest.sort_unstable_by_key(|(place, _)| *place);
-                latest.into_iter().try_for_each(|(_, event)| at_commit.write(cx, event))
-            }));
+            wiring
+                .program
+                .before_commit
+                .push(Box::new(move |cx| Latest::<V>::release(cx, &at_commit)));
         });
     }
 }

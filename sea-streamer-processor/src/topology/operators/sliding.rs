@@ -25,7 +25,7 @@ pub(super) fn place<V: Data, A: Data>(
         return Ok(false);
     }
     let row = store.tagged(Tag::Left, &key, time, arrival.cx.next_serial());
-    store.put(&mut arrival.cx.rows, &row, arrival.value, time)?;
+    panes.records.put(&mut arrival.cx.rows, &row, arrival.value, time)?;
     arrival.cx.set_timer(
         arrival.scope.node,
         store,
@@ -65,7 +65,7 @@ pub(super) fn place<V: Data, A: Data>(
                 for (_, record) in near.iter().filter(|(_, record)| {
                     (window.start..=window.end).contains(&read_ordered(record))
                 }) {
-                    let (value, time) = store.decode(record)?;
+                    let (value, time) = panes.records.decode(record)?;
                     (result, latest) = (Some((panes.fold)(result, value)), latest.max(time));
                 }
                 result

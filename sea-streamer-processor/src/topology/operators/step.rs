@@ -9,11 +9,14 @@ use crate::topology::{
     Data, Meta, Value,
     context::Context,
     event::{Event, NO_TIME, bounded},
+    graph::STEP,
     program::Scope,
     state::{Clock, Store},
 };
 
-/// An operator of your own, for [`Stream::process`]. An error stops the application.
+/// An operator of your own, for [`Stream::process`]. After an error the record or the timer has
+/// [failed](crate::topology::Application::on_failure), unless that is a retryable [`Error`], which has the
+/// task start again from its checkpoint.
 pub trait Step<V>: Send + Sync + 'static {
     /// What it keeps for each key.
     type State: Data;
@@ -115,6 +118,7 @@ fn call<V: Value, S: Step<V>>(
     let mut keyed = Keyed { state, meta, clock, outputs: Vec::new(), timers: Vec::new() };
     let failed = |cause: BoxError| {
         Error::new(ErrorKind::Handler, format!("the step {:?} failed", store.name()))
+            .with_retryable(cause.downcast_ref().is_some_and(Error::is_retryable))
             .with_source(cause)
     };
     let fired = match cause {
@@ -146,10 +150,10 @@ fn call<V: Value, S: Step<V>>(
 impl<V: Data> Stream<V> {
     /// Runs `step` for each record, with its state and timers in the store `name`.
     pub fn process<S: Step<V>>(&self, name: &str, step: S) -> Stream<S::Output> {
-        let (stream, shared) = (self.by_key(name), Arc::new((step, Store::new(name))));
+        let (stream, shared) = (self.by_key(name), Arc::new((step, self.topology.store(name))));
         let timed = shared.clone();
         let output = stream.then(
-            stream.node("step").with_store(&shared.1),
+            stream.node(STEP).with_store(&shared.1).holding::<S::State>(b'k', &shared.1),
             move |cx, Event { meta, value }, scope| match cx.key_for(&shared.1, &meta) {
                 Some(_) => call(&shared.0, &shared.1, cx, scope, meta, Cause::Record(value)),
                 None => Ok(()),
@@ -157,7 +161,7 @@ impl<V: Data> Stream<V> {
         );
         self.topology.wire(output.port, move |wiring| {
             let (shared, scope) = (timed.clone(), wiring.scope());
-            wiring.on_timer(&timed.1, move |cx, clock, due, key| {
+            wiring.on_timer(&timed.1, true, move |cx, clock, due, key| {
                 let at = Timestamp::from_millis(due);
                 let (timer, time) = match clock {
                     Clock::Event => (Timer::Event(at), due),

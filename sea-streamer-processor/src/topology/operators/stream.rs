@@ -11,12 +11,14 @@ use crate::topology::{
     graph::{Node, Port, Role},
     program::Scope,
     repartition,
+    state::{Store, value::Migration},
 };
 
 /// Records, each with a value of type `V` and perhaps a key. Any number of operators may follow it.
 ///
 /// A tombstone has no value, and passes `filter`, `map`, `flat_map` and `branch` as it is. A function
-/// may be called again for the same record after a crash, and one that panics stops the application.
+/// may be called again for the same record after a crash. If one panics, the record has
+/// [failed](crate::topology::Application::on_failure).
 #[must_use = "a stream does nothing unless it leads to an output or a store"]
 pub struct Stream<V> {
     pub(super) topology: Topology,
@@ -165,17 +167,24 @@ impl<V: Data> Stream<V> {
     /// Sends each record to its key's shard, through a stream called `name`. This is needed only for a
     /// source that was sharded in another way, or has another number of shards than what it is joined to.
     pub fn repartition(&self, name: &str) -> Self {
-        let (from, node) =
-            (self.port, Node { role: Role::Repartition(name.into()), ..self.node("repartition") });
-        let port = self.topology.add(node);
-        self.topology.wire(port, move |wiring| repartition::wire::<V>(wiring, from));
+        let name = self.topology.stored_name(name);
+        self.repartition_with(&name, self.topology.migrations_to::<V>(&name).values)
+    }
+
+    pub(super) fn repartition_with(&self, name: &str, migrations: Vec<Migration>) -> Self {
+        let (from, values) = (self.port, Store::migrating(name, migrations));
+        let node = Node { role: Role::Repartition(name.into()), ..self.node("repartition") };
+        let port = self.topology.add(node.holding::<V>(0, &values));
+        self.topology.wire(port, move |wiring| repartition::wire::<V>(wiring, from, &values));
         Self::at(&self.topology, port, false)
     }
 
     /// This stream, with each record in its key's shard.
     pub(super) fn by_key(&self, name: &str) -> Self {
         if self.is_rekeyed {
-            self.repartition(&self.topology.unused_repartition_name(name))
+            self.repartition(
+                &self.topology.unused_repartition_name(&self.topology.stored_name(name)),
+            )
         } else {
             self.clone()
         }

@@ -3,52 +3,19 @@
 use std::sync::Arc;
 
 use sea_streamer_types::{Result, codec::Encoder};
-use serde::{Deserialize, Serialize};
 
 use super::{
     Stream,
     stream::{Fold, aggregating, counting, reducing},
 };
 use crate::topology::{
-    Data, Meta, Value, context::Context, event::Event, graph::Dependence, program::Outlet,
+    Data, Meta, Value,
+    change::Change,
+    context::Context,
+    event::Event,
+    graph::{Dependence, Emits},
     state::Store,
 };
-
-/// An update of one row. `Option` would not survive storage if `V` were one too.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Change<V> {
-    Add(V),
-    Remove(V),
-    Replace(V, V),
-}
-
-impl<V: Value> Change<V> {
-    pub(super) fn parts(change: Option<Self>) -> (Option<V>, Option<V>) {
-        match change {
-            Some(Self::Add(new)) => (None, Some(new)),
-            Some(Self::Remove(old)) => (Some(old), None),
-            Some(Self::Replace(old, new)) => (Some(old), Some(new)),
-            None => (None, None),
-        }
-    }
-
-    /// Emits nothing for a row that neither was nor is.
-    pub(super) fn emit(
-        out: &Outlet<Self>,
-        cx: &mut Context,
-        meta: Meta,
-        old: Option<V>,
-        new: Option<V>,
-    ) -> Result<()> {
-        let change = match (old, new) {
-            (None, Some(new)) => Self::Add(new),
-            (Some(old), None) => Self::Remove(old),
-            (Some(old), Some(new)) => Self::Replace(old, new),
-            (None, None) => return Ok(()),
-        };
-        out.emit(cx, meta, Some(change))
-    }
-}
 
 /// Finds a key's value and its time.
 pub(super) type View<V> = Arc<dyn Fn(&Context, &[u8]) -> Result<Option<(V, i64)>> + Send + Sync>;
@@ -77,10 +44,10 @@ impl<V: Value> Stream<V> {
         + Sync
         + 'static,
     ) -> Table<A> {
-        let store = Store::new(name);
+        let store = self.topology.store(name);
         let (written, read) = (store.clone(), store.clone());
         let changes = self.then(
-            self.node(label).with_store(&store),
+            self.node(label).with_store(&store).holding::<A>(b'k', &store).emitting(Emits::OwnRows),
             move |cx, Event { mut meta, value }, scope| {
                 let Some(key) = cx.key_for(&written, &meta) else { return Ok(()) };
                 let row = written.row(&key);
@@ -99,6 +66,17 @@ impl<V: Value> Stream<V> {
                 )
             },
         );
+        let replayed = store.clone();
+        self.topology.wire(changes.port, move |wiring| {
+            let (store, out) = (replayed.clone(), wiring.outlet::<Change<A>>(false));
+            let replay = move |cx: &mut Context, key: &[u8], rows: [Option<&[u8]>; 2]| {
+                let [old, new] = rows.map(|row| row.map(|row| store.decode::<A>(row)).transpose());
+                let ((old, old_time), (new, new_time)) = (old?.unzip(), new?.unzip());
+                let time = new_time.or(old_time).unwrap_or(cx.time);
+                Change::emit(&out, cx, Meta::bare(key, time), old, new)
+            };
+            wiring.program.replays.insert(wiring.node, Box::new(replay));
+        });
         Table { changes, view: Arc::new(move |cx, key| read.get(&cx.rows, &read.row(key))), store }
     }
 }
@@ -181,8 +159,9 @@ impl<V: Value> Table<V> {
     ) -> Table<U> {
         let (derive, view) = (Arc::new(derive), self.view.clone());
         let on_update = derive.clone();
-        let changes =
-            self.changes.then(self.changes.node(label), move |cx, Event { meta, value }, scope| {
+        let changes = self.changes.then(
+            self.changes.node(label).emitting(Emits::DerivedRows),
+            move |cx, Event { meta, value }, scope| {
                 let (old, new) = Change::parts(value);
                 Change::emit(
                     &scope.out,
@@ -191,7 +170,8 @@ impl<V: Value> Table<V> {
                     old.and_then(&*on_update),
                     new.and_then(&*on_update),
                 )
-            });
+            },
+        );
         let view: View<U> = Arc::new(move |cx, key| {
             Ok(view(cx, key)?.and_then(|(value, time)| Some((derive(value)?, time))))
         });
@@ -240,7 +220,7 @@ impl<V: Value> Table<V> {
         let (join, left, right) = (Arc::new(join), self.view.clone(), other.view.clone());
         let from_right = join.clone();
         let joined = self.changes.then(
-            self.changes.node_with("look up both", &other.changes),
+            self.changes.node_with("look up both", &other.changes).emitting(Emits::DerivedRows),
             move |cx, Event { mut meta, value }, scope| {
                 let right = look_up(&right, cx, &mut meta)?;
                 scope.out.emit(cx, meta, join(Change::parts(value).1, right))

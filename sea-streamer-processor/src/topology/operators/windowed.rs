@@ -7,7 +7,7 @@ use super::{
     stream::{Fold, aggregating, counting, reducing},
     windows::{Shape, Windows},
 };
-use crate::topology::{Data, graph::Dependence, state::Store};
+use crate::topology::{Data, graph::Dependence};
 
 /// Each record updates so many hopping windows at most.
 const MOST_OVERLAP: i64 = 10_000;
@@ -63,7 +63,7 @@ impl<V: Data> Windowed<V> {
     }
 
     fn fold<A: Data>(&self, verb: &str, name: &str, fold: Fold<V, A>) -> Aggregated<V, A> {
-        let panes = Panes { windows: self.windows, store: Store::new(name), fold };
+        let panes = Panes::new(self.windows, self.stream.topology.store(name), fold);
         match self.windows.shape {
             Shape::Hopping { size, advance } => {
                 let label = format!("{verb} over {size} ms every {advance} ms");

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::topology::{
-    repartition::Envelope,
+    envelope::Envelope,
     senders::{Activity, Cohort, Standing, Watermark, cohorts_of},
 };
 

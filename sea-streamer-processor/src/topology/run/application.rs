@@ -2,9 +2,7 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use sea_streamer_socket::Registry;
 use sea_streamer_types::{
-    ConsumerOptions, Health, Result, StreamUrl,
-    backend::OptionValue,
-    shard_for_key,
+    ConsumerOptions, Health, Result, StreamUrl, shard_for_key,
     traits::{Consumer, Producer},
 };
 use tokio_util::sync::CancellationToken;
@@ -12,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Guarantee, OnFailure,
     own::Own,
-    settings::Settings,
+    settings::{Settings, agreed},
     topology::{StateReader, Topology},
     wrong,
 };
@@ -34,6 +32,7 @@ pub struct Application {
     pub(super) idle: Duration,
     pub(super) max_ahead: Option<Duration>,
     pub(super) finish: bool,
+    pub(super) settle: Duration,
     pub(super) drain_timeout: Duration,
     pub(super) options: ConsumerOptions,
     pub(super) on_failure: OnFailure,
@@ -57,6 +56,7 @@ impl Application {
             idle: Duration::from_secs(30),
             max_ahead: None,
             finish: false,
+            settle: Duration::from_secs(10),
             drain_timeout: Settings::default().drain_timeout,
             options: ConsumerOptions::new(),
             on_failure: OnFailure::Stop,
@@ -114,12 +114,20 @@ impl Application {
         Self { finish, ..self }
     }
 
+    /// `settle=`: after an input has got more shards, how long no message must have been placed the old
+    /// way before the tasks are split. Default: 10 seconds, which suits this library's producers.
+    pub fn settle(self, quiet: Duration) -> Self {
+        Self { settle: quiet.min(LONGEST_IDLE), ..self }
+    }
+
     /// `group`, `from`, `until`, `mode` and `lease` for every source, which its URL overrides.
     pub fn input_options(self, options: ConsumerOptions) -> Self {
         Self { options, ..self }
     }
 
-    /// What happens to a message that does not decode, or is [too far ahead](Self::max_ahead).
+    /// What happens to a record that does not decode, is [too far ahead](Self::max_ahead), makes a function
+    /// panic or a step fail, or leads to a row or a result that cannot be written; and to a timer that does.
+    /// All that it did since its last repartitioning is taken back.
     /// Default: [`OnFailure::Stop`].
     pub fn on_failure(self, on_failure: OnFailure) -> Self {
         Self { on_failure, ..self }
@@ -179,6 +187,17 @@ impl Application {
         self.idle = agreed(urls, "idle")?.unwrap_or(self.idle);
         self.max_ahead = agreed(urls, "max_ahead")?.or(self.max_ahead);
         self.finish = agreed(urls, "finish")?.unwrap_or(self.finish);
+        self.settle = agreed(urls, "settle")?.unwrap_or(self.settle);
+        self.on_failure = OnFailure::of(urls)?.unwrap_or(self.on_failure.clone());
+        if urls
+            .iter()
+            .flat_map(StreamUrl::options)
+            .any(|(name, _)| name.starts_with("retry_") || name == "retry")
+        {
+            return Err(wrong(
+                "a topology's state needs its records in order, so it has no retry=; use dead_letter=, and redrive",
+            ));
+        }
         Ok(())
     }
 
@@ -199,16 +218,6 @@ impl Application {
             .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
             .collect();
         root.join(format!("{readable}.{:08x}", shard_for_key(name.as_bytes(), u32::MAX)))
-    }
-}
-
-fn agreed<T: OptionValue + PartialEq>(urls: &[StreamUrl], name: &str) -> Result<Option<T>> {
-    let mut values =
-        urls.iter().filter_map(|url| url.option(name).transpose()).collect::<Result<Vec<T>>>()?;
-    values.dedup();
-    match values.len() {
-        ..2 => Ok(values.pop()),
-        _ => Err(wrong(format!("the sources' URLs differ in {name}=, and an application has one"))),
     }
 }
 

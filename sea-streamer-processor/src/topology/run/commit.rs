@@ -1,16 +1,18 @@
 //! The part of a task that waits for servers: it commits what the machine seals, and confirms its claim.
 
-use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sea_streamer_types::{
-    Record, Result, Task,
+    Error, Record, Result, Task,
     internal::{Session, SharedClaim},
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{
     Run,
     announcer::Seat,
+    elsewhere::send_elsewhere,
+    layout::OriginKind,
     lineage::Lineage,
     machine::{Machine, Sealed},
     restore::{CHECKPOINT, stamp},
@@ -21,10 +23,13 @@ use crate::{
     checkpoint::CONFIRM_EVERY,
     topology::{
         graph::NodeId,
+        policy::Attempts,
         senders::{Standing, Watermark},
         state::{Changes, Local},
     },
 };
+
+const LONGEST_LOOK: Duration = Duration::from_secs(1);
 
 pub(super) struct Holder<'a> {
     run: &'a Run,
@@ -37,8 +42,13 @@ pub(super) struct Holder<'a> {
     local: Local,
 }
 
-/// An output has failed for good, which has stopped the application.
-pub(super) struct OutputFailed;
+/// Why a batch is given up, other than for an error of the task's own.
+pub(super) enum Abandoned {
+    /// The whole run is stopping.
+    Stopped,
+    /// The state's server has refused it, for one of its records.
+    Refused(Attempts, Error),
+}
 
 impl<'a> Holder<'a> {
     pub(super) fn new(
@@ -50,7 +60,7 @@ impl<'a> Holder<'a> {
     ) -> Self {
         let seat = task.as_ref().and_then(Session::claim_of).map(|claim| (seat, claim));
         machine.announces_itself = seat.is_none();
-        let (task, local) = (task.zip(machine.lineage.clone()), machine.local.clone());
+        let (task, local) = (task.zip(machine.restored.lineage.clone()), machine.local.clone());
         Self { run, stage, task, seat, confirmed: Instant::now(), local }
     }
 
@@ -74,38 +84,34 @@ impl<'a> Holder<'a> {
     }
 
     /// When it returns, the local copy has the changes too.
-    pub(super) async fn commit(&mut self, sealed: Sealed) -> Result<Result<(), OutputFailed>> {
+    pub(super) async fn commit(&mut self, sealed: Sealed) -> Result<Result<(), Abandoned>> {
         let Self { run, stage, .. } = *self;
-        let Sealed { records, changes, checkpoint, positions, summary } = sealed;
-        let records = match send_elsewhere(run, records).await {
-            Ok(records) => records,
-            // A producer's failure lasts, so starting again would not help.
-            Err(error) => {
-                run.fail(error);
-                return Ok(Err(OutputFailed));
-            }
-        };
+        let Sealed { records, causes, changes, checkpoint, positions, mut summary, attempts } =
+            sealed;
+        if has_missed_new_shards(run, stage).await {
+            run.outdate();
+            return Ok(Err(Abandoned::Stopped));
+        }
+        let records =
+            match send_elsewhere(run, records, causes, self.keeps_state(), &mut summary).await {
+                Ok(records) => records,
+                // A producer's failure lasts, so starting again would not help.
+                Err(error) => {
+                    run.fail(error);
+                    return Ok(Err(Abandoned::Stopped));
+                }
+            };
         let mut stamped = Changes::new();
         if let Some((task, lineage)) = &mut self.task {
             self.seat.iter().filter(|_| !records.is_empty()).for_each(|(seat, _)| seat.will_send());
-            let mut transaction = task.begin();
-            records.into_iter().try_for_each(|(node, record)| {
-                transaction.send(&run.layout.destinations[&node].stream, record)
-            })?;
-            for (key, value) in changes.iter() {
-                match value {
-                    Some(value) => transaction.put(key.clone(), value.clone())?,
-                    None => transaction.delete(key.clone())?,
+            match transact(run, task, records, &changes, checkpoint).await {
+                Ok(version) => stamp(&mut stamped, version, lineage),
+                Err(error) if error.is_bad_record() && run.layout.can_redo() => {
+                    return Ok(Err(Abandoned::Refused(attempts, error)));
                 }
+                Err(error) => return Err(error),
             }
-            transaction.put(CHECKPOINT, checkpoint)?;
-            stamp(&mut stamped, transaction.commit().await?.unwrap_or(0), lineage);
             self.confirmed = Instant::now();
-        } else if let Some(producer) = &run.layout.global_dead_letters {
-            for (_, letter) in records {
-                producer.send(letter).await?;
-            }
-            producer.flush().await?;
         }
         run.count(if stage.plan.is_global { Summary { processed: 0, ..summary } } else { summary });
         if !changes.is_empty() || !stamped.is_empty() {
@@ -132,27 +138,46 @@ impl<'a> Holder<'a> {
     }
 }
 
-/// Writes what the state's transaction cannot, before that commits. Returns the rest.
-async fn send_elsewhere(
+/// Returns the table's new version.
+async fn transact(
     run: &Run,
+    task: &mut Task,
     records: Vec<(NodeId, Record)>,
-) -> Result<Vec<(NodeId, Record)>> {
-    if run.layout.producers().next().is_none() {
-        return Ok(records);
-    }
-    let (mut rest, mut used) = (Vec::new(), BTreeSet::new());
+    changes: &Changes,
+    checkpoint: String,
+) -> Result<u64> {
+    let mut transaction = task.begin();
     for (node, record) in records {
-        match &run.layout.destinations[&node].producer {
-            Some(producer) => producer.send(record).await.map(|_| _ = used.insert(node))?,
-            None => rest.push((node, record)),
+        transaction.send(&run.layout.destinations[&node].stream, record)?;
+    }
+    for (key, value) in changes {
+        match value {
+            Some(value) => transaction.put(key.clone(), value.clone())?,
+            None => transaction.delete(key.clone())?,
         }
     }
-    for producer in used
-        .iter()
-        .filter_map(|node| run.layout.destinations[node].producer.as_ref())
-        .collect::<Vec<_>>()
+    transaction.put(CHECKPOINT, checkpoint)?;
+    Ok(transaction.commit().await?.unwrap_or(0))
+}
+
+/// Whether the batch has moved time on while shards were waiting that this run does not know of. If the
+/// input's server does not say, the batch is no worse off than one without timers.
+async fn has_missed_new_shards(run: &Run, stage: &Stage) -> bool {
+    if run.program.timed.is_empty()
+        || run.precedes_split
+        || stage.plan.is_global
+        || !run.layout.can_redo()
     {
-        producer.flush().await?;
+        return false;
     }
-    Ok(rest)
+    for (origin, lookups) in stage.plan.origins.iter().zip(&stage.lookups) {
+        if origin.kind == OriginKind::Log
+            && let Ok(Ok(Some(count))) =
+                timeout(LONGEST_LOOK, lookups.shard_count(&origin.stream, origin.shards)).await
+            && count > origin.shards
+        {
+            return true;
+        }
+    }
+    false
 }

@@ -9,17 +9,27 @@ use sea_streamer_types::{
     internal::{AddressExt, Pipe},
 };
 
-use super::{Application, manifest::has_state};
+use super::{
+    Application,
+    manifest::{Manifests, has_state},
+};
 use crate::{
     Guarantee, OnFailure,
-    plan::{obstacle_in_input, refusal_of_exactly_once, share_a_connection, task_options},
-    topology::graph::{Graph, NodeId, Role, SourceKind},
+    plan::{
+        check_is_no_input, obstacle_in_input, refusal_of_exactly_once, share_a_connection,
+        task_options,
+    },
+    topology::{
+        context::DEAD_LETTERS,
+        graph::{Graph, NodeId, Role, SourceKind},
+    },
     wrong,
 };
 
-/// Stands for the dead-letter stream among the nodes.
-pub(super) const DEAD_LETTERS: NodeId = NodeId::MAX;
+/// The number of shards of each source.
+pub(super) type Counts = std::collections::BTreeMap<NodeId, u32>;
 
+#[derive(Clone)]
 pub(super) struct Connected {
     pub(super) node: NodeId,
     pub(super) kind: SourceKind,
@@ -29,6 +39,7 @@ pub(super) struct Connected {
 }
 
 /// The server that keeps an application's state.
+#[derive(Clone)]
 pub(super) struct StateServer {
     pub(super) name: String,
     pub(super) streamer: SeaStreamer,
@@ -40,8 +51,13 @@ impl StateServer {
     pub(super) fn task_options(&self) -> TaskOptions {
         task_options(self.streams.clone())
     }
+
+    pub(super) fn manifests(&self) -> Manifests {
+        Manifests::new(&self.streamer, &self.name, self.task_options())
+    }
 }
 
+#[derive(Clone)]
 pub(super) struct Connections {
     pub(super) sources: Vec<Connected>,
     /// Each with whether the state's transactions write it.
@@ -79,8 +95,8 @@ impl Connected {
         is_same && self.is_pipe() && !self.takes_acks()
     }
 
-    /// Waits for a stream that does not exist yet, unless it is to be read to an end.
-    pub(super) async fn shard_count(&self) -> Result<u32> {
+    /// If it `may_wait`, that is for a stream that does not exist yet, and is not to be read to an end.
+    pub(super) async fn shard_count(&self, may_wait: bool) -> Result<u32> {
         let (backend, mut has_warned) = (self.streamer.backend(), false);
         let assumed = backend.address().url().option("shards")?;
         loop {
@@ -92,7 +108,7 @@ impl Connected {
             {
                 _ if self.is_pipe() => return Ok(1),
                 Some(count) => return Ok(count),
-                None if self.subscription.until.is_some() => {
+                None if self.subscription.until.is_some() || !may_wait => {
                     return Err(backend.address().no_such_stream(&self.stream));
                 }
                 None if std::mem::replace(&mut has_warned, true) => {
@@ -137,6 +153,9 @@ impl Connections {
                 _ => {}
             }
         }
+        let urls =
+            inputs.iter().map(|(.., url)| url.parse()).collect::<Result<Vec<StreamUrl>>>()?;
+        application.take_options_of(&urls)?;
         if let OnFailure::DeadLetter(url) = &application.on_failure {
             sinks.push((DEAD_LETTERS, url));
         }
@@ -145,17 +164,12 @@ impl Connections {
             inputs.iter().map(|(.., url)| *url),
             sinks.iter().map(|(_, url)| *url),
         )?;
-        let (mut wanted, mut outputs) = (Vec::new(), Vec::new());
-        for (id, kind, url) in inputs {
-            wanted.push((id, kind, url.parse::<StreamUrl>()?));
-        }
+        let mut outputs = Vec::new();
         for (id, url) in sinks {
             outputs.push((id, registry.connect(url).await?, false));
         }
-        application
-            .take_options_of(&wanted.iter().map(|(.., url)| url.clone()).collect::<Vec<_>>())?;
         let mut sources = Vec::new();
-        for (node, kind, url) in wanted {
+        for ((node, kind, _), url) in inputs.into_iter().zip(urls) {
             let streamer = registry.connect_url(url).await?;
             let options = application
                 .name
@@ -177,6 +191,12 @@ impl Connections {
                 subscription,
             });
         }
+        if let Some((_, letters, _)) = outputs.iter().find(|(node, ..)| *node == DEAD_LETTERS) {
+            let logs = sources.iter().filter(|source| !source.is_pipe());
+            let read =
+                logs.map(|source| (source.streamer.server(), &source.subscription.streams[..]));
+            check_is_no_input(&letters.server(), &letters.url_stream()?, read)?;
+        }
         let mut connections = Self { sources, outputs, state_server: None };
         connections.check_sources()?;
         connections
@@ -189,6 +209,15 @@ impl Connections {
             return Err(refusal_of_exactly_once(&obstacle));
         }
         Ok(connections)
+    }
+
+    /// The numbers of shards that the sources have now.
+    pub(super) async fn counts(&self, may_wait: bool) -> Result<Counts> {
+        let mut counts = Counts::new();
+        for source in &self.sources {
+            counts.insert(source.node, source.shard_count(may_wait).await?);
+        }
+        Ok(counts)
     }
 
     fn check_sources(&self) -> Result<()> {

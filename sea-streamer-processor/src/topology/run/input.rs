@@ -1,17 +1,20 @@
 //! One shard that a task reads: its next record, its event time, and whether it must be waited for.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use sea_streamer_types::{
     Acker, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer, Timestamp,
     backend::Cursor,
     internal::{Limits, Step, Tickets},
+    shard_for_key,
 };
 use tokio::time::Instant;
 
 use super::{
     Run,
-    connections::DEAD_LETTERS,
     feed::{Flow, Item, Tap},
     layout::{Origin, OriginKind},
     reorder_buffer::ReorderBuffer,
@@ -19,15 +22,14 @@ use super::{
     watermark::{Combined, Combiner},
 };
 use crate::{
-    OnFailure,
-    attempt::dead_letter,
     checkpoint,
     supervisor::skip_bad_line,
     topology::{
+        attempt::{Savepoint, Subject, catching},
         context::Context,
+        envelope::Envelope,
         event::{NO_TIME, millis},
         program::Decoded,
-        repartition::Envelope,
         senders::{Activity, Senders, Watermark},
     },
 };
@@ -38,15 +40,18 @@ const SUSPICIOUSLY_AHEAD: Duration = Duration::from_secs(86_400);
 struct Head {
     /// Its shard's event time, or its sender's, which is the order that inputs are merged in.
     time: i64,
-    /// Absent if it is in the stash.
-    message: Option<Message>,
+    message: Message,
+    /// It is in the reorder buffer, and the cursor has passed it.
+    is_buffered: bool,
     decoded: Decoded,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Timing {
+pub(super) struct Settings {
     pub(super) idle: Duration,
     pub(super) needs_watermarks: bool,
+    /// Whether a record fails if its key belongs in another shard, whose task has that key's rows.
+    pub(super) checks_keys: bool,
 }
 
 pub(super) struct Input {
@@ -69,11 +74,13 @@ pub(super) struct Input {
     unread: std::vec::IntoIter<Message>,
     head: Option<Head>,
     flow: Flow,
+    /// The shard's event time, without the head.
     time: i64,
     /// For a repartitioning that carries watermarks, where the sending tasks stood at this point.
     senders: Senders,
     combiner: Combiner,
     idle: Duration,
+    checks_keys: bool,
     has_warned_of_time: bool,
     reorder_buffer: Option<ReorderBuffer>,
     /// No record has followed some instance's mark of where a finite run ends.
@@ -94,10 +101,10 @@ impl Input {
         identity: String,
         cursor: Cursor,
         place: Option<Place>,
-        timing: Timing,
+        settings: Settings,
     ) -> Self {
         let mut senders = match origin.kind {
-            OriginKind::Repartition { senders, .. } if timing.needs_watermarks => {
+            OriginKind::Repartition { senders, .. } if settings.needs_watermarks => {
                 Senders::unheard(senders)
             }
             _ => Senders::default(),
@@ -124,8 +131,9 @@ impl Input {
             flow: Flow::Behind,
             time,
             senders,
-            combiner: Combiner::new(timing.idle, now),
-            idle: timing.idle,
+            combiner: Combiner::new(settings.idle, now),
+            idle: settings.idle,
+            checks_keys: settings.checks_keys,
             has_warned_of_time: false,
             reorder_buffer: None,
             has_passed_an_end: false,
@@ -281,7 +289,7 @@ impl Input {
             _ => Activity::CaughtUp,
         };
         if self.senders.is_empty() {
-            return Watermark { time: self.time, activity: own };
+            return Watermark { time: self.next_time().unwrap_or(self.time), activity: own };
         }
         let senders = self.combine_senders(now).watermark;
         let activity = if own == Activity::Behind || matches!(self.flow, Flow::Ended { .. }) {
@@ -307,8 +315,7 @@ impl Input {
                 && let Some(time) = reorder_buffer.earliest().filter(|&time| time < self.promised())
                 && let Some(message) = reorder_buffer.peek(cx, &self.shard)?
             {
-                self.head =
-                    Some(Head { time, message: None, decoded: self.decode(run, &message)? });
+                self.take_forwarded(run, cx, time, message, true)?;
             } else if self.unread.len() > 0
                 && self.uncommitted.0 + self.uncommitted.1 >= self.max_unacked
             {
@@ -361,22 +368,108 @@ impl Input {
     fn decode(&self, run: &Run, message: &Message) -> Result<Decoded> {
         let Origin { subscription, nodes, .. } = &*self.origin;
         let place = subscription.streams.iter().position(|stream| stream == message.stream());
-        run.program.inlets[&nodes[place.unwrap_or(0)]](message)
+        self.check_placement(run, message)?;
+        let inlet = &run.program.inlets[&nodes[place.unwrap_or(0)]];
+        catching(|| inlet(message)).map_err(|error| match error.kind() {
+            ErrorKind::Handler => error.context(format_args!(
+                "cannot process message {} of {}",
+                message.sequence(),
+                self.shard
+            )),
+            _ => error,
+        })
+    }
+
+    /// A producer may go on for a while as if the stream had its old number of shards.
+    #[inline]
+    fn check_placement(&self, run: &Run, message: &Message) -> Result<()> {
+        let Origin { shards, grown_to, .. } = *self.origin;
+        let Some(key) = message.key().filter(|_| self.checks_keys || grown_to.is_some()) else {
+            return Ok(());
+        };
+        let home = shard_for_key(key, shards);
+        if home == self.shard.index() {
+            if grown_to.is_some_and(|shards| shard_for_key(key, shards) != home) {
+                run.has_met_old_placement.store(true, Relaxed);
+            }
+            return Ok(());
+        }
+        run.has_met_other_placement.store(true, Relaxed);
+        if !self.checks_keys {
+            return Ok(());
+        }
+        let problem = format!(
+            "message {} of {} has a key whose state is in shard {home}, as if its producer had missed that the \
+             stream has grown; with dead_letter=, `sea-streamer redrive` sends it there",
+            message.sequence(),
+            self.shard
+        );
+        Err(Error::new(ErrorKind::InvalidData, problem))
     }
 
     fn take_message(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
-        let decoded = self.decode(run, &message);
+        let decoded = match cx.policy.skips(message.shard_id(), message.sequence()) {
+            true => Err(Error::new(
+                ErrorKind::Handler,
+                format!("message {} of {}, as was asked", message.sequence(), self.shard),
+            )),
+            false => self.decode(run, &message),
+        };
         match decoded.and_then(|decoded| self.check_time(run, cx, &message, decoded)) {
             Ok(decoded) => {
-                self.time = self.time.max(decoded.time.unwrap_or(NO_TIME));
-                self.head = Some(Head { time: self.time, message: Some(message), decoded });
+                let time = self.time.max(decoded.time.unwrap_or(NO_TIME));
+                self.head = Some(Head { time, message, is_buffered: false, decoded });
             }
+            Err(error) if error.is_retryable() => return Err(error),
             Err(error) => {
-                self.give_up(run, cx, &message, error)?;
+                cx.give_up(Subject::Message(&message), error, 0)?;
                 self.pass(message);
             }
         }
         Ok(())
+    }
+
+    fn take_forwarded(
+        &mut self,
+        run: &Run,
+        cx: &mut Context,
+        time: i64,
+        message: Message,
+        is_buffered: bool,
+    ) -> Result<()> {
+        match self.decode(run, &message) {
+            Ok(decoded) => self.head = Some(Head { time, message, is_buffered, decoded }),
+            Err(error) => {
+                let savepoint = cx.settle();
+                cx.attempt(Subject::Forwarded(&message), savepoint, |_| Err(error))?;
+                self.finish_with(cx, message, is_buffered)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn finish_with(&mut self, cx: &mut Context, message: Message, is_buffered: bool) -> Result<()> {
+        match self.reorder_buffer.as_mut().filter(|_| is_buffered) {
+            Some(reorder_buffer) => reorder_buffer.pop(cx)?,
+            None => self.pass(message),
+        }
+        Ok(())
+    }
+
+    /// Runs the operators on the next record. If they fail, all since `savepoint` is taken back.
+    #[inline]
+    pub(super) fn deliver(&mut self, cx: &mut Context, savepoint: Savepoint) -> Result<()> {
+        let Some(Head { time, message, is_buffered, decoded }) = self.head.take() else {
+            return Ok(());
+        };
+        let is_source = !self.is_repartition();
+        let subject =
+            if is_source { Subject::Message(&message) } else { Subject::Forwarded(&message) };
+        if cx.attempt(subject, savepoint, |cx| (decoded.deliver)(cx, time))? && is_source {
+            (self.time, cx.summary.processed) = (time, cx.summary.processed + 1);
+        }
+        self.finish_with(cx, message, is_buffered)
     }
 
     /// Event time never goes back, so one message from the far future would close windows for good.
@@ -415,25 +508,6 @@ impl Input {
         Ok(decoded)
     }
 
-    fn give_up(&self, run: &Run, cx: &mut Context, message: &Message, error: Error) -> Result<()> {
-        match run.application.on_failure {
-            OnFailure::Skip if !error.is_retryable() => {
-                tracing::warn!("this is skipped: {error:#}");
-                cx.summary.skipped += 1;
-            }
-            OnFailure::DeadLetter(_) if !error.is_retryable() => {
-                tracing::warn!("this goes to the dead-letter stream: {error:#}");
-                cx.write(
-                    DEAD_LETTERS,
-                    dead_letter(message, &self.origin.streamer.server(), 1, &error),
-                );
-                cx.summary.dead_lettered += 1;
-            }
-            _ => return Err(error),
-        }
-        Ok(())
-    }
-
     fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
         // A backlog may hold a whole lull, which has to be seen before the first sender wakes from it.
         if self.senders.is_any_idle() {
@@ -450,29 +524,11 @@ impl Input {
                 self.senders.hear_record(sender, time);
                 match &mut self.reorder_buffer {
                     Some(reorder_buffer) => reorder_buffer.push(cx, time, &message)?,
-                    None => {
-                        let decoded = self.decode(run, &message)?;
-                        self.head = Some(Head { time, message: Some(message), decoded });
-                        return Ok(());
-                    }
+                    None => return self.take_forwarded(run, cx, time, message, false),
                 }
             }
         }
         self.pass(message);
-        Ok(())
-    }
-
-    /// Runs the operators on the next record.
-    #[inline]
-    pub(super) fn deliver(&mut self, cx: &mut Context) -> Result<()> {
-        let Some(Head { time, message, decoded }) = self.head.take() else { return Ok(()) };
-        (decoded.deliver)(cx, time)?;
-        cx.summary.processed += u64::from(!self.is_repartition());
-        match (message, &mut self.reorder_buffer) {
-            (Some(message), _) => self.pass(message),
-            (None, Some(reorder_buffer)) => reorder_buffer.pop(cx)?,
-            (None, None) => {}
-        }
         Ok(())
     }
 }

@@ -8,14 +8,15 @@ use std::{
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    ErrorKind, Mode, Position, Producer, ProducerOptions, Result, ShardId, StreamName, Streamer,
-    backend::Subscription,
+    Mode, Position, Result, ShardId, StreamName, Streamer,
+    backend::{Backend, Subscription},
     internal::{Pipe, placement_tag},
 };
 
 use super::{
     Application,
-    connections::{Connected, Connections, DEAD_LETTERS, StateServer},
+    connections::{Connected, Connections, Counts, StateServer},
+    manifest::{Manifest, Manifests},
 };
 use crate::{
     topology::graph::{Dependence, Graph, NodeId, SourceKind},
@@ -45,6 +46,8 @@ pub(super) struct Origin {
     pub(super) stream: StreamName,
     pub(super) shards: u32,
     pub(super) kind: OriginKind,
+    /// While a split is being prepared, the number of shards that it really has.
+    pub(super) grown_to: Option<u32>,
     /// Its group is the one whose positions follow the checkpoints.
     pub(super) subscription: Subscription,
     /// The node for each of the subscription's streams. Only stdin has several.
@@ -61,6 +64,7 @@ impl Origin {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct StagePlan {
     pub(super) origins: Vec<Origin>,
     /// The origin that names the tasks, and whose group shares them out.
@@ -71,6 +75,7 @@ pub(super) struct StagePlan {
     pub(super) repartitions: Vec<(NodeId, u32)>,
     /// Whether event time or the order of its senders' records matters here, or in a later stage.
     pub(super) needs_watermarks: bool,
+    pub(super) nodes: BTreeSet<NodeId>,
     /// Names and labels.
     pub(super) stores: Vec<(String, String)>,
     /// The most that any of its stores depends on.
@@ -111,17 +116,15 @@ impl StagePlan {
 
 pub(super) struct Destination {
     pub(super) stream: StreamName,
-    /// Absent if the state's transactions write it.
-    pub(super) producer: Option<Arc<Producer>>,
+    pub(super) backend: Arc<dyn Backend>,
+    /// Whether the state's transactions write it.
+    pub(super) is_with_state: bool,
 }
 
 pub(super) struct Layout {
     pub(super) state_server: Option<StateServer>,
     pub(super) stages: Vec<StagePlan>,
     pub(super) destinations: BTreeMap<NodeId, Destination>,
-    /// Global tables are read outside any transaction.
-    pub(super) global_dead_letters: Option<Arc<Producer>>,
-    pub(super) outputs: usize,
     /// Whether the end of the sources closes all windows.
     pub(super) finishes: bool,
     /// Whether a shutdown does too, because their input is acknowledged and no server keeps them.
@@ -129,16 +132,26 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) async fn make(graph: &Graph, application: &mut Application) -> Result<Self> {
-        let Connections { mut sources, outputs, state_server } =
-            Connections::make(graph, application).await?;
+    /// The layout for the shards that the sources have, if they `may_grow`; or else for those that they had.
+    /// A stage without a source follows the widest only where that has a multiple of its tasks.
+    pub(super) async fn make(
+        graph: &Graph,
+        application: &Application,
+        connections: &Connections,
+        counts: &Counts,
+        recorded: &Manifest,
+        may_grow: bool,
+    ) -> Result<Self> {
+        let Connections { mut sources, outputs, state_server } = connections.clone();
         sources.sort_by_key(|source| source.kind);
-        let mut counted = Vec::new();
-        for source in &sources {
-            counted.push((source, source.shard_count().await?));
-        }
+        let is_splittable = !sources.iter().any(|source| source.is_pipe() && !source.is_global());
+        let counted = sources.iter().map(|source| {
+            let is_held = !may_grow && is_splittable && !source.is_global();
+            let had = recorded.shards_of(&source.stream).filter(|_| is_held);
+            (source, counts[&source.node].min(had.unwrap_or(u32::MAX)))
+        });
         let (globals, streams): (Vec<_>, Vec<_>) =
-            counted.into_iter().partition(|(source, _)| source.is_global());
+            counted.partition(|(source, _)| source.is_global());
         let has_pipe = streams.iter().any(|(source, _)| source.is_pipe());
         // A queue's next run goes on with the windows, if there is a server to keep them.
         let is_last_run = |source: &Connected| {
@@ -151,22 +164,11 @@ impl Layout {
             state_server,
             stages: Vec::new(),
             destinations: BTreeMap::new(),
-            global_dead_letters: None,
-            outputs: outputs.len(),
             finishes,
         };
-        for (node, streamer, is_on_state_server) in outputs {
-            // This also finds a bad name or shard count before any input is taken.
-            let options = ProducerOptions::new().health(&application.health);
-            let producer = Arc::new(streamer.url_producer(options).await?);
-            if node == DEAD_LETTERS && !globals.is_empty() {
-                layout.global_dead_letters = Some(producer.clone());
-            }
-            let destination = Destination {
-                stream: streamer.url_stream()?,
-                producer: (!is_on_state_server).then_some(producer),
-            };
-            layout.destinations.insert(node, destination);
+        for (node, streamer, is_with_state) in outputs {
+            let (stream, backend) = (streamer.url_stream()?, streamer.backend());
+            layout.destinations.insert(node, Destination { stream, backend, is_with_state });
         }
 
         let firsts = graph.stages();
@@ -182,7 +184,7 @@ impl Layout {
         {
             layout.stages.push(stage(graph, |node| !is_global(node), &streams, 1));
         } else {
-            layout.divide(graph, &streams, is_global)?;
+            layout.divide(graph, &streams, is_global, (recorded, may_grow))?;
         }
         for (number, stage) in layout.stages.iter_mut().enumerate() {
             stage.is_shared = is_shared;
@@ -220,6 +222,7 @@ impl Layout {
         graph: &Graph,
         sources: &[(&Connected, u32)],
         is_global: impl Fn(NodeId) -> bool,
+        (recorded, may_grow): (&Manifest, bool),
     ) -> Result<()> {
         let (Some(state_server), firsts) = (&mut self.state_server, graph.stages()) else {
             return Ok(());
@@ -227,6 +230,14 @@ impl Layout {
         let order: Vec<_> =
             (0..firsts.len()).filter(|&node| firsts[node] == node && !is_global(node)).collect();
         let widest = sources.iter().map(|(_, shards)| *shards).max().unwrap_or(1);
+        // A repartitioning is written in the same transactions as the outputs.
+        let named = state_server.streams.iter().map(|(stream, _)| stream.clone());
+        let mut named = named.chain(state_server.streamer.url_streams().unwrap_or_default());
+        let tag =
+            named.find_map(|stream| placement_tag(&stream).map(str::to_owned)).unwrap_or_default();
+        drop(named);
+        let stream_of =
+            |name| StreamName::from(format!("{tag}{}.{name}.repartition", state_server.name));
         for &first in &order {
             let own: Vec<_> = sources
                 .iter()
@@ -238,29 +249,28 @@ impl Layout {
                     .iter()
                     .map(|(source, shards)| format!("{:?} has {shards}", source.stream))
                     .collect();
+                let remedy = match may_grow
+                    && own.iter().all(|(it, _)| recorded.shards_of(&it.stream).is_some())
+                {
+                    true => {
+                        "give all the same number with `sea-streamer stream alter`, and the state is kept"
+                    }
+                    false => "call repartition() on all but one",
+                };
                 return Err(wrong(format!(
-                    "streams that are joined or merged need the same number of shards, but {}; call repartition() on all but one",
+                    "streams that are joined or merged need the same number of shards, but {}; {remedy}",
                     counts.join(" and ")
                 )));
             }
-            self.stages.push(stage(
-                graph,
-                |node| firsts[node] == first,
-                &own,
-                own.first().map_or(widest, |(_, shards)| *shards),
-            ));
+            let mut inlets = graph.repartitions().filter(|(node, _)| firsts[*node] == first);
+            let had = inlets.find_map(|(_, name)| recorded.shards_of(&stream_of(name)));
+            let kept = had.filter(|had| !may_grow || !widest.is_multiple_of(*had));
+            let tasks = own.first().map(|(_, shards)| *shards).or(kept).unwrap_or(widest);
+            self.stages.push(stage(graph, |node| firsts[node] == first, &own, tasks));
         }
-        // A repartitioning is written in the same transactions as the outputs.
-        let named = state_server
-            .streams
-            .iter()
-            .map(|(stream, _)| stream.clone())
-            .chain(state_server.streamer.url_streams().unwrap_or_default());
-        let tag = named.filter_map(|stream| placement_tag(&stream).map(str::to_owned)).next();
-        let tag = tag.unwrap_or_default();
         let stage_of = |node: NodeId| order.partition_point(|&first| first < firsts[node]);
         for (node, name) in graph.repartitions() {
-            let stream = StreamName::from(format!("{tag}{}.{name}.repartition", state_server.name));
+            let stream = stream_of(name);
             state_server.streamer.backend().check_stream(&stream)?;
             let (from, to) = (stage_of(graph.nodes[node].parents[0].node), stage_of(node));
             let (senders, shards, mut subscription) =
@@ -268,7 +278,14 @@ impl Layout {
             (subscription.streams, subscription.from, subscription.until) =
                 (vec![stream.clone()], Position::Earliest, None);
             state_server.streams.push((stream.clone(), Some(shards)));
-            self.destinations.insert(node, Destination { stream: stream.clone(), producer: None });
+            self.destinations.insert(
+                node,
+                Destination {
+                    stream: stream.clone(),
+                    backend: state_server.streamer.backend(),
+                    is_with_state: true,
+                },
+            );
             self.stages[from].repartitions.push((node, shards));
             let (streamer, kind) =
                 (state_server.streamer.clone(), OriginKind::Repartition { from, senders });
@@ -277,6 +294,7 @@ impl Layout {
                 stream,
                 shards,
                 kind,
+                grown_to: None,
                 subscription,
                 nodes: vec![node],
             });
@@ -316,6 +334,22 @@ impl Layout {
         }
     }
 
+    /// Those that keep their state on the server.
+    pub(super) fn kept_stages(&self) -> impl Iterator<Item = &StagePlan> + Clone {
+        self.stages.iter().filter(|stage| !stage.is_global)
+    }
+
+    /// Whether work that has not been committed can be done again, from a checkpoint.
+    pub(super) fn can_redo(&self) -> bool {
+        self.state_server.is_some()
+            && !self
+                .stages
+                .iter()
+                .filter(|it| !it.is_global)
+                .flat_map(|it| &it.origins)
+                .any(Origin::is_pipe)
+    }
+
     pub(super) fn repartitions(&self) -> impl Iterator<Item = &Origin> {
         self.stages
             .iter()
@@ -324,24 +358,14 @@ impl Layout {
     }
 
     /// Returns their identities.
-    pub(super) async fn create_repartitions(&self) -> Result<Vec<String>> {
+    pub(super) async fn create_repartitions(&self, manifests: &Manifests) -> Result<Vec<String>> {
         let mut identities = Vec::new();
         for repartition in self.repartitions() {
             let backend = repartition.streamer.backend();
-            let admin = backend.admin().ok_or_else(|| {
-                let problem = "the server cannot create a stream for a repartitioning";
-                backend.address().error(ErrorKind::Unsupported, problem)
-            })?;
-            let ensured =
-                admin.ensure_repartition_stream(&repartition.stream, repartition.shards).await;
-            ensured.map_err(|error| error.with_stream(&repartition.stream))?;
+            manifests.ensure_repartition(&repartition.stream, repartition.shards).await?;
             identities.push(backend.stream_identity(&repartition.stream).await?);
         }
         Ok(identities)
-    }
-
-    pub(super) fn producers(&self) -> impl Iterator<Item = &Producer> {
-        self.destinations.values().filter_map(|destination| destination.producer.as_deref())
     }
 }
 
@@ -378,6 +402,7 @@ fn stage(
                 stream,
                 shards,
                 kind,
+                grown_to: None,
                 subscription,
                 nodes: vec![source.node],
             });
@@ -398,6 +423,7 @@ fn stage(
         tasks,
         repartitions: Vec::new(),
         needs_watermarks: true,
+        nodes: (0..graph.nodes.len()).filter(|id| has(*id)).collect(),
         stores,
         depends_on,
         is_global: false,

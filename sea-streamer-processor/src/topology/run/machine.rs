@@ -1,8 +1,8 @@
 //! The part of a task that blocks: it merges the inputs, moves event time and runs the operators.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use sea_streamer_types::{Error, Record, Result, ShardId, Timestamp, backend::Cursor};
+use sea_streamer_types::{Error, ErrorKind, Record, Result, ShardId, Timestamp, backend::Cursor};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -14,17 +14,20 @@ use super::{
     input::Input,
     layout::{GLOBAL_TASK, StagePlan},
     lineage::Lineage,
-    restore::Checkpoint,
+    restore::{Checkpoint, Place},
+    upkeep::Upkeep,
     watermark::{Combined, Combiner},
 };
 use crate::{
     Summary,
     checkpoint::task_name,
     topology::{
+        attempt::is_about_the_record,
         context::Context,
+        envelope::Envelope,
         event::NO_TIME,
         graph::NodeId,
-        repartition::Envelope,
+        policy::Attempts,
         senders::{Activity, Standing, Watermark},
         state::{Changes, Clock, Local, Rows, Snapshot},
     },
@@ -51,6 +54,8 @@ pub(super) enum Pause {
     Failed(Error),
     /// An input has been replaced or rolled back, and the work since the last commit is void.
     Rewound(Error),
+    /// A result that was held until the commit cannot be written, so that work is void too.
+    Refused(Attempts, Error),
 }
 
 impl Pause {
@@ -62,7 +67,9 @@ impl Pause {
     pub(super) fn standing(&self) -> Standing {
         match self {
             Self::Ended => Standing::Ended,
-            Self::Stopped | Self::Failed(_) | Self::Rewound(_) => Standing::GivenUp,
+            Self::Stopped | Self::Failed(_) | Self::Rewound(_) | Self::Refused(..) => {
+                Standing::GivenUp
+            }
             Self::Full | Self::Waiting | Self::Dry => Standing::Running,
         }
     }
@@ -97,11 +104,23 @@ pub(super) struct Turn {
 /// One commit.
 pub(super) struct Sealed {
     pub(super) records: Vec<(NodeId, Record)>,
+    /// One for each record, or none.
+    pub(super) causes: Vec<Box<[u8]>>,
+    pub(super) attempts: Attempts,
     pub(super) changes: Arc<Changes>,
     pub(super) checkpoint: String,
     /// To be shown as the groups' positions.
     pub(super) positions: Vec<(ShardId, Cursor)>,
     pub(super) summary: Summary,
+}
+
+/// What a task's checkpoint has said, beyond what its context and its inputs have taken.
+pub(super) struct Restored {
+    /// Absent if the state is thrown away.
+    pub(super) lineage: Option<Lineage>,
+    pub(super) is_new: bool,
+    /// In streams that this topology does not read, and another may again.
+    pub(super) other_places: BTreeMap<String, Place>,
 }
 
 pub(super) struct Machine {
@@ -112,8 +131,9 @@ pub(super) struct Machine {
     cx: Context,
     share: Share,
     stop: CancellationToken,
-    /// Absent if the state is thrown away.
-    pub(super) lineage: Option<Lineage>,
+    pub(super) restored: Restored,
+    /// Absent until the first work, and if the state is thrown away.
+    upkeep: Option<Upkeep>,
     last_checkpoint: String,
     /// An input failed during the work ahead, and will not say so again.
     failure: Option<Pause>,
@@ -138,7 +158,7 @@ impl Machine {
         inputs: Vec<Input>,
         cx: Context,
         stop: CancellationToken,
-        lineage: Option<Lineage>,
+        restored: Restored,
         local: Local,
     ) -> Self {
         let plan = &run.stages[stage].plan;
@@ -154,7 +174,8 @@ impl Machine {
             inputs,
             cx,
             stop,
-            lineage,
+            restored,
+            upkeep: None,
             last_checkpoint: String::new(),
             failure: None,
             sealed: Instant::now(),
@@ -179,14 +200,19 @@ impl Machine {
                 .iter_mut()
                 .try_for_each(|input| input.restore_order(&self.cx, minds_order))?;
         }
+        if self.upkeep.is_none() && self.restored.lineage.is_some() {
+            self.upkeep =
+                Some(Upkeep::open(&self.run, self.plan(), &self.cx, self.restored.is_new)?);
+        }
         let (began, processed) = (Instant::now(), self.cx.summary.processed);
         (self.worked, self.cx.is_held_back) = (began, false);
         self.cx.budget = self.share.limit();
-        let pause = match self.process()? {
-            Pause::Failed(error) if self.inputs.iter().any(|input| input.is_rewound) => {
-                Pause::Rewound(error)
-            }
-            pause => pause,
+        let pause = match self.process() {
+            Ok(pause) => pause,
+            // The local disk has failed, perhaps outside any attempt.
+            Err(error) if error.kind() == ErrorKind::Backend => return Err(error),
+            Err(error) if self.inputs.iter().any(|input| input.is_rewound) => Pause::Rewound(error),
+            Err(error) => Pause::Failed(error),
         };
         self.inputs.iter_mut().for_each(Input::settle);
         self.share.set_open(self.cx.batch_bytes());
@@ -213,7 +239,21 @@ impl Machine {
         if matches!(pause, Pause::Rewound(_)) || matches!(pause, Pause::Waiting) && is_early {
             return Ok(Turn { pause, sealed: None, watermark: None });
         }
-        self.run.program.release_held(&mut self.cx)?;
+        self.cx.rows.committed = self.local.snapshot()?;
+        match self.run.program.release_held(&mut self.cx) {
+            Err(error)
+                if self.cx.can_redo && self.cx.causes.is_none() && is_about_the_record(&error) =>
+            {
+                return Ok(Turn {
+                    pause: Pause::Refused(self.cx.attempts, error),
+                    sealed: None,
+                    watermark: None,
+                });
+            }
+            released => released?,
+        }
+        self.upkeep.iter_mut().try_for_each(|upkeep| upkeep.seal(&self.run, &mut self.cx))?;
+        self.cx.rows.committed = Snapshot::default();
         let watermark = self.watermark_to_send(&pause);
         if let Some(watermark) = watermark.filter(|_| self.announces_itself) {
             self.announce(watermark, pause.is_last())?;
@@ -250,8 +290,10 @@ impl Machine {
         idleness.filter(|deadline| *deadline > self.worked).chain(timer).chain(announcement).min()
     }
 
+    /// After an error, all that came before its cause can still be committed.
     fn process(&mut self) -> Result<Pause> {
-        let (Self { run, inputs, cx, stop, sealed, combiner, .. }, now) = (self, Instant::now());
+        let (Self { run, inputs, cx, stop, sealed, combiner, upkeep, .. }, now) =
+            (self, Instant::now());
         // Lines that were taken from a pipe cannot be read again, so they are finished first.
         let is_stopping = |inputs: &[Input]| {
             stop.is_cancelled() && inputs.iter().all(|input| !input.is_pipe() || input.has_ended())
@@ -259,21 +301,28 @@ impl Machine {
         if is_stopping(inputs) {
             return wind_down(run, cx);
         }
-        let done_until = inputs.iter().map(Input::done_until).min().flatten().unwrap_or(NO_TIME);
+        if let Some(upkeep) = upkeep
+            && !upkeep.catch_up(run, cx)?
+        {
+            return Ok(Pause::Full);
+        }
+        let latest = if run.precedes_split { NO_TIME } else { i64::MAX };
+        let done_until =
+            inputs.iter().map(Input::done_until).min().flatten().unwrap_or(NO_TIME).min(latest);
         if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))? {
             return Ok(Pause::Full);
         }
         let due = (*sealed + COMMIT_EVERY).max(now + LEAST_TURN);
         for count in 1.. {
-            if let Err(error) = inputs.iter_mut().try_for_each(|input| input.fill(run, cx)) {
-                return Ok(Pause::Failed(error));
-            }
+            inputs.iter_mut().try_for_each(|input| input.fill(run, cx))?;
+            // A record that fails takes back what its time has set off, too.
+            let savepoint = cx.settle();
             let time = combiner
                 .combine(inputs.iter_mut().map(|input| input.watermark(now)), now)
                 .watermark
                 .time;
             let is_due = count % RECORDS_PER_CLOCK == 0 && Instant::now() >= due;
-            if !cx.advance(&run.program, time)? || cx.is_full() || is_due {
+            if !cx.advance(&run.program, time.min(latest))? || cx.is_full() || is_due {
                 return Ok(Pause::Full);
             }
             let earliest = inputs
@@ -286,7 +335,7 @@ impl Machine {
                 inputs.iter().filter(|input| input.may_precede(time)).for_each(Input::await_next);
                 break;
             }
-            inputs[place].deliver(cx)?;
+            inputs[place].deliver(cx, savepoint)?;
         }
         if is_stopping(inputs) {
             return wind_down(run, cx);
@@ -298,7 +347,7 @@ impl Machine {
                 Pause::Dry
             });
         }
-        if !cx.fire(&run.program, Clock::Wall, cx.wall_clock)? {
+        if !cx.fire(&run.program, Clock::Wall, cx.wall_clock.min(latest))? {
             return Ok(Pause::Full);
         }
         cx.is_finishing = run.layout.finishes;
@@ -313,19 +362,19 @@ impl Machine {
     fn seal(&mut self) -> Option<Sealed> {
         (self.cx.output_bytes, self.sealed) = (0, Instant::now());
         let (records, changes) = (std::mem::take(&mut self.cx.output), self.cx.rows.seal());
-        let checkpoint = serde_json::json!(Checkpoint {
+        let places = self.inputs.iter().map(|input| (task_name(&input.shard), input.place()));
+        let checkpoint = Checkpoint {
             version: 1,
-            lineage: self.lineage.clone().unwrap_or_default(),
+            lineage: self.restored.lineage.clone().unwrap_or_default(),
             time: self.cx.time,
             serial: self.cx.serial,
-            inputs: self
-                .inputs
-                .iter()
-                .map(|input| (task_name(&input.shard), input.place()))
-                .collect(),
-        });
-        let is_same = std::mem::replace(&mut self.last_checkpoint, checkpoint.to_string())
+            inputs: places.chain(self.restored.other_places.clone()).collect(),
+            generation: self.run.manifest.generation,
+            is_undivided: false,
+        };
+        let is_same = std::mem::replace(&mut self.last_checkpoint, checkpoint.to_row())
             == self.last_checkpoint;
+        let attempts = std::mem::take(&mut self.cx.attempts);
         if is_same
             && records.is_empty()
             && changes.is_empty()
@@ -337,6 +386,8 @@ impl Machine {
         self.share.seal();
         Some(Sealed {
             records,
+            causes: self.cx.causes.as_mut().map(std::mem::take).unwrap_or_default(),
+            attempts,
             changes,
             checkpoint: self.last_checkpoint.clone(),
             positions: self.positions(false).collect(),
@@ -394,6 +445,7 @@ impl Machine {
     /// Call it when the sealed batch is committed, and the local copy has it.
     pub(super) fn ack(&mut self) {
         self.cx.rows.forget_sealed();
+        self.cx.search.widen();
         self.share.free_sealed();
         self.inputs.iter_mut().for_each(Input::ack);
     }

@@ -18,7 +18,7 @@ use super::{
     feed::Feed,
     layout::{Origin, OriginKind},
 };
-use crate::{checkpoint::RESET_ADVICE, topology::repartition::Envelope, wrong};
+use crate::{checkpoint::RESET_ADVICE, topology::envelope::Envelope, wrong};
 
 /// Leaving a shard out costs Kafka what it had fetched, so a full feed is first given time to drain.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(400);
@@ -28,7 +28,7 @@ const LOOK_EVERY_PER_SHARD: Duration = Duration::from_millis(3);
 /// Without timers, only the lag and the health go by it while nothing arrives.
 const QUIET_LOOK_EVERY_PER_SHARD: Duration = Duration::from_millis(10);
 const LONGEST_LOOK: Duration = Duration::from_secs(5);
-const LOOKS_PER_SHARD_COUNT: u32 = 10;
+const LOOKS_PER_SHARD_COUNT: u32 = 4;
 /// Stdin or a queue counts as caught up when it has been silent for this long.
 const QUIET: Duration = Duration::from_millis(500);
 const BRIEFLY_QUIET: Duration = Duration::from_millis(5);
@@ -146,14 +146,21 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
         }
         reporter.waiting_since(Some(tokio::time::Instant::now()));
         if look % LOOKS_PER_SHARD_COUNT == 0
+            && !run.precedes_split
             && let Ok([Some(count)]) = backend
                 .shard_counts(std::slice::from_ref(&origin.stream), Some(origin.shards))
                 .await
                 .as_deref()
             && *count != origin.shards
         {
+            if *count > origin.shards && run.layout.can_redo() {
+                run.outdate();
+                return Ok(());
+            }
+            let remedy =
+                if *count > origin.shards { "start the application again" } else { RESET_ADVICE };
             let message = format!(
-                "the stream now has {count} shards in place of {}, which moves its keys; {RESET_ADVICE}",
+                "the stream now has {count} shards in place of {}, which moves its keys; {remedy}",
                 origin.shards
             );
             return Err(wrong(message).with_stream(&origin.stream));

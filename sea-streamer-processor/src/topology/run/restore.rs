@@ -9,6 +9,7 @@ use super::lineage::{Lineage, Stamp};
 use crate::{
     checkpoint::{self, RESET_ADVICE},
     topology::{
+        event::NO_TIME,
         senders::{Cohort, Watermark},
         state::{Changes, Local},
     },
@@ -20,7 +21,7 @@ pub(super) const CHECKPOINT: Bytes = Bytes::from_static(b"\xffcheckpoint");
 /// Only on the local disk: which state of the table the copy has.
 const STAMP: Bytes = Bytes::from_static(b"\xfflineage");
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub(super) version: u32,
     #[serde(flatten)]
@@ -29,12 +30,28 @@ pub(crate) struct Checkpoint {
     pub(super) serial: u64,
     /// By `STREAM/SHARD`.
     pub(super) inputs: BTreeMap<String, Place>,
+    /// An instance that began with an earlier [generation](super::manifest::Manifest::generation) must keep out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) generation: u64,
+    /// It is frozen for a split, and still has the rows that are to move.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_undivided: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Checkpoint {
+    pub(super) fn to_row(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
 }
 
 /// Where a task stands in one shard.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Place {
-    /// As a plain processor's checkpoint.
+    /// As a plain processor's checkpoint. Empty is the shard's beginning.
     pub(super) position: String,
     pub(super) time: i64,
     /// One for each sending task, in a checkpoint that has no cohorts.
@@ -43,10 +60,20 @@ pub(super) struct Place {
     pub(super) cohorts: Vec<Cohort>,
 }
 
+impl Place {
+    pub(super) fn beginning() -> Self {
+        Self { position: String::new(), time: NO_TIME, senders: Vec::new(), cohorts: Vec::new() }
+    }
+}
+
 /// Reads an object whose `version` is 1.
 pub(crate) fn from_json<T: DeserializeOwned>(row: &[u8]) -> Result<T> {
-    let value =
-        serde_json::from_slice::<serde_json::Value>(row).ok().filter(|value| value["version"] == 1);
+    from_json_up_to(row, 1)
+}
+
+pub(super) fn from_json_up_to<T: DeserializeOwned>(row: &[u8], latest: u32) -> Result<T> {
+    let value = serde_json::from_slice::<serde_json::Value>(row).ok();
+    let value = value.filter(|value| (1..=latest).any(|version| value["version"] == version));
     let newer = || {
         Error::new(
             ErrorKind::Unsupported,

@@ -1,7 +1,7 @@
 //! Where a task starts in each shard, and whether that place can be trusted.
 
 use futures::future::try_join_all;
-use sea_streamer_types::{Loss, Result, ShardId, Streamer, Task, backend::Cursor};
+use sea_streamer_types::{Loss, Position, Result, ShardId, Streamer, Task, backend::Cursor};
 
 use super::{
     Run,
@@ -71,7 +71,9 @@ pub(super) async fn start(
     if origin.is_pipe() {
         return Ok(start_of_pipe());
     }
-    let (cursor, loss) = if let Some(place) = place {
+    let (cursor, loss) = if place.is_some_and(|place| place.position.is_empty()) {
+        (lookups.locate(shard, Position::Earliest).await?, None)
+    } else if let Some(place) = place {
         let Verified { next, loss, .. } =
             checkpoint::verify(place.position.as_bytes(), lookups, identity, shard).await?;
         (next, loss)

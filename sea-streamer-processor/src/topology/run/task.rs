@@ -1,14 +1,10 @@
 //! One task's life: take it over, restore it, then work on each batch while the last is committed.
 
-use std::{
-    collections::BTreeMap,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures::future::OptionFuture;
 use sea_streamer_types::{
-    Error, ErrorKind, Result, Status, Task, internal::HealthReporter, telemetry::RESTORING,
+    Error, Result, Status, Task, internal::HealthReporter, telemetry::RESTORING,
 };
 use tokio::{
     sync::Notify,
@@ -18,20 +14,21 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Run,
-    commit::{Holder, OutputFailed},
-    input::{Input, Timing},
-    layout::Origin,
+    commit::{Abandoned, Holder},
+    input::{Input, Settings},
     lineage::Lineage,
-    machine::{Ahead, Machine, Pause, TICK, Turn},
-    restore::{Checkpoint, restore},
+    machine::{Ahead, Machine, Pause, Restored, TICK, Turn},
+    restore::{Checkpoint, Place, restore},
     start::{check_is_new, start},
 };
 use crate::{
-    Summary,
-    attempt::panic_words,
-    checkpoint,
+    Summary, checkpoint,
     supervisor::{PAUSE_BEFORE_REOPENING, is_in_doubt, report_reopening},
-    topology::context::Context,
+    topology::{
+        attempt::catching,
+        context::Context,
+        policy::{Attempts, Search},
+    },
 };
 
 pub(super) async fn serve(
@@ -42,18 +39,20 @@ pub(super) async fn serve(
     reporter: HealthReporter,
 ) -> Result<()> {
     let plan = &run.stages[stage].plan;
+    let mut search = Search::default();
     loop {
-        let error = match live(&run, stage, index, &stop, &reporter).await {
+        let error = match live(&run, stage, index, &stop, &reporter, search.clone()).await {
             Ok(Life::Ended | Life::Stopped) => return Ok(()),
+            Ok(Life::Refused(attempts, error)) => {
+                search.narrow(attempts, error)?;
+                continue;
+            }
             Ok(Life::Rewound(refusal)) => refusal,
             Err(error) if is_in_doubt(&error, plan.is_shared) => error,
             Err(error) => return Err(error),
         };
         // Only what has a checkpoint, and can be read again, can go on from there.
-        if run.layout.state_server.is_none()
-            || plan.is_global
-            || plan.origins.iter().any(Origin::is_pipe)
-        {
+        if !run.layout.can_redo() || plan.is_global {
             return Err(error);
         }
         report_reopening(format_args!("task {:?}", plan.task_name(index)), &error, &reporter);
@@ -69,6 +68,8 @@ enum Life {
     Stopped,
     /// With the refusal to give, unless the checkpoint still fits the input.
     Rewound(Error),
+    /// A commit was refused for one of these.
+    Refused(Attempts, Error),
 }
 
 async fn live(
@@ -77,6 +78,7 @@ async fn live(
     index: u32,
     stop: &CancellationToken,
     reporter: &HealthReporter,
+    search: Search,
 ) -> Result<Life> {
     let (stage, wake) = (&run.stages[number], Arc::new(Notify::new()));
     let restoring = RESTORING.level(&[("group", run.application.label())]);
@@ -84,11 +86,15 @@ async fn live(
     reporter.set(Status::Restoring);
     let seat = stage.announcer.seat(index, wake.clone());
     // In a box, because a task would otherwise keep room for its largest step for all its life.
-    let opening = Box::pin(open(run, number, index, stop, &wake));
+    let opening = Box::pin(open(run, number, index, stop, &wake, search));
     let Some(opened) = stop.run_until_cancelled(opening).await else {
         return Ok(Life::Stopped);
     };
-    let ((mut machine, task), mut shown) = (opened?, None);
+    let Some((mut machine, task)) = opened? else {
+        run.outdate();
+        return Ok(Life::Stopped);
+    };
+    let mut shown = None;
     let mut holder = Holder::new(run, stage, task, seat, &mut machine);
     loop {
         let turn;
@@ -106,9 +112,9 @@ async fn live(
         let commit = async {
             let _committed = committed.clone().drop_guard();
             if let Some(sealed) = sealed
-                && let Err(OutputFailed) = Box::pin(holder.commit(sealed)).await?
+                && let Err(abandoned) = Box::pin(holder.commit(sealed)).await?
             {
-                return Ok(Err(OutputFailed));
+                return Ok(Err(abandoned));
             }
             if let Some(watermark) = watermark {
                 Box::pin(holder.announce(watermark, standing)).await?;
@@ -117,8 +123,10 @@ async fn live(
         };
         let ahead = work_ahead(run, machine, &mut pause, &wake, &committed);
         let (commit, ahead) = tokio::join!(biased; commit, ahead);
-        if let Err(OutputFailed) = commit? {
-            return Ok(Life::Stopped);
+        match commit? {
+            Ok(()) => {}
+            Err(Abandoned::Stopped) => return Ok(Life::Stopped),
+            Err(Abandoned::Refused(attempts, error)) => return Ok(Life::Refused(attempts, error)),
         }
         machine = ahead?;
         if is_sealed {
@@ -140,6 +148,7 @@ async fn live(
             Pause::Dry => rest(machine.next_turn(), &wake, stop, &mut holder).await?,
             Pause::Stopped => return Ok(Life::Stopped),
             Pause::Rewound(refusal) => return Ok(Life::Rewound(refusal)),
+            Pause::Refused(attempts, error) => return Ok(Life::Refused(attempts, error)),
             Pause::Failed(error) => return Err(error),
             Pause::Ended => {
                 if holder.keeps_state() {
@@ -158,11 +167,7 @@ async fn off_the_runtime<T: Send + 'static>(
     work: fn(&mut Machine) -> Result<T>,
 ) -> Result<(T, Machine)> {
     let span = tracing::Span::current();
-    let work = move || {
-        let worked = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| work(&mut machine))));
-        let failed = || Error::new(ErrorKind::Handler, "a function of the topology failed");
-        Ok((worked.map_err(|panic| failed().with_source(panic_words(&*panic)))??, machine))
-    };
+    let work = move || Ok((catching(|| span.in_scope(|| work(&mut machine)))?, machine));
     run.threads.run(work).await
 }
 
@@ -209,13 +214,15 @@ async fn rest(
     }
 }
 
+/// `None` if the tasks have been divided anew since the run began.
 async fn open(
     run: &Arc<Run>,
     number: usize,
     index: u32,
     stop: &CancellationToken,
     wake: &Arc<Notify>,
-) -> Result<(Machine, Option<Task>)> {
+    search: Search,
+) -> Result<Option<(Machine, Option<Task>)>> {
     let stage = &run.stages[number];
     let (name, state_server) = (
         stage.plan.task_name(index),
@@ -228,6 +235,9 @@ async fn open(
         let _turn = run.restores.acquire().await;
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
         lineage = Some(match restore(task, &local, &run.threads, count).await? {
+            Some((checkpoint, _)) if checkpoint.generation > run.manifest.generation => {
+                return Ok(None);
+            }
             Some((Checkpoint { lineage, time, serial, inputs, .. }, version)) => {
                 (cx.time, cx.serial, places) = (time, serial, inputs);
                 lineage.with_new_epoch(version)
@@ -243,12 +253,17 @@ async fn open(
         run.threads.run(move || local.wipe()).await?;
     }
 
-    let mut inputs = Vec::new();
+    let (mut inputs, is_new) = (Vec::new(), places.is_empty());
     for ((origin, feed), lookups) in stage.plan.origins.iter().zip(&stage.feeds).zip(&stage.lookups)
     {
         let mut identity = String::new();
+        let had_shards =
+            stage.plan.tasks == 1 && places.contains_key(&checkpoint::task_name(&origin.shard(0)));
         for shard in stage.plan.shards_of(index, origin).map(|index| origin.shard(index)) {
-            let place = places.remove(&checkpoint::task_name(&shard));
+            // A shard that has been added is read from its beginning, whatever `from=` says.
+            let place = places
+                .remove(&checkpoint::task_name(&shard))
+                .or_else(|| had_shards.then(Place::beginning));
             if state_server.is_some() && !origin.is_pipe() && identity.is_empty() {
                 identity = checkpoint::identity_of(lookups, &shard, place.is_some()).await?;
             }
@@ -263,12 +278,20 @@ async fn open(
                 identity.clone(),
                 cursor,
                 place,
-                Timing {
+                Settings {
                     idle: run.application.idle,
                     needs_watermarks: stage.plan.needs_watermarks,
+                    checks_keys: (run.manifest.has_grown || run.precedes_split)
+                        && stage.plan.tasks > 1
+                        && !stage.plan.stores.is_empty(),
                 },
             ));
         }
     }
-    Ok((Machine::new(run.clone(), number, inputs, cx, stop.clone(), lineage, local), task))
+    (cx.policy, cx.search) = (run.policy.clone(), search);
+    cx.can_redo = run.layout.can_redo() && !stage.plan.is_global;
+    cx.causes = (!run.producers.is_empty()).then(Vec::new);
+    cx.passes_causes_on = cx.causes.is_some() || run.layout.repartitions().next().is_some();
+    let restored = Restored { lineage, is_new, other_places: places };
+    Ok(Some((Machine::new(run.clone(), number, inputs, cx, stop.clone(), restored, local), task)))
 }

@@ -241,7 +241,7 @@ impl Snapshot {
     }
 
     /// Goes on while `each` returns true.
-    pub(super) fn scan(
+    pub(crate) fn scan(
         &self,
         start: &[u8],
         end: &[u8],

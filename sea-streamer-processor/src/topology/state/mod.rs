@@ -6,7 +6,8 @@ mod damage_tests;
 mod disk;
 mod rows;
 mod store;
+pub(super) mod value;
 
 pub(super) use disk::{Disk, Local, Snapshot};
 pub(super) use rows::{Changes, Rows};
-pub(super) use store::{Clock, Store, Tag, ordered, pack, read_ordered, split_key, unpack};
+pub(super) use store::{Clock, Store, Tag, key_in, ordered, read_ordered, split_key, split_store};

@@ -1,4 +1,8 @@
-use std::{collections::BTreeMap, ops::Bound, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::{Bound, Range},
+    sync::Arc,
+};
 
 use sea_streamer_types::{Bytes, Result};
 
@@ -6,6 +10,9 @@ use super::Snapshot;
 
 /// What a changed row costs beyond its bytes, up to the moment that it is sent.
 const OVERHEAD_BYTES: usize = 256;
+
+/// No server's limit is below this, unless it is set so.
+const LARGE_ROW: usize = 16 << 10;
 
 /// A deleted row has no value.
 pub(crate) type Changes = BTreeMap<Bytes, Option<Bytes>>;
@@ -19,6 +26,17 @@ pub(crate) struct Rows {
     sealed: Arc<Changes>,
     changes: Changes,
     changed_bytes: usize,
+    /// What each change since the last [`settle`](Self::settle) has replaced, and their keys end to end.
+    undo: Vec<Undo>,
+    undo_keys: Vec<u8>,
+}
+
+struct Undo {
+    key: Range<usize>,
+    /// `None` if the key had no change.
+    change: Option<Option<Bytes>>,
+    changed_bytes: usize,
+    is_large: bool,
 }
 
 impl Rows {
@@ -32,6 +50,7 @@ impl Rows {
 
     /// Hands over the changes, which stay in sight until they are [forgotten](Self::forget_sealed).
     pub(crate) fn seal(&mut self) -> Arc<Changes> {
+        self.settle();
         (self.changed_bytes, self.sealed) = (0, Arc::new(std::mem::take(&mut self.changes)));
         self.sealed.clone()
     }
@@ -48,7 +67,12 @@ impl Rows {
         }
     }
 
-    fn read_earlier<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+    /// Reads a row as it was before the changes that are not sealed.
+    pub(crate) fn read_earlier<T>(
+        &self,
+        key: &[u8],
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>> {
         match self.sealed.get(key) {
             Some(value) => Ok(value.as_deref().map(read)),
             None => self.committed.read(key, read),
@@ -64,22 +88,71 @@ impl Rows {
         if self.read_earlier(key, |_| ())?.is_some() {
             self.change(key, None);
         } else if let Some(value) = self.changes.remove(key) {
-            self.changed_bytes -= OVERHEAD_BYTES + key.len() + value.map_or(0, |value| value.len());
+            let freed = OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len);
+            self.remember(key, Some(value), false);
+            self.changed_bytes -= freed;
         }
         Ok(())
     }
 
     fn change(&mut self, key: &[u8], value: Option<Bytes>) {
-        self.changed_bytes += value.as_ref().map_or(0, Bytes::len);
-        match self.changes.get_mut(key) {
-            Some(slot) => {
-                self.changed_bytes -= std::mem::replace(slot, value).map_or(0, |old| old.len())
-            }
-            None => {
-                self.changed_bytes += OVERHEAD_BYTES + key.len();
-                self.changes.insert(Bytes::copy_from_slice(key), value);
-            }
+        let added = key.len() + value.as_ref().map_or(0, Bytes::len);
+        let replaced = match self.changes.get_mut(key) {
+            Some(slot) => Some(std::mem::replace(slot, value)),
+            None => self.changes.insert(Bytes::copy_from_slice(key), value),
+        };
+        let size =
+            |old: &Option<Bytes>| OVERHEAD_BYTES + key.len() + old.as_ref().map_or(0, Bytes::len);
+        let freed = replaced.as_ref().map_or(0, size);
+        self.remember(key, replaced, added > LARGE_ROW);
+        self.changed_bytes = self.changed_bytes + OVERHEAD_BYTES + added - freed;
+    }
+
+    #[inline]
+    fn remember(&mut self, key: &[u8], change: Option<Option<Bytes>>, is_large: bool) {
+        let start = self.undo_keys.len();
+        self.undo_keys.extend_from_slice(key);
+        let (key, changed_bytes) = (start..self.undo_keys.len(), self.changed_bytes);
+        self.undo.push(Undo { key, change, changed_bytes, is_large });
+    }
+
+    /// The changes so far will not be undone.
+    #[inline]
+    pub(crate) fn settle(&mut self) {
+        self.undo.clear();
+        self.undo_keys.clear();
+    }
+
+    /// For [`undo`](Self::undo), until the next [`settle`](Self::settle).
+    pub(crate) fn mark(&self) -> usize {
+        self.undo.len()
+    }
+
+    pub(crate) fn undo(&mut self, mark: usize) {
+        for Undo { key, change, changed_bytes, .. } in self.undo.drain(mark..).rev() {
+            let key = &self.undo_keys[key];
+            self.changed_bytes = changed_bytes;
+            match change {
+                Some(change) => self.changes.insert(Bytes::copy_from_slice(key), change),
+                None => self.changes.remove(key),
+            };
         }
+    }
+
+    /// The rows changed since `mark` that a server might find too large.
+    #[inline]
+    pub(crate) fn large_since(
+        &self,
+        mark: usize,
+    ) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
+        let large = self.undo[mark..].iter().filter(|undo| undo.is_large);
+        large.filter_map(|undo| self.changes.get_key_value(&self.undo_keys[undo.key.clone()]))
+    }
+
+    /// The keys from `start` to before `end` whose changes are not sealed.
+    pub(crate) fn changed_keys(&self, start: &[u8], end: &[u8]) -> Vec<Bytes> {
+        let range = (Bound::Included(start), Bound::Excluded(end));
+        self.changes.range::<[u8], _>(range).map(|(key, _)| key.clone()).collect()
     }
 
     /// The latest change to each key, sealed or not, in order.
@@ -156,6 +229,11 @@ mod tests {
                     } else if step == 2 * applied_at {
                         rows.forget_sealed();
                     }
+                    let (mark, before) = (rows.mark(), (rows.changes.clone(), rows.changed_bytes()));
+                    rows.put(&[other], vec![key; limit].into());
+                    [key, other].iter().for_each(|key| rows.delete(&[*key]).unwrap());
+                    rows.undo(mark);
+                    prop_assert_eq!((rows.changes.clone(), rows.changed_bytes()), before);
                     match value {
                         Some(value) => (rows.put(&[key], vec![value].into()), model.insert(key, value)),
                         None => (rows.delete(&[key]).unwrap(), model.remove(&key)),

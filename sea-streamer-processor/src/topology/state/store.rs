@@ -1,15 +1,18 @@
 //! How rows are spelt.
 //!
 //! A key is the store's name, a zero byte, a tag, and what the tag says. Times are big-endian with
-//! the sign flipped, so that they sort. A value is a time and then MessagePack.
+//! the sign flipped, so that they sort. A row is a time and then a [value](super::value).
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Bytes, Error, ErrorKind, Result};
+use sea_streamer_types::{Bytes, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::Rows;
-use crate::{checkpoint::RESET_ADVICE, topology::Window};
+use super::{
+    Rows,
+    value::{Migration, pack, unpack},
+};
+use crate::topology::Window;
 
 /// Rows that have a key's length in four bytes, the key, a time, and eight more bytes.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,29 +45,51 @@ pub(crate) fn split_key(name: &[u8]) -> (&[u8], Window) {
     (head.get(5..).unwrap_or_default(), Window { start: read_ordered(times), end })
 }
 
-pub(crate) fn pack(into: &mut Vec<u8>, value: &impl Serialize) -> Result<()> {
-    let unfit = |cause: rmp_serde::encode::Error| {
-        Error::new(ErrorKind::InvalidData, "a value cannot be stored")
-            .with_source(cause.to_string())
-    };
-    rmp_serde::encode::write_named(into, value).map_err(unfit)
+/// A row's store, and its name there. A task's own rows are in none.
+pub(crate) fn split_store(row: &[u8]) -> Option<(&str, &[u8])> {
+    let (store, name) = row.split_at(row.iter().position(|&byte| byte == 0)?);
+    Some((str::from_utf8(store).ok()?, &name[1..]))
 }
 
-pub(crate) fn unpack<T: DeserializeOwned>(bytes: &[u8], owner: &str) -> Result<T> {
-    rmp_serde::from_slice(bytes).map_err(|cause| {
-        let message = format!(
-            "{owner:?} holds values of another type; change the type back, or {RESET_ADVICE}"
-        );
-        Error::new(ErrorKind::InvalidData, message).with_source(cause.to_string())
-    })
+/// The key of the records that a row is about. A step's timer is named by the key, and any other by a row.
+pub(crate) fn key_in(name: &[u8], is_step: bool) -> &[u8] {
+    match name {
+        [b'k', key @ ..] => key,
+        [b'e' | b'c', rest @ ..] if is_step => rest.get(8..).unwrap_or_default(),
+        [b'e' | b'c', rest @ ..] => split_key(rest.get(8..).unwrap_or_default()).0,
+        tagged => split_key(tagged).0,
+    }
 }
 
 #[derive(Clone)]
-pub(crate) struct Store(Arc<str>);
+pub(crate) struct Store(Arc<str>, Arc<[Migration]>);
 
 impl Store {
     pub(crate) fn new(name: &str) -> Self {
-        Self(name.into())
+        Self::migrating(name, Vec::new())
+    }
+
+    pub(crate) fn migrating(name: &str, migrations: Vec<Migration>) -> Self {
+        Self(name.into(), migrations.into())
+    }
+
+    /// That of its values' type.
+    pub(crate) fn version(&self) -> u8 {
+        self.1.len() as u8 + 1
+    }
+
+    pub(crate) fn pack(&self, into: &mut Vec<u8>, value: &impl Serialize) -> Result<()> {
+        pack(into, self.version(), value)
+            .map_err(|error| error.context(format_args!("in {:?}", self.0)))
+    }
+
+    pub(crate) fn unpack<T: DeserializeOwned>(&self, packed: &[u8]) -> Result<T> {
+        unpack(packed, &self.1, &self.0)
+    }
+
+    /// From the first of a table's rows to beyond the last.
+    pub(crate) fn all_rows(&self) -> (Vec<u8>, Vec<u8>) {
+        (self.whole(b"k"), self.whole(b"l"))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -105,7 +130,7 @@ impl Store {
     }
 
     pub(crate) fn decode<T: DeserializeOwned>(&self, row: &[u8]) -> Result<(T, i64)> {
-        Ok((unpack(row.get(8..).unwrap_or_default(), &self.0)?, read_ordered(row)))
+        Ok((self.unpack(row.get(8..).unwrap_or_default())?, read_ordered(row)))
     }
 
     /// A value and its time.
@@ -126,7 +151,7 @@ impl Store {
     ) -> Result<()> {
         let mut row = Vec::with_capacity(56);
         row.extend_from_slice(&ordered(time));
-        pack(&mut row, value).map_err(|error| error.context(format_args!("in {:?}", self.0)))?;
+        self.pack(&mut row, value)?;
         rows.put(key, row.into());
         Ok(())
     }

@@ -100,8 +100,10 @@ pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> O
 /// Errs on the side of hiding, and so covers misspelt names too.
 pub(super) fn is_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    // That is a URL, and may have a password of its own.
+    // These are URLs, and may have passwords of their own.
     name == "state"
+        || name == "retry"
+        || name.starts_with("dead")
         || ["pas", "pw", "secret", "token", "key", "jaas", "credential", "auth", "assertion"]
             .iter()
             .any(|sign| name.contains(sign))
@@ -157,6 +159,12 @@ impl OptionValue for Duration {
             .ok_or_else(|| {
                 Error::config(format!("{text:?} is not a duration, such as 500ms or 10s"))
             })
+    }
+}
+
+impl OptionValue for Vec<Duration> {
+    fn parse(text: &str) -> Result<Self> {
+        text.split(',').map(|part| <Duration as OptionValue>::parse(part.trim())).collect()
     }
 }
 
