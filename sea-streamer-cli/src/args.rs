@@ -1,10 +1,10 @@
 //! The command line. URLs stay text here, so that no parse error can print a password.
 
-use std::time::Duration;
+use std::{str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
-use sea_streamer::{ConsumerOptions, Position, StreamUrl, Until, stdio::Format};
+use clap::{ArgGroup, Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
+use sea_streamer::{ConsumerOptions, Position, Sequence, StreamUrl, Until, stdio::Format};
 
 use crate::help;
 
@@ -36,7 +36,22 @@ pub(crate) enum Command {
     /// Make a relay or processor start again: forget its checkpoints and move its group
     #[command(after_help = help::RESET)]
     Reset(Reset),
-    /// Create, list, describe, trim and delete streams
+    /// Step a stopped relay, processor or topology over the message that it fails on
+    #[command(after_help = help::SKIP)]
+    Skip(Skip),
+    /// Send dead letters back to the streams that they came from
+    #[command(after_help = help::REDRIVE)]
+    Redrive(Redrive),
+    /// List, read, export and import a topology's state
+    #[command(after_help = help::STATE)]
+    State {
+        /// Print JSON in place of tables
+        #[arg(long, global = true)]
+        json: bool,
+        #[command(subcommand)]
+        command: StateCommand,
+    },
+    /// Create, list, describe, alter, trim and delete streams
     #[command(after_help = help::STREAM)]
     Stream {
         /// Print JSON in place of tables
@@ -140,6 +155,12 @@ pub(crate) struct Relay {
     /// Write each message once, even across crashes; needs a group
     #[arg(long)]
     pub(crate) exactly_once: bool,
+    /// What to do with a message that TO refuses [default: stop]
+    #[arg(long, value_name = "POLICY", value_parser = ["stop", "skip"])]
+    pub(crate) on_failure: Option<String>,
+    /// Send such a message to this stream, and go on
+    #[arg(long, value_name = "URL", conflicts_with = "on_failure")]
+    pub(crate) dead_letter: Option<String>,
     #[command(flatten)]
     pub(crate) reading: Reading,
 }
@@ -162,6 +183,103 @@ pub(crate) struct Reset {
     pub(crate) consent: Consent,
 }
 
+#[derive(Args)]
+pub(crate) struct Skip {
+    /// The stream that the message is in
+    #[arg(value_name = "FROM")]
+    pub(crate) source: String,
+    /// One of the application's outputs, whose server has the checkpoints
+    #[arg(value_name = "TO")]
+    pub(crate) target: String,
+    /// Its group, unless FROM has group=
+    #[arg(short, long, value_name = "NAME")]
+    pub(crate) group: Option<String>,
+    /// The message's shard, as the error has named it
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) shard: u32,
+    /// The message's sequence
+    #[arg(long)]
+    pub(crate) sequence: Sequence,
+    #[command(flatten)]
+    pub(crate) consent: Consent,
+}
+
+#[derive(Args)]
+pub(crate) struct Redrive {
+    /// The dead-letter stream
+    pub(crate) letters: String,
+    /// The server that they came from; letters from others are left
+    pub(crate) server: String,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum StateCommand {
+    /// List the stores, with their sizes
+    List(StateAt),
+    /// Print a key's value, or its windows, as JSON
+    Get {
+        #[command(flatten)]
+        at: StateAt,
+        /// The store
+        store: String,
+        /// The key, as text
+        #[arg(allow_hyphen_values = true)]
+        key: String,
+    },
+    /// Write a stopped application's state and positions to stdout
+    Export(StateAt),
+    /// Read an export from stdin, into a server that has no state of the group
+    Import {
+        #[command(flatten)]
+        at: StateAt,
+        /// Have the application read its inputs from their beginnings, because they are new streams
+        #[arg(long)]
+        new_input: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct StateAt {
+    /// The server with the state, or one of the application's outputs on it
+    pub(crate) url: String,
+    /// The application's group, unless the URL has group=
+    #[arg(short, long, value_name = "NAME")]
+    pub(crate) group: Option<String>,
+}
+
+/// A limit, or none.
+#[derive(Clone)]
+pub(crate) struct Limit<T>(pub(crate) Option<T>);
+
+impl<T: FromStr> FromStr for Limit<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("change").required(true).multiple(true))]
+pub(crate) struct Alter {
+    /// The streams
+    pub(crate) url: String,
+    /// The new number of shards; a topology's state follows to a multiple
+    #[arg(long, value_name = "N", group = "change")]
+    pub(crate) shards: Option<u32>,
+    /// Remove messages older than this, as in 7d, or none
+    #[arg(long, value_name = "DURATION", group = "change")]
+    pub(crate) max_age: Option<Limit<humantime::Duration>>,
+    /// Keep each shard to about this size, as in 1GiB, or none
+    #[arg(long, value_name = "SIZE", group = "change")]
+    pub(crate) max_bytes: Option<Limit<ByteSize>>,
+    /// Keep each shard to this many messages, or none
+    #[arg(long, value_name = "N", group = "change")]
+    pub(crate) max_messages: Option<Limit<u64>>,
+    #[command(flatten)]
+    pub(crate) consent: Consent,
+}
+
 #[derive(Subcommand)]
 pub(crate) enum StreamCommand {
     /// Create the streams that the URL names
@@ -176,6 +294,8 @@ pub(crate) enum StreamCommand {
         /// The stream
         url: String,
     },
+    /// Give the streams that the URL names more shards, or other limits
+    Alter(Alter),
     /// Remove old messages, read or not
     Trim {
         /// The stream

@@ -37,11 +37,28 @@ pub(crate) const RESET: &str = "\
 Examples:
   sea-streamer reset kafka://localhost:9092/orders redis://localhost/orders --group copy --to -1h";
 
+pub(crate) const SKIP: &str = "\
+Examples:
+  sea-streamer skip kafka://localhost:9092/orders redis://localhost/totals --group billing --shard 3 --sequence 1041";
+
+pub(crate) const REDRIVE: &str = "\
+Examples:
+  sea-streamer redrive redis://localhost/rejected kafka://localhost:9092
+  sea-streamer redrive sqlite://shop.db/rejected?from=-1h sqlite://shop.db";
+
+pub(crate) const STATE: &str = "\
+Examples:
+  sea-streamer state list sqlite://shop.db --group billing
+  sea-streamer state get sqlite://shop.db --group billing totals table-7
+  sea-streamer state export sqlite://shop.db --group billing > billing.state
+  sea-streamer state import kafka://localhost:9092 --group billing < billing.state";
+
 pub(crate) const STREAM: &str = "\
 Examples:
   sea-streamer stream create kafka://localhost:9092/orders --shards 8 --max-age 7d
   sea-streamer stream list redis://localhost
   sea-streamer stream describe redis://localhost/orders --json
+  sea-streamer stream alter kafka://localhost:9092/orders --shards 16 --max-age none
   sea-streamer stream trim sqlite://shop.db/orders --before -30d";
 
 pub(crate) const GROUP: &str = "\

@@ -2,6 +2,7 @@
 
 mod args;
 mod consume;
+mod failures;
 mod groups;
 mod help;
 mod keys;
@@ -10,13 +11,13 @@ mod produce;
 mod progress;
 mod relay;
 mod shutdown;
+mod state;
 mod streams;
 mod terminal;
 
+use args::{Cli, Command};
 use clap::CommandFactory;
 use sea_streamer::{ErrorKind, Result, stdio::Format};
-
-use args::{Cli, Command};
 
 #[tokio::main]
 async fn main() {
@@ -49,6 +50,11 @@ async fn run(cli: Cli) -> Result<()> {
             relay::run(args).await
         }
         Command::Reset(args) => relay::reset(args).await,
+        Command::Skip(args) => failures::skip(args).await,
+        Command::Redrive(args) => failures::redrive(args).await,
+        Command::State { json, command } => {
+            state::run(command, json || format == Format::Json).await
+        }
         Command::Completions { shell } => {
             // The generator panics if a write fails.
             let mut script = Vec::new();

@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 
 use sea_streamer::{
-    Error, ErrorKind, Guarantee, Processor, Result, SeaStreamer, StreamName, StreamUrl, Streamer,
-    backend::Address,
+    Error, ErrorKind, Guarantee, OnFailure, Processor, Result, SeaStreamer, StreamName, StreamUrl,
+    Streamer, backend::Address,
 };
 
 use crate::{
@@ -18,7 +18,13 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
     if progress::is_wanted(is_stdio(&args.target)?) && !is_stdio(&args.source)? {
         progress::follow_reading(&SeaStreamer::connect(&args.source).await?, &options, None).await;
     }
+    let on_failure = match (args.dead_letter, args.on_failure.as_deref()) {
+        (Some(url), _) => OnFailure::DeadLetter(url),
+        (None, Some("skip")) => OnFailure::Skip,
+        (None, _) => OnFailure::Stop,
+    };
     let relay = Processor::new()
+        .on_failure(on_failure)
         .shutdown_on(Shutdown::when_writing_to(&args.target)?.0)
         .input(args.source)
         .output(args.target)

@@ -1,15 +1,16 @@
 use bytesize::ByteSize;
-use sea_streamer::{Result, SeaStreamer, StreamInfo, StreamOptions, Streamer};
+use sea_streamer::{Result, SeaStreamer, StreamChanges, StreamInfo, StreamOptions, Streamer};
 use serde_json::json;
 
 use crate::{
-    args::{Create, StreamCommand},
+    args::{Alter, Create, StreamCommand},
     terminal::{or_dash, print, print_names, print_table},
 };
 
 pub(crate) async fn run(command: StreamCommand, json: bool) -> Result<()> {
     match command {
         StreamCommand::Create(args) => create(args, json).await,
+        StreamCommand::Alter(args) => alter(args, json).await,
         StreamCommand::List { url } => {
             let streams = SeaStreamer::connect(&url).await?.list_streams().await?;
             print_names(&streams.iter().map(|stream| stream.as_str()).collect::<Vec<_>>(), json)
@@ -54,6 +55,33 @@ async fn create(args: Create, json: bool) -> Result<()> {
         if json {
             show(&streamer.describe_stream(&stream).await?, json)?;
         }
+    }
+    Ok(())
+}
+
+async fn alter(args: Alter, json: bool) -> Result<()> {
+    let mut changes = StreamChanges::new();
+    changes.shards = args.shards;
+    changes.max_age = args.max_age.map(|limit| limit.0.map(Into::into));
+    changes.max_bytes = args.max_bytes.map(|limit| limit.0.map(|size| size.as_u64()));
+    changes.max_messages = args.max_messages.map(|limit| limit.0);
+    let streamer = SeaStreamer::connect(&args.url).await?;
+    let streams = streamer.url_streams()?;
+    for stream in &streams {
+        let had = streamer.describe_stream(stream).await?.shards.len() as u32;
+        if let Some(shards) =
+            args.shards.filter(|shards| *shards > had && !shards.is_multiple_of(had))
+        {
+            tracing::warn!(
+                "{shards} is no multiple of the {had} shards of {stream:?}, so no topology's state can follow"
+            );
+        }
+    }
+    let effect = if args.shards.is_some() { "move their keys for good" } else { "remove messages" };
+    args.consent.ask(&format!("alter {streams:?} on {}, which may {effect}", streamer.server()))?;
+    for stream in streams {
+        streamer.alter_stream(&stream, changes.clone()).await?;
+        show(&streamer.describe_stream(&stream).await?, json)?;
     }
     Ok(())
 }

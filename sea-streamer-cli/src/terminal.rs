@@ -73,7 +73,7 @@ impl Consent {
         let mut answer = String::new();
         match io::stdin().read_line(&mut answer).map(|_| answer.trim().to_lowercase()).as_deref() {
             Ok("y" | "yes") => Ok(()),
-            _ => Err(Error::new(ErrorKind::Closed, "nothing was deleted")),
+            _ => Err(Error::new(ErrorKind::Closed, "nothing was done")),
         }
     }
 }
