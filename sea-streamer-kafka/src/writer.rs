@@ -36,7 +36,7 @@ pub(crate) struct KafkaWriter {
     topics: Arc<Topics>,
     settings: ClientConfig,
     pub(crate) client: Client,
-    limits: Limits,
+    pub(crate) limits: Limits,
     /// The largest batch that `client` makes. It is fixed when the client is made.
     batch_bytes: usize,
     /// Numbers every message, so that a report finds its batch without an allocation.

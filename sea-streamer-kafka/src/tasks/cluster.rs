@@ -24,6 +24,7 @@ pub(super) struct Application {
     pub(super) topics: Arc<Topics>,
     pub(super) threads: Arc<Threads>,
     pub(super) settings: WriterSettings,
+    pub(super) refusals: Arc<crate::suspects::Refusals>,
     pub(super) tables: Tables,
     pub(super) claims: Arc<CompactedTopic>,
 }
@@ -92,11 +93,13 @@ impl Cluster for Kafka {
 
     async fn begin(&mut self) -> Result<String> {
         self.producer = None;
-        let Application { name, topics, threads, settings, tables, claims } = &*self.application;
+        let Application { name, topics, threads, settings, tables, claims, refusals } =
+            &*self.application;
         let session = uuid::Uuid::new_v4().simple().to_string();
         let id = id_of_session(name, &session);
         let mut producer =
             TransactionalProducer::open(topics, threads, &id, settings, claims.name()).await?;
+        producer.refusals = refusals.clone();
         if tables.topic.exists().await? {
             producer.meet(tables.topic.name()).await?;
         }

@@ -13,6 +13,7 @@ use super::transaction::{Failed, PATIENCE, Transaction, is_definite};
 use crate::{
     limits::Limits,
     offsets::await_leaders,
+    suspects::Refusals,
     topics::{Topics, WHILE_IN_USE},
     writer::KafkaWriter,
 };
@@ -28,6 +29,8 @@ pub(super) fn id_of_task(application: &str, task: &str) -> String {
 
 pub(super) struct TransactionalProducer {
     pub(super) writer: KafkaWriter,
+    /// A session's producers share them.
+    pub(super) refusals: Arc<Refusals>,
     threads: Arc<Threads>,
     timeout: Duration,
 }
@@ -79,7 +82,7 @@ impl TransactionalProducer {
         };
         threads.run(initialise).await?;
         let timeout = millis.map_or(settings.delivery_timeout, Duration::from_millis);
-        Ok(Self { writer, threads: threads.clone(), timeout })
+        Ok(Self { writer, refusals: Arc::default(), threads: threads.clone(), timeout })
     }
 
     /// Teaches it a topic's leaders and limits, for which its first message would otherwise wait.
@@ -104,6 +107,9 @@ impl TransactionalProducer {
             .or_else(|| failures().find(was_sent))
             .or_else(|| failures().next())
             .cloned();
+        if failure.is_some() {
+            self.refusals.learn(&self.writer.limits.suspects, records, &written);
+        }
         Ok(Open { transaction, written, failure })
     }
 

@@ -62,6 +62,7 @@ impl Session {
             tables: Tables::new(&kafka.topics, threads.clone(), table, Some(claims.clone())),
             threads,
             settings: settings.clone(),
+            refusals: Arc::default(),
             claims,
         });
         Ok(Self(Arc::new(Shared {
@@ -198,6 +199,7 @@ impl SessionStore for Session {
     async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
         let (mut work, mut claims) = (Work::default(), Vec::new());
         for TaskWrite { claim, records, changes } in writes {
+            self.0.application.refusals.check(&records)?;
             self.0.application.tables.add(&mut work, &claim.task, records, changes);
             claims.push(claim);
         }

@@ -82,7 +82,8 @@ impl Transaction {
         let aborted = aborted.map_err(|error| config.failure("abort", error));
         let is_overdue = Instant::now() >= self.deadline;
         Err(Failed {
-            spends_id: aborted.is_err() || !is_definite(&cause),
+            // librdkafka goes on from the sequence numbers of a refused batch, and the broker sees a gap.
+            spends_id: aborted.is_err() || !is_definite(&cause) || cause.is_bad_record(),
             error: verdict(config, failure, cause, aborted, is_overdue),
         })
     }
