@@ -17,7 +17,7 @@ use super::{
 use crate::topology::{
     Window,
     query::no_such_store,
-    state::{Disk, Local, Store, key_in, read_ordered, split_key, split_store, value},
+    state::{Disk, Local, Store, key_in, read_ordered, somes, split_key, split_store, value},
 };
 
 const CACHE_BYTES: usize = 16 << 20;
@@ -196,7 +196,7 @@ fn show(name: &[u8], row: &[u8]) -> Result<StoredValue> {
 fn to_json(value: rmpv::Value) -> Value {
     use rmpv::Value::*;
     match value {
-        Nil => Value::Null,
+        Nil | Ext(somes::EXTENSION, _) => Value::Null,
         Boolean(truth) => truth.into(),
         Integer(number) => number.as_i64().map_or_else(|| json!(number.as_u64()), Value::from),
         F32(number) => number.into(),

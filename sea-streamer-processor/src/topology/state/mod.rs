@@ -5,6 +5,7 @@ mod checked_file;
 mod damage_tests;
 mod disk;
 mod rows;
+pub(super) mod somes;
 mod store;
 pub(super) mod value;
 

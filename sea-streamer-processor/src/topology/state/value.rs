@@ -2,10 +2,12 @@
 //!
 //! It is [`TAG`], the version of its type, and MessagePack as for a human reader. Serde reads a tagged or
 //! flattened field in that way whatever it is told, so a compact `IpAddr` there could not be read back.
-//! A value without the tag is compact, and of version 1.
+//! A second tag before the MessagePack says that it has [nils within `Some`](super::somes).
+//! A value without any tag is compact, and of version 1.
 
 use std::{
     any::type_name,
+    cell::Cell,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
@@ -14,6 +16,7 @@ use sea_streamer_types::{BoxError, Error, ErrorKind, Result};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_reflection::{Tracer, TracerConfig};
 
+use super::somes::{Tree, Within};
 use crate::attempt::panic_words;
 
 /// The one byte that MessagePack never uses.
@@ -48,23 +51,32 @@ pub(crate) fn migration<Old: DeserializeOwned, New: Serialize>(
 
 pub(crate) fn pack(into: &mut Vec<u8>, version: u8, value: &impl Serialize) -> Result<()> {
     into.extend_from_slice(&[TAG, version]);
-    let mut writer = rmp_serde::Serializer::new(into).with_struct_map().with_human_readable();
-    value.serialize(&mut writer).map_err(|cause| {
+    let (start, has_extension) = (into.len(), Cell::new(false));
+    let mut writer = rmp_serde::Serializer::new(&mut *into).with_struct_map().with_human_readable();
+    Within::new(value, &has_extension).serialize(&mut writer).map_err(|cause| {
         Error::new(ErrorKind::InvalidData, "a value cannot be stored")
             .with_source(cause.to_string())
-    })
+    })?;
+    if has_extension.get() {
+        into.insert(start, TAG);
+    }
+    Ok(())
 }
 
 /// The version, and the MessagePack.
 pub(crate) fn split(packed: &[u8]) -> (u8, &[u8]) {
     match packed {
-        [TAG, version, rest @ ..] => (*version, rest),
+        [TAG, version, TAG, rest @ ..] | [TAG, version, rest @ ..] => (*version, rest),
         compact => (1, compact),
     }
 }
 
 fn read<T: DeserializeOwned>(packed: &[u8]) -> Result<T, rmp_serde::decode::Error> {
     match packed {
+        [TAG, _, TAG, rest @ ..] => T::deserialize(Tree(
+            rmpv::decode::read_value(&mut &*rest)
+                .map_err(<rmp_serde::decode::Error as serde::de::Error>::custom)?,
+        )),
         [TAG, _, rest @ ..] => {
             T::deserialize(&mut rmp_serde::Deserializer::from_read_ref(rest).with_human_readable())
         }
@@ -108,6 +120,10 @@ pub(crate) fn fingerprint<T: DeserializeOwned>() -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{
+        collection::{btree_map, vec},
+        prelude::*,
+    };
     use serde::Deserialize;
 
     use super::*;
@@ -125,6 +141,59 @@ mod tests {
         assert_eq!([1, 2].map(|version| read(&packed(version, 7)).unwrap()), ["700", "7"]);
         for version in [0, 3, 4] {
             assert!(read(&packed(version, 7)).unwrap_err().cause_as::<Misread>().is_some());
+        }
+    }
+
+    type Nested = Option<Option<Option<u8>>>;
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Unit;
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Newtype(Nested);
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Tagged {
+        Only { nested: Nested, address: std::net::IpAddr },
+    }
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    enum Any {
+        Unit,
+        Newtype(Option<Newtype>),
+        Scalars(Option<()>, Option<Unit>, (u128, i128, i64, u64, char, String, f32)),
+        Map(std::collections::BTreeMap<Nested, Self>),
+        Struct { tagged: Tagged, rest: Vec<Self> },
+    }
+
+    fn any_value() -> impl Strategy<Value = Any> {
+        let scalars = any::<(Option<()>, bool, (u128, i128, i64, u64, char, String, f32))>();
+        let leaf = prop_oneof![
+            Just(Any::Unit),
+            any::<Option<Nested>>().prop_map(|it| Any::Newtype(it.map(Newtype))),
+            scalars.prop_map(|(unit, is_some, all)| Any::Scalars(
+                unit,
+                is_some.then_some(Unit),
+                all
+            )),
+        ];
+        leaf.prop_recursive(3, 12, 3, |inner| {
+            let tagged = any::<(Nested, std::net::IpAddr)>()
+                .prop_map(|(nested, address)| Tagged::Only { nested, address });
+            prop_oneof![
+                btree_map(any::<Nested>(), inner.clone(), 0..3).prop_map(Any::Map),
+                (tagged, vec(inner, 0..3)).prop_map(|(tagged, rest)| Any::Struct { tagged, rest }),
+            ]
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn any_value_comes_back(value in any_value()) {
+            let mut packed = Vec::new();
+            pack(&mut packed, 1, &value).unwrap();
+            prop_assert_eq!(unpack::<Any>(&packed, &[], "s").unwrap(), value);
         }
     }
 
