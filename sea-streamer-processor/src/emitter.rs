@@ -121,7 +121,10 @@ impl Emitter {
                 ));
             }
             let Output { stream, backend, .. } = &self.outputs[index];
-            backend.check_record(&record).map(|()| index).map_err(|error| error.with_stream(stream))
+            backend
+                .check_record(&record)
+                .map(|()| index)
+                .map_err(|error| error.with_stream(stream).with_bad_record(true))
         });
         match checked {
             // Most calls emit one record, and a vector would begin with room for four.

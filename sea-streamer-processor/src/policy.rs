@@ -61,10 +61,11 @@ impl Policy {
         let earlier = (messages.first().filter(|_| self.is_retry(input)))
             .and_then(|retry| letter::field(retry, ATTEMPTS)?.parse().ok());
         let attempts = why.attempts.saturating_add(earlier.unwrap_or(0));
-        let what = format!(
-            "the handler failed on {} after {attempts} attempt(s)",
-            self.describe(input, messages)
-        );
+        let named = self.describe(input, messages);
+        let what = match why.cause.downcast_ref().is_some_and(Error::is_bad_record) {
+            true => format!("the output for {named} was refused"),
+            false => format!("the handler failed on {named} after {attempts} attempt(s)"),
+        };
         let next = self.delays.get(if self.is_retry(input) { input + 1 } else { 0 });
         if let ([message], Some(&(output, delay)), false) = (messages, next, why.is_permanent) {
             let due = Timestamp::now().as_millis().saturating_add(delay.as_millis() as i64);

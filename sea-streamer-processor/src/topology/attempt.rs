@@ -224,6 +224,7 @@ impl Context {
     ) -> Result<()> {
         let identity = subject.identity();
         let culprit = self.search.culprit.as_ref().filter(|culprit| culprit.identity == identity);
+        self.attempts.has_culprit |= culprit.is_some();
         let refusals = culprit.map_or(0, |culprit| culprit.refusals - own_refusals);
         let stake = match subject {
             Subject::Stored { row, .. } => self

@@ -114,34 +114,45 @@ pub(super) struct Attempts {
     pub(super) count: usize,
     /// Known only during a search.
     pub(super) last: Option<u64>,
+    pub(super) has_culprit: bool,
+}
+
+/// A batch that is about to be committed.
+pub(super) struct Trial {
+    search: Search,
+    attempts: Attempts,
 }
 
 impl Search {
-    /// Narrows it after a refusal, or returns that if no attempt can be to blame.
-    pub(super) fn narrow(&mut self, attempts: Attempts, error: Error) -> Result<()> {
-        self.limit = Some((attempts.count / 2).max(1));
-        match (attempts, &mut self.culprit) {
+    /// Goes on as if the batch had been committed.
+    pub(super) fn try_out(&mut self, attempts: Attempts) -> Trial {
+        let trial = Trial { search: self.clone(), attempts };
+        let wider = self.limit.map(|limit| limit.max(2 * attempts.count));
+        self.limit = wider.filter(|limit| *limit <= MOST_ATTEMPTS_PER_COMMIT);
+        // A later timer with the same key is not to blame.
+        self.culprit.take_if(|_| attempts.has_culprit);
+        trial
+    }
+}
+
+impl Trial {
+    /// The search after a refusal, or that error if no attempt can be to blame.
+    pub(super) fn narrow(self, error: Error) -> Result<Search> {
+        let Self { attempts, search: Search { mut culprit, .. } } = self;
+        match (attempts, &mut culprit) {
             (Attempts { count: 0, .. }, _) => return Err(error),
-            (Attempts { count: 1, last: Some(identity) }, Some(known))
-                if known.identity == identity =>
-            {
+            (Attempts { count: 1, has_culprit: true, .. }, Some(known)) => {
                 known.refusals += 1;
                 if known.refusals > MOST_REFUSALS {
                     return Err(error);
                 }
             }
-            (Attempts { count: 1, last: Some(identity) }, culprit) => {
+            (Attempts { count: 1, last: Some(identity), .. }, culprit) => {
                 *culprit = Some(Culprit { identity, error, refusals: 1 });
             }
             _ => {}
         }
-        Ok(())
-    }
-
-    /// Call it after each commit that succeeds.
-    pub(super) fn widen(&mut self) {
-        self.limit =
-            self.limit.map(|limit| 2 * limit).filter(|limit| *limit <= MOST_ATTEMPTS_PER_COMMIT);
+        Ok(Search { limit: Some((attempts.count / 2).max(1)), culprit })
     }
 }
 
@@ -156,17 +167,19 @@ mod tests {
         #[test]
         fn a_search_blames_just_the_bad_records_in_few_refusals(bad in btree_set(0..5000u64, 1..5)) {
             let (mut search, mut next, mut blamed, mut refusals) = (Search::default(), 0, Vec::new(), 0);
-            while next < 5000 {
+            while next < 5000 && refusals < 1000 {
                 let batch = next..5000.min(next + search.limit.unwrap_or(5000) as u64);
                 let culprit = search.culprit.as_ref().map(|culprit| culprit.identity);
+                let (last, has_culprit) = (search.limit.map(|_| batch.end - 1), culprit.is_some_and(|it| batch.contains(&it)));
+                // A task that has just been opened may commit before it has any input.
+                search.try_out(Attempts::default());
+                let trial = search.try_out(Attempts { count: batch.clone().count(), last, has_culprit });
                 if bad.range(batch.clone()).any(|record| Some(*record) != culprit) {
-                    let attempts = Attempts { count: batch.clone().count(), last: search.limit.map(|_| batch.end - 1) };
-                    search.narrow(attempts, Error::new(ErrorKind::TooLarge, "")).unwrap();
+                    search = trial.narrow(Error::new(ErrorKind::TooLarge, "")).unwrap();
                     refusals += 1;
                 } else {
                     blamed.extend(culprit.filter(|culprit| batch.contains(culprit)));
                     next = batch.end;
-                    search.widen();
                 }
             }
             prop_assert!(refusals <= 30 * bad.len(), "{refusals}");

@@ -23,7 +23,7 @@ use crate::{
     checkpoint::CONFIRM_EVERY,
     topology::{
         graph::NodeId,
-        policy::Attempts,
+        policy::Trial,
         senders::{Standing, Watermark},
         state::{Changes, Local},
     },
@@ -47,7 +47,7 @@ pub(super) enum Abandoned {
     /// The whole run is stopping.
     Stopped,
     /// The state's server has refused it, for one of its records.
-    Refused(Attempts, Error),
+    Refused(Box<Trial>, Error),
 }
 
 impl<'a> Holder<'a> {
@@ -86,8 +86,7 @@ impl<'a> Holder<'a> {
     /// When it returns, the local copy has the changes too.
     pub(super) async fn commit(&mut self, sealed: Sealed) -> Result<Result<(), Abandoned>> {
         let Self { run, stage, .. } = *self;
-        let Sealed { records, causes, changes, checkpoint, positions, mut summary, attempts } =
-            sealed;
+        let Sealed { records, causes, changes, checkpoint, positions, mut summary, trial } = sealed;
         if has_missed_new_shards(run, stage).await {
             run.outdate();
             return Ok(Err(Abandoned::Stopped));
@@ -107,7 +106,7 @@ impl<'a> Holder<'a> {
             match transact(run, task, records, &changes, checkpoint).await {
                 Ok(version) => stamp(&mut stamped, version, lineage),
                 Err(error) if error.is_bad_record() && run.layout.can_redo() => {
-                    return Ok(Err(Abandoned::Refused(attempts, error)));
+                    return Ok(Err(Abandoned::Refused(trial, error)));
                 }
                 Err(error) => return Err(error),
             }

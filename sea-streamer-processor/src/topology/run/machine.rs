@@ -27,7 +27,7 @@ use crate::{
         envelope::Envelope,
         event::NO_TIME,
         graph::NodeId,
-        policy::Attempts,
+        policy::Trial,
         senders::{Activity, Standing, Watermark},
         state::{Changes, Clock, Local, Rows, Snapshot},
     },
@@ -55,7 +55,7 @@ pub(super) enum Pause {
     /// An input has been replaced or rolled back, and the work since the last commit is void.
     Rewound(Error),
     /// A result that was held until the commit cannot be written, so that work is void too.
-    Refused(Attempts, Error),
+    Refused(Box<Trial>, Error),
 }
 
 impl Pause {
@@ -106,7 +106,7 @@ pub(super) struct Sealed {
     pub(super) records: Vec<(NodeId, Record)>,
     /// One for each record, or none.
     pub(super) causes: Vec<Box<[u8]>>,
-    pub(super) attempts: Attempts,
+    pub(super) trial: Box<Trial>,
     pub(super) changes: Arc<Changes>,
     pub(super) checkpoint: String,
     /// To be shown as the groups' positions.
@@ -245,7 +245,10 @@ impl Machine {
                 if self.cx.can_redo && self.cx.causes.is_none() && is_about_the_record(&error) =>
             {
                 return Ok(Turn {
-                    pause: Pause::Refused(self.cx.attempts, error),
+                    pause: Pause::Refused(
+                        Box::new(self.cx.search.try_out(self.cx.attempts)),
+                        error,
+                    ),
                     sealed: None,
                     watermark: None,
                 });
@@ -387,7 +390,7 @@ impl Machine {
         Some(Sealed {
             records,
             causes: self.cx.causes.as_mut().map(std::mem::take).unwrap_or_default(),
-            attempts,
+            trial: Box::new(self.cx.search.try_out(attempts)),
             changes,
             checkpoint: self.last_checkpoint.clone(),
             positions: self.positions(false).collect(),
@@ -445,7 +448,6 @@ impl Machine {
     /// Call it when the sealed batch is committed, and the local copy has it.
     pub(super) fn ack(&mut self) {
         self.cx.rows.forget_sealed();
-        self.cx.search.widen();
         self.share.free_sealed();
         self.inputs.iter_mut().for_each(Input::ack);
     }

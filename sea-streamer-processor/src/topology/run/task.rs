@@ -27,7 +27,7 @@ use crate::{
     topology::{
         attempt::catching,
         context::Context,
-        policy::{Attempts, Search},
+        policy::{Search, Trial},
     },
 };
 
@@ -41,16 +41,17 @@ pub(super) async fn serve(
     let plan = &run.stages[stage].plan;
     let mut search = Search::default();
     loop {
-        let error = match live(&run, stage, index, &stop, &reporter, search.clone()).await {
-            Ok(Life::Ended | Life::Stopped) => return Ok(()),
-            Ok(Life::Refused(attempts, error)) => {
-                search.narrow(attempts, error)?;
-                continue;
-            }
-            Ok(Life::Rewound(refusal)) => refusal,
-            Err(error) if is_in_doubt(&error, plan.is_shared) => error,
-            Err(error) => return Err(error),
-        };
+        let error =
+            match live(&run, stage, index, &stop, &reporter, std::mem::take(&mut search)).await {
+                Ok(Life::Ended | Life::Stopped) => return Ok(()),
+                Ok(Life::Refused(trial, error)) => {
+                    search = trial.narrow(error)?;
+                    continue;
+                }
+                Ok(Life::Rewound(refusal)) => refusal,
+                Err(error) if is_in_doubt(&error, plan.is_shared) => error,
+                Err(error) => return Err(error),
+            };
         // Only what has a checkpoint, and can be read again, can go on from there.
         if !run.layout.can_redo() || plan.is_global {
             return Err(error);
@@ -69,7 +70,7 @@ enum Life {
     /// With the refusal to give, unless the checkpoint still fits the input.
     Rewound(Error),
     /// A commit was refused for one of these.
-    Refused(Attempts, Error),
+    Refused(Box<Trial>, Error),
 }
 
 async fn live(
@@ -126,7 +127,7 @@ async fn live(
         match commit? {
             Ok(()) => {}
             Err(Abandoned::Stopped) => return Ok(Life::Stopped),
-            Err(Abandoned::Refused(attempts, error)) => return Ok(Life::Refused(attempts, error)),
+            Err(Abandoned::Refused(trial, error)) => return Ok(Life::Refused(trial, error)),
         }
         machine = ahead?;
         if is_sealed {
@@ -148,7 +149,7 @@ async fn live(
             Pause::Dry => rest(machine.next_turn(), &wake, stop, &mut holder).await?,
             Pause::Stopped => return Ok(Life::Stopped),
             Pause::Rewound(refusal) => return Ok(Life::Rewound(refusal)),
-            Pause::Refused(attempts, error) => return Ok(Life::Refused(attempts, error)),
+            Pause::Refused(trial, error) => return Ok(Life::Refused(trial, error)),
             Pause::Failed(error) => return Err(error),
             Pause::Ended => {
                 if holder.keeps_state() {
