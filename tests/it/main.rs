@@ -34,3 +34,4 @@ mod support;
 mod terminal;
 mod topology;
 mod traits;
+mod years;

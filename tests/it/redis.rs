@@ -61,9 +61,9 @@ fn newer_formats_are_refused_untouched() {
     assert_eq!(finished.failed_with("version 2").stdout, b"old\n");
 
     let (server, record) = (RedisServer::start(&[]), format!("sea-streamer:stream:{{{layout}}}"));
-    redis_cli(&server.url(), &["HSET", &record, "version", "2"]);
+    redis_cli(&server.url(), &["HSET", &record, "version", "3"]);
     let url = format!("{}/{layout}", server.url());
-    sea(&["produce", &url]).output_for("a\n").failed_with("version 2");
+    sea(&["produce", &url]).output_for("a\n").failed_with("version 3");
     sea(&["stream", "create", &url]).output_for("").failed_with("exists");
     assert_eq!(redis_cli(&server.url(), &["KEYS", "*"]).trim(), record);
 }

@@ -1,4 +1,4 @@
-//! What the fault runs on real servers and the simulation share: a history, and its checker.
+//! What the runs on real servers and the simulation share: a history, its checker, and an application.
 #![allow(
     missing_docs,
     missing_debug_implementations,
@@ -7,3 +7,4 @@
 
 pub mod check;
 pub mod history;
+pub mod ledger;

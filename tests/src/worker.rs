@@ -15,6 +15,8 @@
 //!
 //! `test-worker totals IN OUT` counts the messages of each second, and `test-worker table IN OUT` keeps
 //! the last for each key.
+//!
+//! `test-worker ledger VERSION IN PREFIX` runs that application, and logs when it is ready.
 
 use anyhow::{Context, bail};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -41,6 +43,7 @@ async fn main() -> anyhow::Result<()> {
             }
             Ok(Application::new(&topology).run().await.map(drop)?)
         }
+        ["ledger", version, input, prefix] => ledger(version.parse()?, input, prefix).await,
         ["churn", url] => churn(url).await,
         ["freezing", input, output, step] => freezing_relay(input, output, step).await,
         ["produce", url, name] => produce(url, name).await,
@@ -86,6 +89,19 @@ async fn freezing_relay(input: &str, output: &str, step: &str) -> anyhow::Result
         Ok(())
     });
     Ok(run.await.map(drop)?)
+}
+
+async fn ledger(version: u8, input: &str, prefix: &str) -> anyhow::Result<()> {
+    let (topology, health) =
+        (sea_streamer_tests::ledger::topology(version, input, prefix), sea_streamer::Health::new());
+    let application = sea_streamer::topology::Application::new(&topology).health(&health);
+    tokio::spawn(async move {
+        while !health.is_ready() {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+        eprintln!("it is ready");
+    });
+    Ok(application.run().await.map(drop)?)
 }
 
 async fn hold(url: &str) -> anyhow::Result<()> {

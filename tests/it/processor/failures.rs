@@ -156,12 +156,13 @@ fn only_a_failure_that_may_pass_is_retried() {
                 0 => Failure::permanent("declined"),
                 1 => error(ErrorKind::Unauthorized).into(),
                 2 => error(ErrorKind::Unavailable).with_retryable(false).into(),
+                3 | 4 if attempts.borrow()[number] == 9 => return Ok(()),
                 3 => error(ErrorKind::Unavailable).into(),
                 4 => error(ErrorKind::OutcomeUnknown).into(),
                 _ => "declined".into(),
             })
         });
-        assert_eq!((run.await.unwrap().skipped, attempts.take()), (6, [1, 1, 1, 3, 3, 3]));
+        assert_eq!((run.await.unwrap().skipped, attempts.take()), (4, [1, 1, 1, 9, 9, 3]));
     });
 }
 

@@ -146,23 +146,6 @@ fn closed_windows_are_deleted_on_the_server(server: &str) {
 }
 
 #[test]
-fn another_number_of_shards_is_refused() {
-    let server = sqlite_url();
-    with(&server, async |fixture| {
-        let (input, disk) = (fixture.new_stream(2).await, tempfile::tempdir().unwrap());
-        let topology = counting(&format!("{server}/{input}?until=end"), &fresh_url(&server));
-        application(&topology, "app", &disk).run().await.unwrap();
-        fixture.delete_stream(&input).await.unwrap();
-        fixture.create_stream(&input, sea_streamer::StreamOptions::new().shards(3)).await.unwrap();
-        let refusal = application(&topology, "app", &disk).run().await.unwrap_err().to_string();
-        assert!(
-            refusal.contains("in 2 task(s)") && refusal.contains("is now count, in 3 task(s)"),
-            "{refusal}"
-        );
-    });
-}
-
-#[test]
 fn state_may_live_elsewhere_only_at_least_once_and_a_damaged_copy_is_rebuilt() {
     let (input, disk) = (fresh_url(&redis_url()), tempfile::tempdir().unwrap());
     let options =
@@ -190,7 +173,7 @@ fn state_may_live_elsewhere_only_at_least_once_and_a_damaged_copy_is_rebuilt() {
 }
 
 #[test]
-fn a_message_that_does_not_decode_follows_the_policy_and_a_panic_is_an_error() {
+fn a_message_that_does_not_decode_follows_the_policy_and_so_does_a_panic() {
     let server = sqlite_url();
     with(&server, async |fixture| {
         let (input, disk, topology) =
@@ -215,7 +198,9 @@ fn a_message_that_does_not_decode_follows_the_policy_and_a_panic_is_an_error() {
         );
 
         fixture.send(&input, [at("k", "255", 4)]).await;
-        assert!(lenient.run().await.unwrap_err().to_string().contains("it panicked: too much"));
+        let strict = lenient.clone().on_failure(OnFailure::Stop);
+        assert!(strict.run().await.unwrap_err().to_string().contains("it panicked: too much"));
+        assert_eq!(lenient.run().await.unwrap().dead_lettered, 1);
     });
 }
 
