@@ -10,12 +10,24 @@ use super::{
     layout::{Layout, OriginKind},
     manifest::{Manifest, Manifests, VERSION, Values, store_part, stream_part, tasks_of},
 };
-use crate::{checkpoint::RESET_ADVICE, topology::graph::Graph, wrong};
+use crate::{
+    checkpoint::RESET_ADVICE,
+    topology::graph::{Graph, Role},
+    wrong,
+};
 
 const REMEMBERED_TOPOLOGIES: usize = 200;
 
 fn hash(parts: &BTreeSet<String>) -> u64 {
     xxh3_64(Vec::from_iter(parts.iter().map(String::as_str)).join("\n").as_bytes())
+}
+
+/// The same whether or not the repartitionings are left out, as they are with one shard.
+fn hash_of_topology(graph: &Graph, layout: &Layout) -> u64 {
+    let origins = layout.kept_stages().flat_map(|stage| &stage.origins);
+    let sources = origins.filter(|it| matches!(graph.nodes[it.nodes[0]].role, Role::Source(..)));
+    let parts = Catalog::of(graph).parts.into_keys();
+    hash(&sources.map(|it| stream_part(&it.stream)).chain(parts).collect())
 }
 
 fn add_missing(to: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
@@ -74,10 +86,6 @@ impl Manifest {
             .flat_map(|stage| (0..stage.tasks).map(|index| stage.task_name(index)));
         add_missing(&mut self.tasks, tasks);
         add_missing(&mut self.repartitions, layout.repartitions().map(|it| it.stream.to_string()));
-        if !self.history.contains(&hash(&self.current)) {
-            self.history.push(hash(&self.current));
-            self.history.drain(..self.history.len().saturating_sub(REMEMBERED_TOPOLOGIES));
-        }
     }
 
     /// The first version knew only of the last topology.
@@ -137,7 +145,9 @@ impl Manifest {
                     || stream.is_some_and(|stream| is_repartition_of(stream, group, name))
             })
         };
-        let has_run = self.history.contains(&hash(&ours.keys().cloned().collect()));
+        // Of a topology that ran under the first version, only the parts are known.
+        let hashes = [hash_of_topology(graph, layout), hash(&ours.keys().cloned().collect())];
+        let has_run = hashes.iter().any(|hash| self.history.contains(hash));
         let gone = self
             .current
             .iter()
@@ -161,6 +171,10 @@ impl Manifest {
             return Err(wrong(format!("the state of {group:?} would be misread: {conflict}")));
         }
         self.add(layout);
+        if !self.history.contains(&hash_of_topology(graph, layout)) {
+            self.history.push(hash_of_topology(graph, layout));
+            self.history.drain(..self.history.len().saturating_sub(REMEMBERED_TOPOLOGIES));
+        }
         self.purged.extend(graph.purged.iter().cloned());
         for node in layout.kept_stages().flat_map(|stage| &stage.nodes).map(|id| &graph.nodes[*id])
         {
