@@ -136,6 +136,7 @@ impl Instance {
             producers,
             summary: Mutex::default(),
             outcome: Mutex::default(),
+            has_run: false.into(),
         })
     }
 
@@ -240,6 +241,7 @@ impl Instance {
             if requests.is_none() {
                 return Ok(());
             }
+            self.has_run.store(true, std::sync::atomic::Ordering::Relaxed);
         }
     }
 }

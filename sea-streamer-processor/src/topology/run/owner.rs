@@ -59,6 +59,34 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
     {
         return Ok(());
     }
+    let mut backoff = Backoff::new("joining the group");
+    let mut owner = loop {
+        match join(&run, number).await {
+            Err(error) if run.outlasts(&error) && run.stop.is_cancelled() => return Ok(()),
+            Err(error) if run.outlasts(&error) => backoff.pause_after(&error).await,
+            joined => break joined?,
+        }
+    };
+    let served = tokio::select! {
+        biased;
+        served = owner.serve(&reporter) => served,
+        never = announce(&run, &run.stages[number]) => match never {},
+    };
+    owner.tasks.shutdown().await;
+    if let Some(membership) = &mut owner.membership {
+        let late = |_| Err(Error::new(ErrorKind::Unavailable, "close_timeout= has passed"));
+        let left = tokio::time::timeout(owner.limits.close_timeout, membership.leave()).await;
+        if let Err(error) = left.unwrap_or_else(late) {
+            tracing::warn!(
+                "could not leave the group, so its other members wait for the lease: {error}"
+            );
+        }
+    }
+    served
+}
+
+async fn join(run: &Arc<Run>, number: usize) -> Result<StageOwner> {
+    let plan = &run.stages[number].plan;
     let (lead, now) = (&plan.origins[plan.lead], Instant::now());
     let (limits, mut stored) = (Limits::of(&lead.subscription), Vec::new());
     for origin in plan.origins.iter().filter(|_| plan.is_shared) {
@@ -88,22 +116,7 @@ pub(super) async fn serve(run: Arc<Run>, number: usize, reporter: HealthReporter
     } else {
         owner.ownership.assign(ShardId::all(&lead.stream, plan.tasks));
     }
-    let served = tokio::select! {
-        biased;
-        served = owner.serve(&reporter) => served,
-        never = announce(&run, &run.stages[number]) => match never {},
-    };
-    owner.tasks.shutdown().await;
-    if let Some(membership) = &mut owner.membership {
-        let late = |_| Err(Error::new(ErrorKind::Unavailable, "close_timeout= has passed"));
-        let left = tokio::time::timeout(limits.close_timeout, membership.leave()).await;
-        if let Err(error) = left.unwrap_or_else(late) {
-            tracing::warn!(
-                "could not leave the group, so its other members wait for the lease: {error}"
-            );
-        }
-    }
-    served
+    Ok(owner)
 }
 
 async fn announce(run: &Run, stage: &Stage) -> Infallible {

@@ -8,7 +8,7 @@ use std::{
 use futures::future::join_all;
 use sea_streamer_types::{
     Error, ErrorKind, Result, Status, Streamer,
-    internal::{HealthReporter, Session},
+    internal::{Backoff, HealthReporter, Session},
     traits::{Consumer, Producer},
 };
 use tokio::{sync::Semaphore, task::JoinSet};
@@ -93,17 +93,26 @@ impl Run {
     /// Returns the requests, if it has stopped for a run with more tasks.
     pub(super) async fn serve(
         self: &Arc<Self>,
-        requests: Stop,
+        mut requests: Stop,
         reporter: &HealthReporter,
     ) -> Result<Option<Stop>> {
         *self.application.reader.0.lock() = Some(self.holdings());
         let _shown = Withdraw(self.application.reader.clone());
         let (mut helpers, mut stages) = (JoinSet::new(), JoinSet::new());
         // All consumers of stdin must exist before any of them receives.
-        let mut readings = Vec::new();
+        let (mut readings, mut backoff) = (Vec::new(), Backoff::new("opening an input"));
         for stage in &self.stages {
             for (origin, feed) in stage.plan.origins.iter().zip(&stage.feeds) {
-                readings.push(reading::open(self.clone(), origin.clone(), feed.clone()).await?);
+                readings.push(loop {
+                    match reading::open(self.clone(), origin.clone(), feed.clone()).await {
+                        Err(error) if self.outlasts(&error) => tokio::select! {
+                            biased;
+                            () = requests.requested() => return Err(error),
+                            () = backoff.pause_after(&error) => {}
+                        },
+                        opened => break opened?,
+                    }
+                });
             }
         }
         readings.into_iter().for_each(|reading| _ = helpers.spawn(reading.in_current_span()));

@@ -49,6 +49,7 @@ pub(super) struct Instance {
     pub(super) threads: Threads,
     pub(super) summary: Mutex<Summary>,
     pub(super) meters: Meters,
+    pub(super) has_run: AtomicBool,
     pub(super) outcome: Mutex<Outcome>,
 }
 
@@ -91,6 +92,11 @@ impl Instance {
     /// Logs a loss, and keeps it for the end of the run.
     pub(super) fn report_loss(&self, error: Error) {
         self.outcome.lock().lose(error);
+    }
+
+    /// Only an instance that is starting gives up on a server, and a later run is no start.
+    pub(super) fn outlasts(&self, error: &Error) -> bool {
+        error.is_retryable() && self.has_run.load(Relaxed)
     }
 
     pub(super) fn count(&self, done: Summary) {
