@@ -9,6 +9,7 @@ use sea_streamer_types::{
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Data {
+    pub(super) refused_size: Option<usize>,
     pub(super) streams: BTreeMap<StreamName, Stream>,
     /// By group and member.
     pub(super) members: BTreeMap<(String, String), Lease>,

@@ -80,6 +80,16 @@ impl Server {
         self.change(|data| *data = backup.0);
     }
 
+    /// From now on, refuses a whole transaction if one of its payloads has so many bytes.
+    pub fn refuse_payloads_from(&self, bytes: usize) {
+        self.change(|data| data.refused_size = Some(bytes));
+    }
+
+    /// Gives a stream more shards.
+    pub fn grow(&self, stream: &str, shards: u32) {
+        self.change(|data| data.alter(&stream.into(), &StreamOptions::new().shards(shards)));
+    }
+
     /// Ends the leases on all shards, as a server that has forgotten them would.
     pub fn drop_leases(&self) {
         self.change(|data| {

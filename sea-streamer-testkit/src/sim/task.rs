@@ -62,6 +62,12 @@ impl SessionStore for Session {
                 }
             }
             let records: Vec<_> = writes.iter().flat_map(|write| write.records.clone()).collect();
+            let mut sizes = records.iter().filter_map(|(_, record)| Some(record.payload()?.len()));
+            if data.refused_size.is_some_and(|refused| sizes.any(|size| size >= refused)) {
+                return Err(address
+                    .error(ErrorKind::TooLarge, "a payload is too large")
+                    .with_bad_record(true));
+            }
             data.append(&records, server.0.marks).ok_or_else(gone)?;
             let mut committed = Vec::new();
             for TaskWrite { claim, changes, .. } in &writes {

@@ -4,9 +4,11 @@ use std::{fs, path::Path, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use sea_streamer::{Message, ShardId};
 use sea_streamer_testkit::sim::{Backup, Clock, Server};
+use sea_streamer_tests::ledger::LONG_RESULT;
 
 use crate::{
     journal::note,
+    life,
     programs::{Role, Style},
     verdict::{Removal, Tally, Truth},
     world::{Servers, World},
@@ -30,12 +32,14 @@ pub(crate) enum Scenario {
     OutputLoss,
     /// One server has everything, and goes back to a backup.
     Rollback,
+    /// Nothing is destroyed. A topology meets bad records, deployments and more shards.
+    Years,
 }
 
 impl Scenario {
     pub(crate) fn of(seed: u64) -> Self {
         use Scenario::*;
-        [Outages, Retention, InputLoss, OutputLoss, Rollback][(seed % 5) as usize]
+        [Outages, Retention, InputLoss, OutputLoss, Rollback, Years][(seed % 6) as usize]
     }
 
     /// Whether the input only ever grows at its end.
@@ -59,8 +63,9 @@ pub(crate) fn run(seed: u64) -> (Tally, Vec<String>) {
         if scenario == Scenario::Rollback { input.clone() } else { Server::new(fastrand::bool()) };
     let style = Style {
         shards: fastrand::u32(1..=4),
-        has_transactor: scenario.keeps_its_input(),
+        has_transactor: scenario.keeps_its_input() && scenario != Scenario::Years,
         minds_order: fastrand::bool(),
+        version: (scenario == Scenario::Years).then_some(1),
     };
     note(format_args!("seed {seed}: {scenario:?}, {style:?}"));
     let world = World::new(clock, Servers { input, output, safe: Server::new(false) }, style);
@@ -71,12 +76,15 @@ pub(crate) fn run(seed: u64) -> (Tally, Vec<String>) {
         backup: None,
         backed_up: Duration::ZERO,
     };
-    if let Err(stuck) = director.direct() {
+    let directed =
+        if scenario == Scenario::Years { director.direct_a_life() } else { director.direct() };
+    if let Err(stuck) = directed {
         director.world.problems.push(format!("waited in vain for {stuck}"));
     }
     let Director { mut world, truth, .. } = director;
     world.slots.clear();
-    let (mut tally, mut problems) = truth.judge(&world);
+    let (mut tally, mut problems) =
+        if scenario == Scenario::Years { life::judge(&world) } else { truth.judge(&world) };
     (tally.faults, tally.faulty_calls) = (FAULTS_PER_RUN, world.weather.faulty_calls.load(Relaxed));
     problems.append(&mut world.problems);
     (tally, problems)
@@ -151,6 +159,32 @@ impl Director {
         Ok(())
     }
 
+    fn direct_a_life(&mut self) -> Result<(), &'static str> {
+        self.world.servers.output.refuse_payloads_from(LONG_RESULT);
+        self.wait_for("the first result", |world| {
+            !world.servers.output.messages("accounts").is_empty()
+        })?;
+        self.world.weather.per_thousand.store(fastrand::u32(..40), Relaxed);
+        let growths = [fastrand::u64(..FAULTS_PER_RUN / 2), fastrand::u64(..2 * FAULTS_PER_RUN)];
+        for step in 0..FAULTS_PER_RUN {
+            // A split takes its time, and should sometimes get to its end among the faults.
+            self.world.run_until(millis(0..5000), |_| false);
+            if growths.contains(&step) {
+                life::grow(&mut self.world);
+            } else if fastrand::u8(..5) == 0 || !self.strike_a_program() {
+                life::deploy(&mut self.world);
+            }
+        }
+        note("the faults end, and the writers are told to stop");
+        self.world.weather.per_thousand.store(0, Relaxed);
+        self.stop(|role| role == Role::Producer)?;
+        if fastrand::bool() {
+            self.wait_for("the ledger to catch up", life::is_caught_up)?;
+        }
+        self.stop(|_| true)?;
+        self.run_to_the_end()
+    }
+
     fn stop(&mut self, roles: impl Fn(Role) -> bool) -> Result<(), &'static str> {
         self.wait_for("a reset", |world| !world.is_resetting())?;
         let deadline = self.world.now() + PATIENCE;
@@ -178,7 +212,8 @@ impl Director {
         note("the programs run to the end of their input");
         self.world.is_finishing = true;
         for slot in &mut self.world.slots {
-            slot.starts_at = Role::READING.contains(&slot.role).then_some(Duration::ZERO);
+            slot.starts_at = (slot.role == Role::Ledger || Role::READING.contains(&slot.role))
+                .then_some(Duration::ZERO);
         }
         self.wait_for("the programs to finish", |world| {
             world.slots.iter().all(|s| s.starts_at.is_none())
@@ -202,8 +237,7 @@ impl Director {
         let now = self.world.now();
         // Topologies have the most that can go wrong.
         let places = 0..self.world.slots.len();
-        let counters =
-            places.clone().filter(|&place| self.world.slots[place].role == Role::Counter);
+        let counters = places.clone().filter(|&place| self.world.slots[place].role.is_topology());
         let place = fastrand::choice(Vec::from_iter(places.chain(counters))).expect("a program");
         let slot = &mut self.world.slots[place];
         let Some(instance) = &mut slot.instance else { return false };
@@ -211,7 +245,7 @@ impl Director {
         if instance.frozen_until > now || instance.cut_until.is_some() {
             return false;
         }
-        if slot.role == Role::Counter && fastrand::u8(..5) == 0 {
+        if slot.role.is_topology() && fastrand::u8(..5) == 0 {
             note(format_args!("a word in the local state of {victim} is misspelt"));
             slot.is_damaged = true;
             misspell(&slot.disk);
@@ -234,7 +268,7 @@ impl Director {
             _ => {
                 note(format_args!("{victim} is killed, and stays down for {outage:?}"));
                 (slot.instance, slot.starts_at) = (None, Some(now + outage));
-                if slot.role == Role::Counter && fastrand::u8(..4) == 0 {
+                if slot.role.is_topology() && fastrand::u8(..4) == 0 {
                     note("its disk is lost");
                     _ = fs::remove_dir_all(&slot.disk);
                 }

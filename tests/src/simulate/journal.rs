@@ -61,7 +61,9 @@ pub(crate) fn set_scene(now: Duration, speaker: Option<(Role, u32)>) {
 }
 
 pub(crate) fn note(what: impl Display) {
-    with(|Journal { text, now, speaker, .. }| {
+    with(|Journal { text, now, speaker, directory, .. }| {
+        let what = what.to_string();
+        let what = if directory.is_empty() { what } else { what.replace(&*directory, "DISK") };
         let who = speaker.map_or("-".to_owned(), |(role, number)| format!("{role:?} {number}"));
         _ = writeln!(text, "{:8.2} {who}: {what}", now.as_secs_f64());
     });
@@ -91,7 +93,7 @@ struct Log;
 impl io::Write for Log {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let line = String::from_utf8_lossy(bytes);
-        let line = with(|journal| line.trim().replace(&journal.directory, "DISK"));
+        let line = line.trim();
         if line.starts_with("ERROR") {
             let is_one = line.contains("trimmed") && line.contains(".repartition");
             with(|journal| journal.has_missed_a_repartitioning |= is_one);

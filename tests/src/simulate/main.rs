@@ -3,6 +3,7 @@
 
 mod director;
 mod journal;
+mod life;
 mod network;
 mod programs;
 mod verdict;

@@ -4,12 +4,15 @@ use std::{collections::VecDeque, path::PathBuf, time::Duration};
 
 use futures::FutureExt;
 use sea_streamer::{
-    Balance, CancellationToken, ConsumerOptions, ErrorKind, Guarantee, Health, Position, Processor,
-    ProducerOptions, Registry, Result, Streamer, TaskOptions, Until,
+    Balance, CancellationToken, ConsumerOptions, ErrorKind, Guarantee, Health, OnFailure, Position,
+    Processor, ProducerOptions, Registry, Result, Streamer, TaskOptions, Until,
     codec::Text,
     topology::{Application, Source, Topology},
 };
-use sea_streamer_tests::history::{Event, Id};
+use sea_streamer_tests::{
+    history::{Event, Id},
+    ledger,
+};
 use tokio::time::sleep;
 
 use crate::journal::{self, record};
@@ -33,11 +36,17 @@ pub(crate) enum Role {
     Relay,
     /// A topology that copies `in` to `seen`, repartitions it and counts it into `counts`, exactly once.
     Counter,
+    /// The [ledger], on `in`.
+    Ledger,
 }
 
 impl Role {
     pub(crate) const READING: [Self; 5] =
         [Self::Reader, Self::Worker, Self::Copier, Self::Relay, Self::Counter];
+
+    pub(crate) fn is_topology(self) -> bool {
+        matches!(self, Self::Counter | Self::Ledger)
+    }
 
     pub(crate) fn group(self) -> String {
         format!("{self:?}s").to_lowercase()
@@ -60,6 +69,8 @@ pub(crate) struct Style {
     pub(crate) has_transactor: bool,
     /// Whether the topology counts in a way that needs a repartitioning's records in order.
     pub(crate) minds_order: bool,
+    /// The ledger's version that is deployed. Where there is one, no other program reads.
+    pub(crate) version: Option<u8>,
 }
 
 /// One start of one program.
@@ -102,7 +113,7 @@ impl Program {
                 });
                 copy.await.map(drop)
             }
-            Role::Counter => self.application().run().await.map(drop),
+            Role::Counter | Role::Ledger => self.application().run().await.map(drop),
         }
     }
 
@@ -131,7 +142,7 @@ impl Program {
         }
     }
 
-    fn application(&self) -> Application {
+    fn counting(&self) -> Topology {
         let topology = Topology::new();
         let ids = topology.stream(Source::new("sim://input/in", Text));
         ids.to("sim://output/seen", Text);
@@ -142,7 +153,20 @@ impl Program {
             words.count("counts")
         };
         counts.to_stream().map(|count| count.to_string()).to("sim://output/counts", Text);
-        Application::new(&topology)
+        topology
+    }
+
+    fn application(&self) -> Application {
+        let application = match self.style.version {
+            Some(version) => {
+                Application::new(&ledger::topology(version, "sim://input/in", "sim://output/"))
+                    .on_failure(OnFailure::DeadLetter("sim://output/rejected".into()))
+                    .settle(Duration::from_secs(6))
+                    .finish(self.is_finite)
+            }
+            None => Application::new(&self.counting()),
+        };
+        application
             .registry(self.registry.clone())
             .input_options(self.options())
             .guarantee(Guarantee::ExactlyOnce)
@@ -154,7 +178,9 @@ impl Program {
 
     async fn produce(&self) -> Result<()> {
         let streamer = self.registry.connect("sim://input").await?;
-        let options = ProducerOptions::new().shards(self.style.shards).health(&self.health);
+        let options = ProducerOptions::new().health(&self.health);
+        let options =
+            if self.style.version.is_some() { options } else { options.shards(self.style.shards) };
         let producer = streamer.producer("in", options).await?;
         let (mut ids, mut pending) =
             ((0..).map(|number| Id { sender: self.number, number }), VecDeque::new());

@@ -45,13 +45,14 @@ struct Cause {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tally {
-    runs: u64,
+    pub(crate) runs: u64,
     pub(crate) faults: u64,
     pub(crate) faulty_calls: u64,
-    receipts: u64,
-    destroyed: u64,
-    reports: u64,
-    refusals: u64,
+    pub(crate) receipts: u64,
+    pub(crate) destroyed: u64,
+    pub(crate) reports: u64,
+    pub(crate) refusals: u64,
+    pub(crate) dead_letters: u64,
     pub(crate) failed: u64,
 }
 
@@ -246,7 +247,7 @@ fn miscounts(world: &World, may_be_short: bool) -> Vec<String> {
 }
 
 impl Tally {
-    pub(crate) const COLUMNS: [&str; 8] = [
+    pub(crate) const COLUMNS: [&str; 9] = [
         "Seeds",
         "Faults",
         "Faulty calls",
@@ -254,13 +255,23 @@ impl Tally {
         "Destroyed",
         "Losses reported",
         "Refusals",
+        "Dead letters",
         "Failed seeds",
     ];
 
-    fn cells(&mut self) -> [&mut u64; 8] {
-        let Self { runs, faults, faulty_calls, receipts, destroyed, reports, refusals, failed } =
-            self;
-        [runs, faults, faulty_calls, receipts, destroyed, reports, refusals, failed]
+    fn cells(&mut self) -> [&mut u64; 9] {
+        let Self {
+            runs,
+            faults,
+            faulty_calls,
+            receipts,
+            destroyed,
+            reports,
+            refusals,
+            dead_letters,
+            failed,
+        } = self;
+        [runs, faults, faulty_calls, receipts, destroyed, reports, refusals, dead_letters, failed]
     }
 }
 

@@ -39,12 +39,13 @@ pub(crate) struct Slot {
 pub(crate) struct Instance {
     host: Host<Result<()>>,
     pub(crate) number: u32,
+    pub(crate) version: Option<u8>,
     pub(crate) network: Network,
     pub(crate) stop: CancellationToken,
     pub(crate) frozen_until: Duration,
     pub(crate) cut_until: Option<Duration>,
     health: Health,
-    was_ready: bool,
+    pub(crate) was_ready: bool,
 }
 
 pub(crate) struct World {
@@ -83,8 +84,13 @@ impl World {
     pub(crate) fn new(clock: Clock, servers: Servers, style: Style) -> Self {
         let disks = TempDir::new().expect("a directory");
         journal::hide(disks.path());
-        let mut roles = vec![Role::Producer, Role::Producer, Role::Counter];
-        roles.extend(Role::READING.iter().flat_map(|&role| [role, role]));
+        let mut roles = vec![Role::Producer; 2];
+        if style.version.is_some() {
+            roles.extend([Role::Ledger; 3]);
+        } else {
+            roles.push(Role::Counter);
+            roles.extend(Role::READING.iter().flat_map(|&role| [role, role]));
+        }
         roles.extend(style.has_transactor.then_some(Role::Transactor));
         let slot = |(place, role): (usize, Role)| Slot {
             role,
@@ -171,6 +177,7 @@ impl World {
             journal::note(format_args!("starts on machine {place}"));
             self.slots[place].instance = Some(Instance {
                 number: program.number,
+                version: program.style.version,
                 network,
                 stop: program.stop.clone(),
                 health: program.health.clone(),
@@ -203,7 +210,9 @@ impl World {
 
     fn after_end(&mut self, place: usize, result: Result<()>) {
         let (now, slot) = (self.now(), &mut self.slots[place]);
-        let Some(Instance { number, stop, was_ready, .. }) = slot.instance.take() else { return };
+        let Some(Instance { number, version, stop, was_ready, .. }) = slot.instance.take() else {
+            return;
+        };
         let role = slot.role;
         slot.starts_at = slot.starts_at.map(|_| now + Duration::from_millis(fastrand::u64(..1000)));
         let has_reported =
@@ -216,7 +225,12 @@ impl World {
             Ok(()) if self.is_finishing => slot.starts_at = None,
             Ok(()) if stop.is_cancelled() => {}
             Ok(()) => problem("ended by itself".into()),
-            Err(error) if is_refusal(&error) => {
+            Err(error)
+                if version == Some(1) && version != self.style.version && is_outdated(&error) =>
+            {
+                self.refusals += 1
+            }
+            Err(error) if is_refusal(&error) && role != Role::Ledger => {
                 self.refusals += 1;
                 if !self.may_refuse.contains(&role) {
                     problem(format!("refused without a cause: {error}"));
@@ -231,7 +245,10 @@ impl World {
             // Its server has lost the streams that it made there, which the next start makes again.
             Err(error)
                 if error.kind() == ErrorKind::NotFound && self.may_refuse.contains(&role) => {}
-            Err(error) => problem(format!("failed: {error:?}")),
+            Err(error) => {
+                problem(format!("failed: {error:?}"));
+                slot.starts_at = None;
+            }
         }
     }
 
@@ -270,6 +287,12 @@ impl World {
 /// The operator reads the error, as a person would.
 fn is_refusal(error: &Error) -> bool {
     error.to_string().contains("reset the application")
+}
+
+fn is_outdated(error: &Error) -> bool {
+    ["a later deployment", "has been migrated"]
+        .iter()
+        .any(|words| error.to_string().contains(words))
 }
 
 fn is_passing(error: &Error) -> bool {
