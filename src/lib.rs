@@ -42,4 +42,6 @@ mod manual {
     mod state {}
     #[doc = include_str!("../docs/traits.md")]
     mod traits {}
+    #[doc = include_str!("../docs/years.md")]
+    mod years {}
 }
