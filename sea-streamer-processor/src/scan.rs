@@ -27,6 +27,12 @@ impl Scan {
         Ok(Self { reader, shards })
     }
 
+    /// Reads no more of the other shards.
+    #[cfg(feature = "topology")]
+    pub(crate) fn retain(&mut self, keep: impl Fn(&ShardId) -> bool) {
+        self.shards.retain(|(shard, ..)| keep(shard));
+    }
+
     /// Empty at the end.
     ///
     /// # Errors

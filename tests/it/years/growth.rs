@@ -4,6 +4,7 @@ use super::*;
 
 on_each_server!(
     the_state_follows_from_one_shard_to_two_and_to_eight,
+    a_stream_that_has_grown_twice_is_followed_and_replayed_in_order,
     a_stream_is_altered_only_with_consent,
     a_running_relay_takes_up_new_shards,
 );
@@ -35,6 +36,38 @@ fn the_state_follows_from_one_shard_to_two_and_to_eight(server: &str) {
             let store: serde_json::Value = serde_json::from_str(store).unwrap();
             assert_eq!([&store["tasks"], &store["rows"]], [8, rows]);
         }
+    });
+}
+
+fn a_stream_that_has_grown_twice_is_followed_and_replayed_in_order(server: &str) {
+    on_site(server, 2, async |site| {
+        let topology = Topology::new();
+        topology
+            .stream(site.numbers())
+            .reduce("digits", |a, b| 10 * a + b)
+            .to(site.url("out"), Json);
+        site.send(&keys(|_| 1)).await;
+        site.run(&topology).await;
+        for (shards, digit) in [(4, 2), (12, 3)] {
+            site.grow("in", shards).await;
+            site.send(&keys(|_| digit)).await;
+        }
+        for _ in 0..2 {
+            site.run(&topology).await;
+            assert_eq!(site.last("out").await, keys(|_| 123));
+            site.application(&topology).reset(Position::Earliest).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn keys_that_a_producer_places_itself_are_counted_and_warned_of() {
+    on_site(&sqlite_url(), 2, async |site| {
+        let placed = || (10..50).map(|key| record(&format!("{key}=1")).with_shard(key % 2));
+        site.fixture.send(&site.name("in"), placed().chain(placed())).await;
+        site.run(&site.summing()).await;
+        assert_eq!(site.last("out").await, keys(|_| 2));
+        assert_eq!(site.fixture.log().matches("whose usual shard").count(), 1);
     });
 }
 

@@ -29,6 +29,7 @@ use super::{
     division::{self, overtaken},
     layout::{Layout, OriginKind, StagePlan},
     manifest::{Manifest, Manifests, store_part, tasks_of},
+    placement::lower_to_oldest,
     restore::Checkpoint,
     shared::Instance,
     split::{Growth, NewStage, OldStage, Split},
@@ -94,6 +95,7 @@ pub(super) async fn take_part(
 ) -> Result<()> {
     let lease = instance.connections.sources[0].subscription.lease_or_default();
     if seen.growth.is_some() {
+        tracing::info!("waiting while another instance splits the tasks");
         let patience = Instant::now() + lease + GRACE;
         while Instant::now() < patience {
             sleep(LOOK_EVERY.max(lease / 10)).await;
@@ -185,7 +187,13 @@ impl Leader<'_> {
         let (new, split) = loop {
             sleep(application.settle).await;
             let counts = connections.counts(false).await?;
-            let new = self.instance.layout(&counts, manifest, true).await?;
+            // An input that has grown twice is followed step by step.
+            let (mut new, mut next) =
+                (self.instance.layout(&counts, manifest, true).await?, counts.clone());
+            lower_to_oldest(&mut next, &new, manifest).await?;
+            if next != counts {
+                new = self.instance.layout(&next, manifest, true).await?;
+            }
             let Some(split) = plan(&old, &new)? else { return Ok(manifest.clone()) };
             let has_met_old_placement = self.drain(manifest, &counts).await?;
             let is_settled = !has_met_old_placement

@@ -50,8 +50,8 @@ struct Head {
 pub(super) struct Settings {
     pub(super) idle: Duration,
     pub(super) needs_watermarks: bool,
-    /// Whether a record fails if its key belongs in another shard, whose task has that key's rows.
-    pub(super) checks_keys: bool,
+    /// Whether it matters that a key is in its usual shard, whose task has that key's rows.
+    pub(super) has_keyed_state: bool,
 }
 
 pub(super) struct Input {
@@ -80,7 +80,7 @@ pub(super) struct Input {
     senders: Senders,
     combiner: Combiner,
     idle: Duration,
-    checks_keys: bool,
+    has_keyed_state: bool,
     has_warned_of_time: bool,
     reorder_buffer: Option<ReorderBuffer>,
     /// No record has followed some instance's mark of where a finite run ends.
@@ -133,7 +133,7 @@ impl Input {
             senders,
             combiner: Combiner::new(settings.idle, now),
             idle: settings.idle,
-            checks_keys: settings.checks_keys,
+            has_keyed_state: settings.has_keyed_state,
             has_warned_of_time: false,
             reorder_buffer: None,
             has_passed_an_end: false,
@@ -384,7 +384,7 @@ impl Input {
     #[inline]
     fn check_placement(&self, run: &Run, message: &Message) -> Result<()> {
         let Origin { shards, grown_to, .. } = *self.origin;
-        let Some(key) = message.key().filter(|_| self.checks_keys || grown_to.is_some()) else {
+        let Some(key) = message.key().filter(|_| self.has_keyed_state || grown_to.is_some()) else {
             return Ok(());
         };
         let home = shard_for_key(key, shards);
@@ -394,8 +394,19 @@ impl Input {
             }
             return Ok(());
         }
-        run.has_met_other_placement.store(true, Relaxed);
-        if !self.checks_keys {
+        let is_first = !run.has_met_other_placement.load(Relaxed)
+            && !run.has_met_other_placement.swap(true, Relaxed);
+        if !self.has_keyed_state {
+            return Ok(());
+        } else if !run.manifest.has_grown && !run.precedes_split {
+            if is_first {
+                tracing::warn!(
+                    "message {} of {} has a key whose usual shard is {home}. State is kept for each shard, so results \
+                     are right only if a key always has the same one; otherwise call repartition() first",
+                    message.sequence(),
+                    self.shard
+                );
+            }
             return Ok(());
         }
         let problem = format!(

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sea_streamer_types::{
     ErrorKind, Position, ProducerOptions, Result, Status, Streamer,
@@ -19,6 +18,7 @@ use super::{
     growth,
     layout::Layout,
     manifest::{Manifest, Manifests, PATIENCE, may_pass},
+    placement::lower_to_oldest,
     shared::Instance,
     upgrade::purge_stages,
     value_check::check_values,
@@ -147,7 +147,11 @@ impl Instance {
             return Ok((stored, None));
         }
         let counts = self.connections.counts(true).await?;
-        let old = self.layout(&counts, &stored, false).await?;
+        let (mut old, mut oldest) = (self.layout(&counts, &stored, false).await?, counts.clone());
+        lower_to_oldest(&mut oldest, &old, &stored).await?;
+        if oldest != counts {
+            old = self.layout(&oldest, &stored, false).await?;
+        }
         let (mut manifest, changes) = stored.clone().admit(&self.graph, &old, &manifests.group)?;
         if manifest != stored {
             let fingerprint =
@@ -159,7 +163,12 @@ impl Instance {
                 if found.generation != stored.generation {
                     return Ok(None);
                 }
-                Ok(Some(now.insert(found.admit(&self.graph, &old, &manifests.group)?.0).clone()))
+                let is_news = found.parts != stored.parts;
+                match found.admit(&self.graph, &old, &manifests.group) {
+                    // An instance that has started meanwhile may have found other numbers of shards.
+                    Err(_) if is_news => Ok(None),
+                    admitted => Ok(Some(now.insert(admitted?.0).clone())),
+                }
             };
             manifest = manifests.update(record).await?.ok_or_else(overtaken)?;
             changes.iter().for_each(|change| tracing::warn!("{change}"));
@@ -225,22 +234,16 @@ impl Instance {
     }
 
     async fn serve(self: &Arc<Self>, reporter: &HealthReporter) -> Result<()> {
-        let shutdown = &self.application.shutdown;
-        // Until something has begun, a signal ends the process by itself.
         let (mut requests, mut patience) =
-            (shutdown.clone().map(|token| Stop::Token(Some(token))), PATIENCE);
+            (Stop::new(self.application.shutdown.clone())?, PATIENCE);
         loop {
-            let requested = OptionFuture::from(requests.as_mut().map(Stop::requested));
             let run = tokio::select! {
                 biased;
-                Some(()) = requested => return Ok(()),
+                () = requests.requested() => return Ok(()),
                 run = Box::pin(self.next_run(reporter, patience)) => Arc::new(run?),
             };
-            let stop = requests.take().map_or_else(|| Stop::new(None), Ok)?;
-            (requests, patience) = (run.serve(stop, reporter).await?, Duration::MAX);
-            if requests.is_none() {
-                return Ok(());
-            }
+            let Some(further) = run.serve(requests, reporter).await? else { return Ok(()) };
+            (requests, patience) = (further, Duration::MAX);
             self.has_run.store(true, std::sync::atomic::Ordering::Relaxed);
         }
     }

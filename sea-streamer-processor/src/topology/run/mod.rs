@@ -24,6 +24,7 @@ mod lineage;
 mod machine;
 mod manifest;
 mod owner;
+mod placement;
 mod progress;
 mod reading;
 mod reorder_buffer;

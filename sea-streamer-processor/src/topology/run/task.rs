@@ -282,9 +282,7 @@ async fn open(
                 Settings {
                     idle: run.application.idle,
                     needs_watermarks: stage.plan.needs_watermarks,
-                    checks_keys: (run.manifest.has_grown || run.precedes_split)
-                        && stage.plan.tasks > 1
-                        && !stage.plan.stores.is_empty(),
+                    has_keyed_state: stage.plan.tasks > 1 && !stage.plan.stores.is_empty(),
                 },
             ));
         }
