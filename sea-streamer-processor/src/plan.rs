@@ -76,16 +76,25 @@ impl Plan {
                 output_streamers.push(streamer.clone());
             }
         }
-        let mut delays = Vec::new();
+        let (mut delays, own_inputs) = (Vec::new(), inputs.len());
         if let Some((url, wanted)) = retry {
             let streamer = registry.connect(&url).await?;
             let options = retry_options(&streamer, &inputs)?.health(&processor.health);
-            for (place, delay) in wanted.into_iter().enumerate() {
-                let stream = StreamName::from(format!("{}.{}", streamer.url_stream()?, place + 1));
+            let name = streamer.url_stream()?;
+            let streams = Vec::from_iter(
+                (1..=MOST_DELAYS).map(|number| StreamName::from(format!("{name}.{number}"))),
+            );
+            let counts = streamer.backend().shard_counts(&streams, None).await?;
+            for (place, (stream, count)) in streams.into_iter().zip(counts).enumerate() {
+                if place >= wanted.len() && count.is_none() {
+                    break;
+                }
                 inputs.insert(place, (streamer.clone(), options.for_streams(&[&stream])?));
-                delays.push((outputs.len(), delay.min(LONGEST_WAIT)));
-                outputs.push(Output { name: None, stream, backend: streamer.backend() });
-                output_streamers.push(streamer.clone());
+                if let Some(&delay) = wanted.get(place) {
+                    delays.push((outputs.len(), delay.min(LONGEST_WAIT)));
+                    outputs.push(Output { name: None, stream, backend: streamer.backend() });
+                    output_streamers.push(streamer.clone());
+                }
             }
         }
         if let OnFailure::DeadLetter(url) = &on_failure {
@@ -103,7 +112,13 @@ impl Plan {
             (streamer.server(), streamer.capabilities().has(Capability::Replay))
         };
         let (servers, shared) = (inputs.iter().map(server).collect(), Arc::clone(&outputs));
-        let policy = Arc::new(Policy { on_failure, outputs: shared, delays, inputs: servers });
+        let policy = Arc::new(Policy {
+            on_failure,
+            outputs: shared,
+            delays,
+            retry_inputs: inputs.len() - own_inputs,
+            inputs: servers,
+        });
         let plan = Self { guarantee, inputs, policy, outputs, output_streamers };
         if let Some(letters) =
             plan.outputs.last().filter(|_| plan.policy.is_dead_letters(plan.outputs.len() - 1))
@@ -120,12 +135,12 @@ impl Plan {
     }
 
     pub(crate) fn retry_inputs(&self) -> &[(SeaStreamer, Subscription)] {
-        &self.inputs[..self.policy.delays.len()]
+        &self.inputs[..self.policy.retry_inputs]
     }
 
     /// The inputs that the program has named.
     pub(crate) fn own_inputs(&self) -> &[(SeaStreamer, Subscription)] {
-        &self.inputs[self.policy.delays.len()..]
+        &self.inputs[self.policy.retry_inputs..]
     }
 
     /// A consumer would wait for a stream that no message has been put off to yet.

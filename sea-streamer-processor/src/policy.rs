@@ -17,8 +17,10 @@ pub(crate) struct Policy {
     pub(crate) on_failure: OnFailure,
     /// The retry streams come after the handler's outputs, and the dead-letter stream is the last.
     pub(crate) outputs: Arc<[Output]>,
-    /// Each retry stream's place among the outputs, and its delay. They are also the first inputs.
+    /// Each retry stream's place among the outputs, and its delay.
     pub(crate) delays: Vec<(usize, Duration)>,
+    /// How many of the first inputs are retry streams. An earlier run may have had more delays.
+    pub(crate) retry_inputs: usize,
     /// Each input's server, and whether that keeps its messages.
     pub(crate) inputs: Vec<(String, bool)>,
 }
@@ -34,7 +36,7 @@ pub(crate) type Verdict = (Emitted, Summary);
 
 impl Policy {
     pub(crate) fn is_retry(&self, input: usize) -> bool {
-        input < self.delays.len()
+        input < self.retry_inputs
     }
 
     fn origin(&self, input: usize, message: &Message) -> Origin {

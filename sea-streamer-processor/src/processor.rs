@@ -47,7 +47,7 @@ impl Processor {
     }
 
     /// Adds the streams of a URL as outputs, each under its stream's name. The first output of all
-    /// is where [`Emitter::send`] goes.
+    /// is where [`Emitter::send`](crate::Emitter::send) goes.
     pub fn output(mut self, url: impl Into<String>) -> Self {
         self.outputs.push((None, url.into()));
         self
@@ -72,7 +72,7 @@ impl Processor {
         self.own_output(None, producer)
     }
 
-    /// [`output_to`](Self::output_to), under a name for [`Emitter::send_to`].
+    /// [`output_to`](Self::output_to), under a name for [`Emitter::send_to`](crate::Emitter::send_to).
     pub fn named_output_to(
         self,
         name: impl Into<String>,
@@ -125,7 +125,7 @@ impl Processor {
         self
     }
 
-    /// How often a call is repeated after a [`Failure`] that is not permanent. Default: 2.
+    /// How often a call is repeated after a [`Failure`](crate::Failure) that is not permanent. Default: 2.
     pub fn retries(mut self, retries: usize) -> Self {
         self.settings.retries = retries;
         self

@@ -49,7 +49,17 @@ pub async fn redrive(letters: &SeaStreamer, server: &SeaStreamer) -> Result<Redr
             for letter in &batch {
                 let from = letter::field(letter, REPARTITION_SERVER)
                     .or(letter::field(letter, letter::SERVER));
-                if from.is_some_and(|from| !from.is_empty() && from != server.server()) {
+                let from = from.filter(|from| !from.is_empty() && *from != server.server());
+                if let Some(from) = from
+                    && !has_moved_to(letter, server).await?
+                {
+                    if done.elsewhere == 0 {
+                        tracing::warn!(
+                            "message {} of {} came from {from:?}",
+                            letter.sequence(),
+                            letter.shard_id()
+                        );
+                    }
                     done.elsewhere += 1;
                 } else if let Some((stream, record)) = way_back(letter, server).await? {
                     // One at a time, so that a refusal leaves those before it acknowledged.
@@ -69,6 +79,12 @@ pub async fn redrive(letters: &SeaStreamer, server: &SeaStreamer) -> Result<Redr
     };
     let sent = sending.await;
     sent.and(consumer.close().await).map(|()| done)
+}
+
+/// Whether the letter is of a repartitioning that this server has too, as after an import.
+async fn has_moved_to(letter: &Message, server: &SeaStreamer) -> Result<bool> {
+    let Some(stream) = letter::field(letter, REPARTITION) else { return Ok(false) };
+    Ok(server.backend().shard_counts(&[stream.into()], None).await? != [None])
 }
 
 async fn producer<'a>(

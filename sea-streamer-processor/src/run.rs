@@ -18,7 +18,7 @@ impl Processor {
     ///
     /// # Errors
     /// - At start-up: a bad URL, a server that refuses, or a guarantee that cannot be kept.
-    /// - [`Handler`](sea_streamer_types::ErrorKind::Handler) under [`OnFailure::Stop`].
+    /// - [`Handler`](sea_streamer_types::ErrorKind::Handler) under [`OnFailure::Stop`](crate::OnFailure::Stop).
     /// - An input or output has failed for good, or the drain took too long.
     /// - [`DataLoss`](sea_streamer_types::ErrorKind::DataLoss), at the end, if unread messages were
     ///   lost on the way. That is logged when it is found, and processing goes on.

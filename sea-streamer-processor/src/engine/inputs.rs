@@ -43,6 +43,7 @@ pub(super) struct Inputs {
 
 impl Input {
     fn new(consumer: Consumer, streamer: &SeaStreamer, subscription: &Subscription) -> Self {
+        consumer.mute_ack_advice();
         let stores_positions = streamer.capabilities().has(Capability::Positions);
         Self {
             consumer,

@@ -375,7 +375,8 @@ impl Graph {
 }
 
 /// Sources, the operators on them, and outputs. Nothing is connected or read until it is run as an
-/// [`Application`] or a [`TestDriver`], and mistakes are reported then.
+/// [`Application`](super::Application) or a [`TestDriver`](super::TestDriver),
+/// and mistakes are reported then.
 ///
 /// It prints as text, and as [Mermaid](Self::to_mermaid). Clones are the same topology.
 #[derive(Clone, Default)]

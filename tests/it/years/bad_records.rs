@@ -259,6 +259,19 @@ fn an_outage_is_never_a_bad_record() {
 }
 
 #[test]
+fn a_relay_that_fails_on_its_first_message_gives_no_programmers_advice() {
+    let (from, to) = (fresh_url(&sqlite_url()), fresh_url(&kafka_url()));
+    sea(&["produce", &from]).output_for(vec![b'x'; 2_000_000]).text();
+    let relay = |policy| {
+        sea(&["relay", &from, &to, "-g", "g", "--until", "end", "--on-failure", policy])
+            .output_for("")
+    };
+    assert!(!relay("stop").failed_with("message 0 of shard 0").stderr.contains("ack()"));
+    relay("skip").text();
+    assert_eq!(lag(&from, "g"), 0);
+}
+
+#[test]
 fn a_policy_in_the_url_that_cannot_work_is_refused() {
     let server = sqlite_url();
     let relay = |options: &str| {

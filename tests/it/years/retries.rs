@@ -56,6 +56,34 @@ fn a_failed_message_waits_on_the_server_and_is_overtaken(server: &str) {
     });
 }
 
+#[test]
+fn messages_that_wait_for_a_delay_which_has_been_dropped_are_still_tried() {
+    on_site(&sqlite_url(), 1, async |site| {
+        site.send("a=1").await;
+        let (stop, calls) = (CancellationToken::new(), std::cell::Cell::new(0));
+        let processor = |delays: &str| {
+            let input =
+                site.url(&format!("in?group=g&retry={}&retry_delays={delays}", site.url("later")));
+            Processor::new().input(input).output(site.url("out")).retries(0)
+        };
+        let handler = async |message: &Message, out: &mut Emitter| -> Result<(), Failure> {
+            out.send(message);
+            if calls.replace(calls.get() + 1) == 1 {
+                stop.cancel();
+            }
+            if calls.get() <= 2 { Err("not now".into()) } else { Ok(()) }
+        };
+        processor("0s,1s").shutdown_on(stop.clone()).run(&handler).await.unwrap();
+        processor("0s&until=end")
+            .shutdown_on(CancellationToken::new())
+            .run(&handler)
+            .await
+            .unwrap();
+        assert_eq!(site.all("out").await, "a=1");
+        assert!(!site.fixture.log().contains("ack()"), "{}", site.fixture.log());
+    });
+}
+
 fn a_message_is_handed_back(server: &str) {
     on_site(server, 1, async |site| {
         site.send("a=soon a=late").await;

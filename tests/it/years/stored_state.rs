@@ -85,7 +85,7 @@ fn records_on_their_way_through_a_repartitioning_are_exported_too() {
             .to(output, Json);
             topology
         };
-        site.send("a=1 b=20 c=300").await;
+        site.send("a=1 b=20").await;
         site.application(&version(&site.url("out"), false))
             .on_failure(site.dead_letters())
             .run()
@@ -98,6 +98,15 @@ fn records_on_their_way_through_a_repartitioning_are_exported_too() {
         site.run(&version(&format!("{elsewhere}/out"), true)).await;
         let sum = sea(&["state", "get", &elsewhere, "--group", &site.group, "sums", "all"])
             .output_for("");
-        assert_eq!(sum.text(), "321\n");
+        assert_eq!(sum.text(), "21\n");
+
+        // The letters follow the state to its new server.
+        assert_eq!(
+            sea(&["redrive", &site.url("dead"), &elsewhere]).output_for("").text(),
+            "2 sent back\n"
+        );
+        site.run(&version(&format!("{elsewhere}/out"), true)).await;
+        let sums = sea(&["consume", &format!("{elsewhere}/out?until=end")]).output_for("").text();
+        assert_eq!(sums.lines().last(), Some("42"));
     });
 }

@@ -59,6 +59,7 @@ pub(super) async fn open(
         // The feed does the reading ahead.
         let options = options.close_timeout(close_timeout).prefetch(1 << 20);
         let consumer = Arc::new(origin.streamer.consumer(&streams, options).await?);
+        consumer.mute_ack_advice();
         if origin.kind == OriginKind::Queue {
             _ = feed.queue.set(consumer.clone());
         }
