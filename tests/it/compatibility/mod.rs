@@ -59,6 +59,21 @@ fn an_sqlite_file() {
 }
 
 #[test]
+fn an_export() {
+    // Release 0.9 had no exports.
+    for release in releases().into_iter().filter(|release| !release.ends_with("0.9")) {
+        let copy = sqlite_path();
+        fs::write(&copy, fs::read(release.join("shop.db")).unwrap()).unwrap();
+        let [server, from, to] =
+            ["", "/clicks", "/results"].map(|stream| format!("sqlite://{copy}{stream}"));
+        sea(&["reset", &from, &to, "--group", "app", "--yes"]).output_for("").text();
+        let export = fs::read(release.join("app.state")).unwrap();
+        sea(&["state", "import", &server, "--group", "app"]).output_for(export).text();
+        go_on(&server);
+    }
+}
+
+#[test]
 fn redis_keys() {
     for release in releases() {
         let directory = tempfile::tempdir().unwrap();
@@ -142,6 +157,9 @@ fn write() {
     for server in [format!("sqlite://{file}"), redis.url()] {
         with(&server, async |fixture| scene::begin(fixture, &server, 2).await);
     }
+    let export =
+        sea(&["state", "export", &format!("sqlite://{file}"), "--group", "app"]).output_for("");
+    fs::write(folder.join("app.state"), export.bytes()).unwrap();
     let database = rusqlite::Connection::open(&file).unwrap();
     assert_eq!(database.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0)), Ok(0));
     fs::copy(file, folder.join("shop.db")).unwrap();
