@@ -52,7 +52,7 @@ pub mod internal {
         model::annex::Annex,
         model::stream::placement_tag,
         runtime::admin::only_assigned,
-        runtime::consumer::{Tickets, subscription},
+        runtime::consumer::{Tickets, mute_ack_advice, subscription},
         runtime::health::{HealthReporter, watch_run},
         runtime::retry::{Backoff, retry_for},
         runtime::shards::{

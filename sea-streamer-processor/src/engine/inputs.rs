@@ -10,7 +10,7 @@ use std::{
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Capability, Consumer, ConsumerOptions, Event, Message, Mode, Result, Streamer, Until,
-    backend::Subscription,
+    backend::Subscription, internal::mute_ack_advice,
 };
 
 use crate::{Guarantee, plan::Plan, policy::time_until_due};
@@ -43,7 +43,7 @@ pub(super) struct Inputs {
 
 impl Input {
     fn new(consumer: Consumer, streamer: &SeaStreamer, subscription: &Subscription) -> Self {
-        consumer.mute_ack_advice();
+        mute_ack_advice(&consumer);
         let stores_positions = streamer.capabilities().has(Capability::Positions);
         Self {
             consumer,

@@ -72,6 +72,23 @@ fn keys_that_a_producer_places_itself_are_counted_and_warned_of() {
 }
 
 #[test]
+fn a_signal_ends_a_start_that_waits_to_split() {
+    on_site(&sqlite_url(), 2, async |site| {
+        let input = site.url(&format!(
+            "in?group=g&until=end&settle=1h&state_dir={}",
+            site.disk.path().display()
+        ));
+        let start = || worker(&["table", &input, &site.url("out")]).start();
+        start().finish().text();
+        site.grow("in", 4).await;
+        let instance = start();
+        wait_until(|| instance.stderr().contains("pauses to split"));
+        instance.signal(rustix::process::Signal::TERM);
+        instance.finish().text();
+    });
+}
+
+#[test]
 fn a_version_that_ran_on_one_shard_can_be_rolled_back_to_on_more() {
     on_site(&sqlite_url(), 1, async |site| {
         let version = |stores: &[&str]| {

@@ -7,7 +7,9 @@ use sea_streamer_types::{
     BadLine, Consumer, ConsumerOptions, ErrorKind, Position, ProducerOptions, Result, ShardId,
     Status, Streamer, Timestamp, Until,
     backend::{Cursor, Fetched, Reader, Want},
-    internal::{Buffer, HealthReporter, Limits, Step, place_of, read_ahead, retry_for},
+    internal::{
+        Buffer, HealthReporter, Limits, Step, mute_ack_advice, place_of, read_ahead, retry_for,
+    },
     telemetry::{Level, Traffic},
     traits::Consumer as _,
 };
@@ -59,7 +61,7 @@ pub(super) async fn open(
         // The feed does the reading ahead.
         let options = options.close_timeout(close_timeout).prefetch(1 << 20);
         let consumer = Arc::new(origin.streamer.consumer(&streams, options).await?);
-        consumer.mute_ack_advice();
+        mute_ack_advice(&consumer);
         if origin.kind == OriginKind::Queue {
             _ = feed.queue.set(consumer.clone());
         }

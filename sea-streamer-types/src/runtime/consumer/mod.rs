@@ -241,12 +241,6 @@ impl Consumer {
         self.shared.steer(|lanes, _| lanes.resume(Some(shard)));
     }
 
-    /// Says that the library acknowledges for the user, who is then not advised to.
-    #[doc(hidden)]
-    pub fn mute_ack_advice(&self) {
-        self.shared.lock().has_acked = true;
-    }
-
     /// Ends the input early, as at a shutdown: receiving gives `None`, and acknowledging goes on.
     ///
     /// Lines already taken from stdin are delivered first, because nobody could read them again.
@@ -314,6 +308,11 @@ impl traits::Consumer for Consumer {
         self.closed.clone().await?;
         self.shared.lock().inbox.passed_loss().map_or(Ok(()), Err)
     }
+}
+
+/// Says that the library acknowledges for the user, who is then not advised to.
+pub fn mute_ack_advice(consumer: &Consumer) {
+    consumer.shared.lock().has_acked = true;
 }
 
 impl Drop for Consumer {
