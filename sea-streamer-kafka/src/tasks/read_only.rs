@@ -23,7 +23,8 @@ impl ReadOnly {
 #[async_trait]
 impl SessionStore for ReadOnly {
     async fn claim(&self, task: &str, _: &str) -> Result<u64> {
-        if self.0.topic.identify(ID_TRUSTED_FOR).await?.is_some() {
+        // Asking for the ID of a missing topic would wait for it to appear.
+        if self.0.topic.exists().await? && self.0.topic.identify(ID_TRUSTED_FOR).await?.is_some() {
             self.0.open(task);
         }
         Ok(0)
