@@ -14,11 +14,11 @@ pub use sea_streamer_sqlite as sqlite;
 pub use sea_streamer_stdio as stdio;
 pub use sea_streamer_types::{
     AckMode, Acker, BadLine, Balance, BoxError, Bytes, Capabilities, Capability, Consumer,
-    ConsumerOptions, Delivery, Error, ErrorKind, Event, GroupInfo, GroupPosition, Header, Health,
-    Host, IntoBytes, Loss, MemberInfo, Message, Mode, Position, Producer, ProducerOptions, Receipt,
-    Record, Result, Row, Secret, Sequence, ShardId, ShardInfo, Status, StreamChanges, StreamInfo,
-    StreamName, StreamOptions, StreamUrl, Streamer, Task, TaskOptions, Timestamp, Transaction,
-    TrySendError, Until, backend, codec, shard_for_key, traits,
+    ConsumerOptions, Delivery, Error, ErrorKind, Event, FromKey, GroupInfo, GroupPosition, Header,
+    Health, Host, IntoBytes, IntoKey, JsonKey, Loss, MemberInfo, Message, Mode, Position, Producer,
+    ProducerOptions, Receipt, Record, Result, Row, Secret, Sequence, ShardId, ShardInfo, Status,
+    StreamChanges, StreamInfo, StreamName, StreamOptions, StreamUrl, Streamer, Task, TaskOptions,
+    Timestamp, Transaction, TrySendError, Until, backend, codec, shard_for_key, traits,
 };
 
 /// Compiles and runs the code in the manual.

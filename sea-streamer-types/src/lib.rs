@@ -19,6 +19,7 @@ pub mod traits;
 pub use bytes::Bytes;
 pub use model::capability::{Capabilities, Capability};
 pub use model::error::{BadLine, BoxError, Error, ErrorKind, Result};
+pub use model::key::{FromKey, IntoKey, JsonKey};
 pub use model::loss::Loss;
 pub use model::message::Message;
 pub use model::mode::Mode;

@@ -64,6 +64,35 @@ impl<T: DeserializeOwned> Decoder<T> for Json {
     }
 }
 
+macro_rules! java_numbers {
+    ($($(#[$doc:meta])* $codec:ident($number:ty)),*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct $codec;
+
+        impl Encoder<$number> for $codec {
+            async fn encode(&self, value: &$number, _: &StreamName) -> Outcome<Record> {
+                Ok(Record::new(&value.to_be_bytes()))
+            }
+        }
+
+        impl Decoder<$number> for $codec {
+            async fn decode(&self, payload: &Bytes, _: &Message) -> Outcome<$number> {
+                let (name, size) = (stringify!($codec), size_of::<$number>());
+                let misfit = |_| format!("Java's {name} has {size} bytes, not {}", payload.len());
+                Ok(<$number>::from_be_bytes(payload[..].try_into().map_err(misfit)?))
+            }
+        }
+    )*};
+}
+
+java_numbers! {
+    /// Eight big-endian bytes, as Java's `LongSerializer` writes them.
+    Long(i64),
+    /// Four big-endian bytes, as Java's `IntegerSerializer` writes them.
+    Integer(i32)
+}
+
 /// MessagePack, through serde. Structs are written as maps, so that fields can be added.
 #[cfg(feature = "msgpack")]
 #[derive(Clone, Copy, Debug, Default)]

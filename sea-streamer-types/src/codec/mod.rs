@@ -1,6 +1,6 @@
 //! Typed payloads.
 //!
-//! [`Text`] and [`Json`] are always here. `MessagePack`, `Protobuf` and `Avro` need the cargo features
+//! [`Text`], [`Json`], [`Long`] and [`Integer`] are always here. `MessagePack`, `Protobuf` and `Avro` need the cargo features
 //! `msgpack`, `protobuf` and `avro`. For another format, implement [`Encoder`] and [`Decoder`].
 //!
 //! # Cancel safety

@@ -3,6 +3,7 @@
 pub(crate) mod annex;
 pub(crate) mod capability;
 pub(crate) mod error;
+pub(crate) mod key;
 pub(crate) mod limits;
 pub(crate) mod loss;
 pub(crate) mod message;
