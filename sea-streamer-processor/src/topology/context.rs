@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use sea_streamer_types::{Bytes, Record};
+use sea_streamer_types::Record;
 
 use super::{
     event::{Meta, NO_TIME},
@@ -112,12 +112,13 @@ impl Context {
     }
 
     /// The record's key. Without one, it is counted as skipped.
-    pub(super) fn key_for(&mut self, store: &Store, meta: &Meta) -> Option<Bytes> {
+    #[inline]
+    pub(super) fn key_for<'a>(&mut self, store: &Store, meta: &'a Meta) -> Option<&'a [u8]> {
         if meta.key.is_none() {
             self.summary.skipped += 1;
             self.warn_once(store, "skips records without a key; give them one with key_by");
         }
-        meta.key.clone()
+        meta.key()
     }
 
     pub(super) fn count_late(&mut self, store: &Store) {

@@ -66,7 +66,7 @@ impl<V: Data, W: Data, R: Value> Side<V, W, R> {
             cx.count_late(store);
         }
         let earliest = (time - before).max(now.saturating_sub(before + grace));
-        let partners = store.between(&cx.rows, self.tags[1], &key, earliest, time + after)?;
+        let partners = store.between(&cx.rows, self.tags[1], key, earliest, time + after)?;
         for (row, partner) in &partners {
             let ((has_met, partner), other_time): ((bool, W), _) = store.decode(partner)?;
             if self.keeps_lone[1] && !has_met {
@@ -77,7 +77,7 @@ impl<V: Data, W: Data, R: Value> Side<V, W, R> {
         }
         let closing = time + after + grace + 1;
         if now < closing {
-            let row = store.tagged(self.tags[0], &key, time, cx.next_serial());
+            let row = store.tagged(self.tags[0], key, time, cx.next_serial());
             store.put(&mut cx.rows, &row, &(!partners.is_empty(), &value), time)?;
             cx.set_timer(scope.node, store, Clock::Event, closing, store.name_in(&row));
         } else if partners.is_empty() {

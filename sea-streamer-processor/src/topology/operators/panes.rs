@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use sea_streamer_types::{Bytes, Result};
+use sea_streamer_types::Result;
 
 use super::{
     Stream,
@@ -32,7 +32,7 @@ pub(super) struct Arrival<'a, V, A> {
     pub(super) cx: &'a mut Context,
     pub(super) scope: &'a Scope<V, A>,
     pub(super) meta: &'a Meta,
-    pub(super) key: Bytes,
+    pub(super) key: &'a [u8],
     pub(super) value: &'a V,
     pub(super) now: i64,
 }
@@ -54,9 +54,14 @@ impl<V: Data, A: Data> Panes<V, A> {
         time: i64,
         is_new: bool,
     ) -> Result<()> {
-        let row = self.store.window(&arrival.key, window);
+        let row = self.store.window(arrival.key, window);
         let Arrival { cx, scope, .. } = arrival;
-        self.store.put(&mut cx.rows, &row, &result, time)?;
+        let update = (!self.windows.emits_on_close).then(|| result.clone());
+        match self.windows.shape {
+            Shape::Hopping { .. } => self.store.put_cached(&mut cx.rows, &row, result, time)?,
+            // These are found by scanning, which passes the cache by.
+            _ => self.store.put(&mut cx.rows, &row, &result, time)?,
+        }
         if is_new {
             cx.set_timer(
                 scope.node,
@@ -66,7 +71,7 @@ impl<V: Data, A: Data> Panes<V, A> {
                 self.store.name_in(&row),
             );
         }
-        self.announce(arrival, window, Some(result), time)
+        self.announce(arrival, window, update, time)
     }
 
     pub(super) fn announce(
@@ -110,8 +115,9 @@ impl<V: Data, A: Data> Panes<V, A> {
             if arrival.now >= self.closing(window) {
                 is_on_time = false;
             } else {
-                let so_far =
-                    self.store.get(&arrival.cx.rows, &self.store.window(&arrival.key, window))?;
+                let so_far = self
+                    .store
+                    .get_cached(&mut arrival.cx.rows, &self.store.window(arrival.key, window))?;
                 self.add(arrival, window, so_far)?;
             }
         }

@@ -96,9 +96,8 @@ fn place<V: Data, A: Data>(
     merge: &Fold<A, A>,
 ) -> Result<bool> {
     let (store, time) = (&panes.store, arrival.meta.time);
-    let open = store
-        .between(&arrival.cx.rows, Tag::Window, &arrival.key, NO_TIME, time + gap)?
-        .into_iter();
+    let open =
+        store.between(&arrival.cx.rows, Tag::Window, arrival.key, NO_TIME, time + gap)?.into_iter();
     let open = open.map(|(row, result)| (split_key(store.name_in(&row)).1, row, result));
     let touched: Vec<_> = open
         .filter(|(window, ..)| window.end >= time - gap && arrival.now < panes.closing(*window))

@@ -17,14 +17,13 @@ pub(super) fn place<V: Data, A: Data>(
     arrival: &mut Arrival<V, A>,
     difference: i64,
 ) -> Result<bool> {
-    let (store, time, key, now) =
-        (&panes.store, arrival.meta.time, arrival.key.clone(), arrival.now);
+    let (store, time, key, now) = (&panes.store, arrival.meta.time, arrival.key, arrival.now);
     let from = |start| Window { start, end: start + difference };
     let is_open = |window| now < panes.closing(window);
     if !is_open(from(time)) {
         return Ok(false);
     }
-    let row = store.tagged(Tag::Left, &key, time, arrival.cx.next_serial());
+    let row = store.tagged(Tag::Left, key, time, arrival.cx.next_serial());
     panes.records.put(&mut arrival.cx.rows, &row, arrival.value, time)?;
     arrival.cx.set_timer(
         arrival.scope.node,
@@ -35,7 +34,7 @@ pub(super) fn place<V: Data, A: Data>(
     );
 
     let existing =
-        store.between(&arrival.cx.rows, Tag::Window, &key, time - difference, time + 1)?;
+        store.between(&arrival.cx.rows, Tag::Window, key, time - difference, time + 1)?;
     let mut windows: BTreeMap<_, _> = existing
         .into_iter()
         .map(|(row, result)| (split_key(store.name_in(&row)).1, Some(result)))
@@ -43,7 +42,7 @@ pub(super) fn place<V: Data, A: Data>(
     let mut near = store.between(
         &arrival.cx.rows,
         Tag::Left,
-        &key,
+        key,
         time - difference - 1,
         time + difference + 1,
     )?;

@@ -18,7 +18,8 @@ use crate::topology::{
 };
 
 /// Finds a key's value and its time.
-pub(super) type View<V> = Arc<dyn Fn(&Context, &[u8]) -> Result<Option<(V, i64)>> + Send + Sync>;
+pub(super) type View<V> =
+    Arc<dyn Fn(&mut Context, &[u8]) -> Result<Option<(V, i64)>> + Send + Sync>;
 
 /// The current value for each key. Updates apply in their shard's order, whatever their timestamps.
 pub struct Table<V> {
@@ -50,11 +51,11 @@ impl<V: Value> Stream<V> {
             self.node(label).with_store(&store).holding::<A>(b'k', &store).emitting(Emits::OwnRows),
             move |cx, Event { mut meta, value }, scope| {
                 let Some(key) = cx.key_for(&written, &meta) else { return Ok(()) };
-                let row = written.row(&key);
-                let old = written.get(&cx.rows, &row)?;
+                let row = written.row(key);
+                let old = written.get_cached(&mut cx.rows, &row)?;
                 let Some(new) = update(old.as_ref(), &mut meta, value) else { return Ok(()) };
                 match &new {
-                    Some(new) => written.put(&mut cx.rows, &row, new, meta.time)?,
+                    Some(new) => written.put_cached(&mut cx.rows, &row, new.clone(), meta.time)?,
                     None => cx.rows.delete(&row)?,
                 }
                 Change::emit(
@@ -77,7 +78,11 @@ impl<V: Value> Stream<V> {
             };
             wiring.program.replays.insert(wiring.node, Box::new(replay));
         });
-        Table { changes, view: Arc::new(move |cx, key| read.get(&cx.rows, &read.row(key))), store }
+        Table {
+            changes,
+            view: Arc::new(move |cx, key| read.get_cached(&mut cx.rows, &read.row(key))),
+            store,
+        }
     }
 }
 
@@ -235,7 +240,7 @@ impl<V: Value> Table<V> {
 }
 
 /// A join's result has the later of its two sides' times.
-fn look_up<V>(view: &View<V>, cx: &Context, meta: &mut Meta) -> Result<Option<V>> {
+fn look_up<V>(view: &View<V>, cx: &mut Context, meta: &mut Meta) -> Result<Option<V>> {
     let found = view(cx, meta.key().unwrap_or_default())?;
     meta.time = found.as_ref().map_or(meta.time, |(_, time)| meta.time.max(*time));
     Ok(found.map(|(value, _)| value))

@@ -54,7 +54,7 @@ pub(super) enum Pause {
     Failed(Error),
     /// An input has been replaced or rolled back, and the work since the last commit is void.
     Rewound(Error),
-    /// A result that was held until the commit cannot be written, so that work is void too.
+    /// A row or a result that was held until the commit cannot be written, so that work is void too.
     Refused(Box<Trial>, Error),
 }
 
@@ -207,6 +207,8 @@ impl Machine {
         let (began, processed) = (Instant::now(), self.cx.summary.processed);
         (self.worked, self.cx.is_held_back) = (began, false);
         self.cx.budget = self.share.limit();
+        // A search for a bad record needs each to fail by itself.
+        self.cx.rows.may_defer = self.cx.can_redo && self.cx.search.limit.is_none();
         let pause = match self.process() {
             Ok(pause) => pause,
             // The local disk has failed, perhaps outside any attempt.
@@ -240,15 +242,14 @@ impl Machine {
             return Ok(Turn { pause, sealed: None, watermark: None });
         }
         self.cx.rows.committed = self.local.snapshot()?;
-        match self.run.program.release_held(&mut self.cx) {
-            Err(error)
-                if self.cx.can_redo && self.cx.causes.is_none() && is_about_the_record(&error) =>
-            {
+        let flushed = self.cx.checked(|cx| cx.rows.flush());
+        // A result for another server has had the failure policy applied to it already.
+        let may_search = self.cx.can_redo && (flushed.is_err() || self.cx.causes.is_none());
+        match flushed.and_then(|()| self.run.program.release_held(&mut self.cx)) {
+            Err(error) if may_search && is_about_the_record(&error) => {
+                let trial = Box::new(self.cx.search.try_out(self.cx.attempts));
                 return Ok(Turn {
-                    pause: Pause::Refused(
-                        Box::new(self.cx.search.try_out(self.cx.attempts)),
-                        error,
-                    ),
+                    pause: Pause::Refused(trial, error),
                     sealed: None,
                     watermark: None,
                 });

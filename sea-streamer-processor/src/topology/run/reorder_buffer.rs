@@ -6,7 +6,7 @@ use sea_streamer_types::{Bytes, Header, Message, Record, Result, ShardId, Timest
 
 use crate::topology::{
     context::Context,
-    state::{Clock, Store, read_ordered},
+    state::{Clock, RowKey, Store, read_ordered},
 };
 
 type Buffered = (Option<Bytes>, Vec<(String, Option<Bytes>)>, Bytes);
@@ -14,7 +14,7 @@ type Buffered = (Option<Bytes>, Vec<(String, Option<Bytes>)>, Bytes);
 pub(super) struct ReorderBuffer {
     store: Store,
     /// The earliest record's time and row.
-    first: Option<(i64, Vec<u8>)>,
+    first: Option<(i64, RowKey)>,
 }
 
 impl ReorderBuffer {
@@ -28,7 +28,7 @@ impl ReorderBuffer {
 
     fn find_first(&mut self, cx: &Context, from: &[u8]) -> Result<()> {
         let found = cx.rows.scan(from, &self.store.timer(Clock::Event, i64::MAX, b""), 1)?.pop();
-        self.first = found.map(|(key, row)| (read_ordered(&row), key.to_vec()));
+        self.first = found.map(|(key, row)| (read_ordered(&row), RowKey::from_slice(&key)));
         Ok(())
     }
 

@@ -31,6 +31,9 @@ use crate::{
     },
 };
 
+/// The bytes of decoded rows that a stage's tasks keep between them.
+const CACHED_PER_STAGE: usize = 12 << 20;
+
 pub(super) async fn serve(
     run: Arc<Run>,
     stage: usize,
@@ -287,6 +290,7 @@ async fn open(
             ));
         }
     }
+    cx.rows.set_cache_size(CACHED_PER_STAGE / stage.plan.tasks as usize);
     (cx.policy, cx.search) = (run.policy.clone(), search);
     cx.can_redo = run.layout.can_redo() && !stage.plan.is_global;
     cx.causes = (!run.producers.is_empty()).then(Vec::new);

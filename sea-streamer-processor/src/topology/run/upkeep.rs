@@ -15,8 +15,12 @@ use super::{
     restore::from_json,
 };
 use crate::topology::{
-    attempt::Subject, context::Context, derivation::Derivation, graph::Role, program::Program,
-    state::Store,
+    attempt::Subject,
+    context::Context,
+    derivation::Derivation,
+    graph::Role,
+    program::Program,
+    state::{RowKey, Store},
 };
 
 const CATALOG: &[u8] = b"\xfecatalog";
@@ -89,7 +93,7 @@ impl Upkeep {
                     &cx.rows.scan(&start, &store.whole(b"\xff"), PAGE)?[..]
                 {
                     page.iter().try_for_each(|(key, _)| cx.rows.delete(key))?;
-                    start = last.to_vec();
+                    start = RowKey::from_slice(last);
                     if cx.is_full() {
                         return Ok(false);
                     }
@@ -194,7 +198,7 @@ fn catch_up(
                 replay(cx, key, image.strip_prefix(&[1]))?;
             }
             cx.rows.delete(&copy)?;
-            start = copy.to_vec();
+            start = RowKey::from_slice(&copy);
         }
     }
     while let Some(next) = &fill.next {

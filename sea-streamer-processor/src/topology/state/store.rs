@@ -5,14 +5,31 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Bytes, Result};
+use sea_streamer_types::{Bytes, Error, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Rows,
+    cache::TypedRow,
     value::{Migration, pack, unpack},
 };
-use crate::topology::Window;
+use crate::topology::{Data, Window};
+
+/// Most fit without an allocation.
+pub(crate) type RowKey = smallvec::SmallVec<[u8; 64]>;
+
+#[inline]
+fn joined<const N: usize>(parts: [&[u8]; N]) -> RowKey {
+    let mut key = RowKey::new();
+    parts.iter().for_each(|part| key.extend_from_slice(part));
+    key
+}
+
+pub(super) fn encode_row(version: u8, value: &impl Serialize, time: i64) -> Result<Bytes> {
+    let mut row = Vec::with_capacity(56);
+    row.extend_from_slice(&ordered(time));
+    pack(&mut row, version, value).map(|()| row.into())
+}
 
 /// Rows that have a key's length in four bytes, the key, a time, and eight more bytes.
 #[derive(Clone, Copy, PartialEq)]
@@ -79,8 +96,7 @@ impl Store {
     }
 
     pub(crate) fn pack(&self, into: &mut Vec<u8>, value: &impl Serialize) -> Result<()> {
-        pack(into, self.version(), value)
-            .map_err(|error| error.context(format_args!("in {:?}", self.0)))
+        pack(into, self.version(), value).map_err(|error| self.blame(error))
     }
 
     pub(crate) fn unpack<T: DeserializeOwned>(&self, packed: &[u8]) -> Result<T> {
@@ -88,7 +104,7 @@ impl Store {
     }
 
     /// From the first of a table's rows to beyond the last.
-    pub(crate) fn all_rows(&self) -> (Vec<u8>, Vec<u8>) {
+    pub(crate) fn all_rows(&self) -> (RowKey, RowKey) {
         (self.whole(b"k"), self.whole(b"l"))
     }
 
@@ -97,8 +113,8 @@ impl Store {
     }
 
     /// The key of the row that is called `name` within this store.
-    pub(crate) fn whole(&self, name: &[u8]) -> Vec<u8> {
-        [self.0.as_bytes(), b"\0", name].concat()
+    pub(crate) fn whole(&self, name: &[u8]) -> RowKey {
+        joined([self.0.as_bytes(), b"\0", name])
     }
 
     pub(crate) fn name_in<'a>(&self, whole: &'a [u8]) -> &'a [u8] {
@@ -106,27 +122,26 @@ impl Store {
     }
 
     /// A table's row, or a step's state.
-    pub(crate) fn row(&self, key: &[u8]) -> Vec<u8> {
-        [self.0.as_bytes(), b"\0k", key].concat()
+    pub(crate) fn row(&self, key: &[u8]) -> RowKey {
+        joined([self.0.as_bytes(), b"\0k", key])
     }
 
-    pub(crate) fn tagged(&self, tag: Tag, key: &[u8], time: i64, rest: [u8; 8]) -> Vec<u8> {
+    pub(crate) fn tagged(&self, tag: Tag, key: &[u8], time: i64, rest: [u8; 8]) -> RowKey {
         let length = (key.len() as u32).to_be_bytes();
-        [self.0.as_bytes(), &[0, tag as u8], &length, key, &ordered(time), &rest].concat()
+        joined([self.0.as_bytes(), &[0, tag as u8], &length, key, &ordered(time), &rest])
     }
 
-    pub(crate) fn window(&self, key: &[u8], window: Window) -> Vec<u8> {
+    pub(crate) fn window(&self, key: &[u8], window: Window) -> RowKey {
         self.tagged(Tag::Window, key, window.start, ordered(window.end))
     }
 
-    pub(crate) fn timer(&self, clock: Clock, due: i64, name: &[u8]) -> Vec<u8> {
-        [
+    pub(crate) fn timer(&self, clock: Clock, due: i64, name: &[u8]) -> RowKey {
+        joined([
             self.0.as_bytes(),
             if clock == Clock::Event { b"\0e" } else { b"\0c" },
             &ordered(due),
             name,
-        ]
-        .concat()
+        ])
     }
 
     pub(crate) fn decode<T: DeserializeOwned>(&self, row: &[u8]) -> Result<(T, i64)> {
@@ -149,11 +164,34 @@ impl Store {
         value: &impl Serialize,
         time: i64,
     ) -> Result<()> {
-        let mut row = Vec::with_capacity(56);
-        row.extend_from_slice(&ordered(time));
-        self.pack(&mut row, value)?;
-        rows.put(key, row.into());
+        rows.put(key, encode_row(self.version(), value, time).map_err(|error| self.blame(error))?);
         Ok(())
+    }
+
+    /// Like [`get`](Self::get), for a row that is likely to be wanted again.
+    #[inline]
+    pub(crate) fn get_cached<T: Data>(
+        &self,
+        rows: &mut Rows,
+        key: &[u8],
+    ) -> Result<Option<(T, i64)>> {
+        rows.read_cached(key, self.version(), |row| self.decode(row))
+    }
+
+    #[inline]
+    pub(crate) fn put_cached<T: Data>(
+        &self,
+        rows: &mut Rows,
+        key: &[u8],
+        value: T,
+        time: i64,
+    ) -> Result<()> {
+        rows.put_cached(key, TypedRow { value, time, version: self.version() })
+            .map_err(|error| self.blame(error))
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("in {:?}", self.0))
     }
 
     /// One key's rows whose time is from `first` to `last`, in order.
