@@ -133,6 +133,7 @@ impl Context {
         self.rows.undo(to.rows);
         self.output.truncate(to.output);
         self.causes.iter_mut().for_each(|causes| causes.truncate(to.output));
+        self.typed_output.iter_mut().for_each(|typed| typed.truncate(to.output));
         self.held.iter_mut().flatten().for_each(|held| held.forget_after(to.held));
         (self.output_bytes, self.time, self.summary) = (to.output_bytes, to.time, to.summary);
         // Timers that had fired are back.

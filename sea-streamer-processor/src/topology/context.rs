@@ -15,6 +15,9 @@ use crate::{Summary, emitter::weight};
 /// Stands for the dead-letter stream among the nodes.
 pub(super) const DEAD_LETTERS: NodeId = NodeId::MAX;
 
+/// What holding a record counts for, whatever its size.
+pub(super) const HELD_BYTES: usize = 384;
+
 /// What a node keeps until the next commit. Each thing has a number, from [`Context::held_count`].
 pub(super) trait Held: Any + Send {
     fn forget_after(&mut self, number: u64);
@@ -35,6 +38,8 @@ pub(super) struct Context {
     /// An input is at its `max_unacked`, so there is no more to do before a commit.
     pub(super) is_held_back: bool,
     pub(super) output: Vec<(NodeId, Record)>,
+    /// In a test, the event behind each output.
+    pub(super) typed_output: Option<Vec<Box<dyn Any + Send>>>,
     pub(super) output_bytes: usize,
     /// What each node holds until the next commit.
     pub(super) held: Vec<Option<Box<dyn Held>>>,
@@ -72,6 +77,7 @@ impl Context {
             is_finishing: false,
             is_held_back: false,
             output: Vec::new(),
+            typed_output: None,
             output_bytes: 0,
             held: (0..nodes).map(|_| None).collect(),
             held_count: 0,

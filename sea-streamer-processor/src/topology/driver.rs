@@ -1,16 +1,24 @@
-use std::{fmt, ops::Range, time::Duration};
+//! Running a topology in a test.
+
+use std::{
+    any::{Any, type_name},
+    fmt,
+    ops::Range,
+    time::Duration,
+};
 
 use sea_streamer_types::{
-    Bytes, Error, ErrorKind, Message, Record, Result, ShardId, StreamName, StreamUrl, Timestamp,
+    Bytes, Error, ErrorKind, FromKey, IntoKey, Message, Record, Result, ShardId, StreamName,
+    StreamUrl, Timestamp,
 };
 
 use super::{
-    Data, Topology, Window,
+    Data, Meta, Topology, TypedRecord, Value, Window,
     attempt::Subject,
     context::Context,
-    event::{NO_TIME, millis},
+    event::{Event, NO_TIME, bounded, millis},
     graph::{Graph, NodeId, Role, SourceKind},
-    program::{Destinations, Program},
+    program::{Decoded, Destinations, Program},
     query,
     state::{Clock, Store},
 };
@@ -46,7 +54,7 @@ impl TestDriver {
         }
         let program = graph.wire(names.clone());
         let mut cx = Context::new(program.nodes, 0);
-        cx.wall_clock = 0;
+        (cx.wall_clock, cx.typed_output) = (0, Some(Vec::new()));
         Ok(Self { graph, names, program, cx, seen: NO_TIME, sent: 0 })
     }
 
@@ -65,12 +73,30 @@ impl TestDriver {
 
     /// Processes a record of a source. Without a timestamp it gets the clock's.
     pub fn send(&mut self, stream: &str, record: impl Into<Record>) -> Result<()> {
+        self.process(stream, record.into(), |program, node, message| program.inlets[&node](message))
+    }
+
+    /// Like [`send`](Self::send), with a value of the source's own type, which its codecs never see.
+    pub fn send_typed<V: Value>(&mut self, stream: &str, record: TypedRecord<V>) -> Result<()> {
+        let event = record.into_event(Meta::keyless(self.cx.wall_clock))?;
+        self.process(stream, Record::tombstone(), |program, node, _| {
+            let (inlet, wanted) = &program.typed_inlets[&node];
+            inlet(&event).unwrap_or_else(|| Err(other_type::<V>(stream, wanted)))
+        })
+    }
+
+    fn process(
+        &mut self,
+        stream: &str,
+        record: Record,
+        decode: impl Fn(&Program, NodeId, &Message) -> Result<Decoded>,
+    ) -> Result<()> {
         let (shard, clock) =
             (ShardId::new(StreamName::from(stream), 0), Timestamp::from_millis(self.cx.wall_clock));
-        let message = Message::new(shard, self.sent.into(), clock, record.into());
+        let message = Message::new(shard, self.sent.into(), clock, record);
         self.sent += 1;
         for node in self.nodes_called(stream, |role| matches!(role, Role::Source(..)))? {
-            let decoded = self.program.inlets[&node](&message)?;
+            let decoded = decode(&self.program, node, &message)?;
             if !matches!(self.graph.nodes[node].role, Role::Source(_, SourceKind::Global)) {
                 self.seen = self.seen.max(decoded.time.unwrap_or(NO_TIME));
                 self.cx.summary.processed += 1;
@@ -91,6 +117,12 @@ impl TestDriver {
         self.program.release_held(&mut self.cx)
     }
 
+    /// Moves event time forward without a record, as [`silence`](super::Application::silence) does.
+    pub fn advance_event_time(&mut self, to: Timestamp) -> Result<()> {
+        self.seen = self.seen.max(bounded(to));
+        self.advance_clock(Duration::ZERO)
+    }
+
     /// Closes all windows, as the end of stdin does.
     pub fn finish(&mut self) -> Result<()> {
         self.cx.is_finishing = true;
@@ -101,12 +133,39 @@ impl TestDriver {
 
     /// Takes what has been written to an output.
     pub fn receive(&mut self, stream: &str) -> Result<Vec<Message>> {
-        let nodes = self.nodes_called(stream, |role| matches!(role, Role::Sink(_)))?;
-        let written = self.cx.output.extract_if(.., |(node, _)| nodes.contains(node));
-        let message = |((_, record), place): ((NodeId, Record), u64)| {
+        let message = |((record, _), place): ((Record, _), u64)| {
             Message::new(ShardId::new(stream, 0), place.into(), Timestamp::from_millis(0), record)
         };
-        Ok(written.zip(0..).map(message).collect())
+        Ok(self.take(stream)?.into_iter().zip(0..).map(message).collect())
+    }
+
+    /// Like [`receive`](Self::receive), with the values as they were before they were encoded. A tombstone's
+    /// is `None`.
+    pub fn receive_typed<V: Value>(&mut self, stream: &str) -> Result<Vec<(Meta, Option<V>)>> {
+        let typed = |(_, event): (_, Box<dyn Any + Send>)| match event.downcast::<Event<V>>() {
+            Ok(event) => Ok((event.meta, event.value)),
+            Err(_) => Err(other_type::<V>(stream, "another type")),
+        };
+        self.take(stream)?.into_iter().map(typed).collect()
+    }
+
+    /// Like [`receive_typed`](Self::receive_typed), with just each record's key and value.
+    pub fn receive_pairs<K: FromKey, V: Value>(
+        &mut self,
+        stream: &str,
+    ) -> Result<Vec<(K, Option<V>)>> {
+        let received = self.receive_typed(stream)?.into_iter();
+        received.map(|(meta, value)| Ok((meta.key_as()?, value))).collect()
+    }
+
+    fn take(&mut self, stream: &str) -> Result<Vec<(Record, Box<dyn Any + Send>)>> {
+        let nodes = self.nodes_called(stream, |role| matches!(role, Role::Sink(_)))?;
+        let typed = self.cx.typed_output.take().unwrap_or_default();
+        let (taken, left): (Vec<_>, Vec<_>) =
+            self.cx.output.drain(..).zip(typed).partition(|((node, _), _)| nodes.contains(node));
+        let (output, typed) = left.into_iter().unzip();
+        (self.cx.output, self.cx.typed_output) = (output, Some(typed));
+        Ok(taken.into_iter().map(|((_, record), event)| (record, event)).collect())
     }
 
     /// What has been done so far.
@@ -121,6 +180,11 @@ impl TestDriver {
     /// As [`StateReader::get`](super::StateReader::get).
     pub fn get<V: Data>(&self, store: &str, key: impl AsRef<[u8]>) -> Result<Option<V>> {
         query::get(&self.cx.rows, self.store(store)?, key.as_ref())
+    }
+
+    /// As [`StateReader::get_by`](super::StateReader::get_by).
+    pub fn get_by<V: Data>(&self, store: &str, key: impl IntoKey) -> Result<Option<V>> {
+        self.get(store, key.into_key()?)
     }
 
     /// As [`StateReader::range`](super::StateReader::range).
@@ -143,6 +207,21 @@ impl TestDriver {
     ) -> Result<Vec<(Window, V)>> {
         query::windows(&self.cx.rows, self.store(store)?, key.as_ref(), starts)
     }
+
+    /// As [`StateReader::windows_by`](super::StateReader::windows_by).
+    pub fn windows_by<V: Data>(
+        &self,
+        store: &str,
+        key: impl IntoKey,
+        starts: Range<Timestamp>,
+    ) -> Result<Vec<(Window, V)>> {
+        self.windows(store, key.into_key()?, starts)
+    }
+}
+
+fn other_type<V>(stream: &str, actual: &str) -> Error {
+    let problem = format!("its values are of {actual}, not {}", type_name::<V>());
+    Error::new(ErrorKind::InvalidData, problem).with_stream(&stream.into())
 }
 
 impl fmt::Debug for TestDriver {

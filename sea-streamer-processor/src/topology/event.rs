@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use sea_streamer_types::{Bytes, Header, Message, Timestamp};
+use sea_streamer_types::{Bytes, Error, ErrorKind, FromKey, Header, Message, Result, Timestamp};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Before every record.
@@ -75,15 +75,13 @@ pub struct Meta {
 }
 
 impl Meta {
+    pub(super) fn keyless(time: i64) -> Self {
+        Self { key: None, time, seen: NO_TIME, window: None, headers: None }
+    }
+
     /// For what a timer emits.
     pub(super) fn bare(key: &[u8], time: i64) -> Self {
-        Self {
-            key: Some(Bytes::copy_from_slice(key)),
-            time,
-            seen: NO_TIME,
-            window: None,
-            headers: None,
-        }
+        Self { key: Some(Bytes::copy_from_slice(key)), ..Self::keyless(time) }
     }
 
     pub(super) fn of(message: &Message) -> Self {
@@ -109,6 +107,16 @@ impl Meta {
     /// The key as text: empty if there is none, and with U+FFFD for bytes that are not UTF-8.
     pub fn key_text(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(self.key().unwrap_or_default())
+    }
+
+    /// The key as a number, a tuple or any other [`FromKey`].
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidData`] if there is none, or it is of another type.
+    pub fn key_as<K: FromKey>(&self) -> Result<K> {
+        let keyless =
+            || Error::new(ErrorKind::InvalidData, "the record has no key; give it one with key_by");
+        K::from_key(self.key().ok_or_else(keyless)?)
     }
 
     /// Its event time.

@@ -20,18 +20,20 @@ mod run;
 mod senders;
 mod state;
 mod timers;
+mod typed_record;
 mod upgrades;
 
 pub use driver::TestDriver;
 pub use event::{Data, Meta, Value, Window};
 pub use graph::Topology;
 pub use operators::{
-    Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, Sessions, Source, Step, Stream,
+    Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, Sessions, Sink, Source, Step, Stream,
     Table, Timer, Windowed, Windows,
 };
 pub use query::StateReader;
 pub use run::{Application, StoreInfo, StoredState, StoredValue};
 pub(crate) use run::{has_state, reset, skip};
+pub use typed_record::TypedRecord;
 
 #[cfg(any(test, fuzzing))]
 pub(crate) fn read_any_row(bytes: &[u8]) {

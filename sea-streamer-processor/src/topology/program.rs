@@ -19,6 +19,8 @@ use super::{
 
 type Handler<V> = Arc<dyn Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync>;
 type Inlet = Box<dyn Fn(&Message) -> Result<Decoded> + Send + Sync>;
+/// Takes an [`Event`], if that is of its type.
+type TypedInlet = Box<dyn Fn(&dyn Any) -> Option<Result<Decoded>> + Send + Sync>;
 type Delivery = Box<dyn FnOnce(&mut Context, i64) -> Result<()> + Send>;
 type OnTimer = Box<dyn Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync>;
 /// Emits the change of a key from one stored row to another.
@@ -74,6 +76,8 @@ pub(super) struct Timed {
 pub(super) struct Program {
     /// For sources and repartitionings.
     pub(super) inlets: HashMap<NodeId, Inlet>,
+    /// For sources in a test, each with its type's name.
+    pub(super) typed_inlets: HashMap<NodeId, (TypedInlet, &'static str)>,
     /// In the order of their nodes.
     pub(super) timed: Vec<Timed>,
     pub(super) before_commit: Vec<OnCommit>,

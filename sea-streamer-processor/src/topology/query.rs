@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
-    Bytes, Error, ErrorKind, Result, Timestamp, backend::off_runtime, shard_for_key,
+    Bytes, Error, ErrorKind, IntoKey, Result, Timestamp, backend::off_runtime, shard_for_key,
 };
 
 use super::{
@@ -83,6 +83,11 @@ impl StateReader {
         Ok(found.into_iter().flatten().next())
     }
 
+    /// Like [`get`](Self::get), for a number, a tuple or any other [`IntoKey`].
+    pub async fn get_by<V: Data>(&self, store: &str, key: impl IntoKey) -> Result<Option<V>> {
+        self.get(store, key.into_key()?).await
+    }
+
     /// Up to `limit` rows in the order of their keys' bytes, from `from` to before `to`. It covers only
     /// the shards that this instance has.
     pub async fn range<V: Data>(
@@ -116,6 +121,16 @@ impl StateReader {
             })
             .await?;
         Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Like [`windows`](Self::windows), for any [`IntoKey`].
+    pub async fn windows_by<V: Data>(
+        &self,
+        store: &str,
+        key: impl IntoKey,
+        starts: Range<Timestamp>,
+    ) -> Result<Vec<(Window, V)>> {
+        self.windows(store, key.into_key()?, starts).await
     }
 
     /// Asks the task of `key`, or else all that are here.

@@ -1,10 +1,10 @@
 //! Aggregating a table under other keys.
 
-use sea_streamer_types::IntoBytes;
+use sea_streamer_types::IntoKey;
 
 use super::{
     Stream, Table,
-    stream::{Fold, aggregating, counting, reducing},
+    fold::{Fold, aggregating, counting, reducing},
 };
 use crate::topology::{Data, Meta, change::Change, event::Event, graph::Emits, state::Store};
 
@@ -15,7 +15,7 @@ pub struct GroupedTable<V>(Stream<Change<V>>, Store);
 
 impl<V: Data> Table<V> {
     /// Groups the rows by a key that is taken from their values.
-    pub fn group_by<K: IntoBytes>(
+    pub fn group_by<K: IntoKey>(
         &self,
         key: impl Fn(&V) -> K + Send + Sync + 'static,
     ) -> GroupedTable<V> {
@@ -23,10 +23,11 @@ impl<V: Data> Table<V> {
             self.changes.node("group-by").emitting(Emits::DerivedRows),
             move |cx, Event { meta, value }, scope| {
                 let (old, new) = Change::parts(value);
-                let [from, to] = [&old, &new].map(|row| Meta {
-                    key: row.as_ref().map(|row| key(row).into_bytes()),
-                    ..meta.clone()
-                });
+                let regroup = |row: &Option<V>| {
+                    let key = row.as_ref().map(|row| key(row).into_key()).transpose();
+                    key.map(|key| Meta { key, ..meta.clone() })
+                };
+                let (from, to) = (regroup(&old)?, regroup(&new)?);
                 if from.key == to.key {
                     return Change::emit(&scope.out, cx, to, old, new);
                 }

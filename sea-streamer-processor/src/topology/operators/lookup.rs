@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use sea_streamer_types::IntoBytes;
+use sea_streamer_types::IntoKey;
 
 use super::{Source, Stream, Table};
 use crate::topology::{
@@ -87,7 +87,7 @@ impl<V: Data> Stream<V> {
 
 impl<V: Value> Stream<V> {
     /// Joins each value to the row whose key `key` takes from it, and drops those that have none.
-    pub fn join_global<W: Data, K: IntoBytes, R: Value>(
+    pub fn join_global<W: Data, K: IntoKey, R: Value>(
         &self,
         table: &GlobalTable<W>,
         key: impl Fn(&V) -> K + Send + Sync + 'static,
@@ -97,7 +97,7 @@ impl<V: Value> Stream<V> {
     }
 
     /// Like [`join_global`](Self::join_global), but it keeps the values that have no row.
-    pub fn left_join_global<W: Data, K: IntoBytes, R: Value>(
+    pub fn left_join_global<W: Data, K: IntoKey, R: Value>(
         &self,
         table: &GlobalTable<W>,
         key: impl Fn(&V) -> K + Send + Sync + 'static,
@@ -108,7 +108,7 @@ impl<V: Value> Stream<V> {
         })
     }
 
-    fn look_up_global<W: Data, K: IntoBytes, R: Value>(
+    fn look_up_global<W: Data, K: IntoKey, R: Value>(
         &self,
         label: &str,
         table: &GlobalTable<W>,
@@ -121,7 +121,7 @@ impl<V: Value> Stream<V> {
             let Some(value) = value else { return Ok(()) };
             let row = store.get(
                 cx.globals.as_ref().unwrap_or(&cx.rows),
-                &store.row(&key(&value).into_bytes()),
+                &store.row(&key(&value).into_key()?),
             )?;
             join(value, row.map(|(row, _)| row))
                 .map_or(Ok(()), |joined| scope.out.emit(cx, meta, Some(joined)))

@@ -1,7 +1,9 @@
 //! The typed handles that build a topology, and what each operator does.
 
+mod fold;
 mod grouped;
 mod join;
+mod keys;
 mod lookup;
 mod panes;
 mod session;
@@ -19,6 +21,7 @@ pub use join::JoinWindow;
 pub use lookup::GlobalTable;
 pub use panes::Aggregated;
 pub use session::Sessions;
+pub use sink::Sink;
 pub use source::Source;
 pub use step::{Keyed, Step, Timer};
 pub use stream::Stream;
@@ -35,4 +38,4 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(Aggregated<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, Sessions<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);
+opaque_debug!(Aggregated<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, Sessions<V>, Sink<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);

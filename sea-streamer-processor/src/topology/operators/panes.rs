@@ -6,7 +6,7 @@ use sea_streamer_types::Result;
 
 use super::{
     Stream,
-    stream::Fold,
+    fold::Fold,
     windows::{Shape, Windows},
 };
 use crate::topology::{

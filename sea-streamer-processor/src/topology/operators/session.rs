@@ -6,8 +6,8 @@ use sea_streamer_types::Result;
 
 use super::{
     Stream,
+    fold::{Fold, aggregating, counting, reducing},
     panes::{Aggregated, Arrival, Panes},
-    stream::{Fold, aggregating, counting, reducing},
     windows::{Shape, Windows},
 };
 use crate::topology::{

@@ -1,9 +1,10 @@
 //! Outputs.
 
-use std::{any::Any, collections::HashMap, sync::Arc};
+use std::{any::Any, sync::Arc};
 
+use foldhash::HashMap;
 use sea_streamer_types::{
-    Bytes, Record, Result, StreamName,
+    Bytes, FromKey, Record, Result, StreamName,
     codec::{Encoder, encode},
 };
 
@@ -11,28 +12,55 @@ use super::Stream;
 use crate::topology::{
     Value, Window,
     attempt::Subject,
-    context::{Context, Held},
+    context::{Context, HELD_BYTES, Held},
     event::Event,
     graph::{Node, NodeId, Role},
     program::complete,
 };
 
-/// What holding a record counts for, whatever its size.
-const HELD_BYTES: usize = 384;
+type Encode<T> = Box<dyn Fn(&T, &StreamName) -> Result<Record> + Send + Sync>;
 
-struct Writer<C> {
-    node: NodeId,
-    stream: StreamName,
-    codec: Arc<C>,
+/// A URL that names one stream, and how to write its messages. See [`Stream::to_sink`].
+#[must_use]
+pub struct Sink<V> {
+    url: String,
+    encode: Encode<V>,
+    encode_key: Option<Encode<[u8]>>,
+    keeps_latest: bool,
 }
 
-impl<C> Writer<C> {
-    fn write<V>(&self, cx: &mut Context, Event { meta, value }: Event<V>) -> Result<()>
-    where
-        C: Encoder<V>,
-    {
-        let encoded =
-            value.map(|value| complete(encode(&*self.codec, &value, &self.stream))).transpose()?;
+impl<V: Value> Sink<V> {
+    /// By default it writes every record, and keys as [they are here](sea_streamer_types::IntoKey).
+    pub fn new(url: impl Into<String>, codec: impl Encoder<V> + 'static) -> Self {
+        let encode: Encode<V> =
+            Box::new(move |value, stream| complete(encode(&codec, value, stream)));
+        Self { url: url.into(), encode, encode_key: None, keeps_latest: false }
+    }
+
+    /// Writes keys with `codec`, such as [`Long`](sea_streamer_types::codec::Long), and places records by the
+    /// result. A record whose key is no `K` has failed.
+    pub fn key_codec<K: FromKey>(self, codec: impl Encoder<K> + 'static) -> Self {
+        let encode_key: Encode<[u8]> =
+            Box::new(move |key, stream| complete(encode(&codec, &K::from_key(key)?, stream)));
+        Self { encode_key: Some(encode_key), ..self }
+    }
+
+    /// Writes only the last record for each key and window in a commit, as [`Stream::latest_to`] does.
+    pub fn latest(self) -> Self {
+        Self { keeps_latest: true, ..self }
+    }
+}
+
+struct Writer<V> {
+    node: NodeId,
+    stream: StreamName,
+    sink: Arc<Sink<V>>,
+}
+
+impl<V: Value> Writer<V> {
+    fn write(&self, cx: &mut Context, event: Event<V>) -> Result<()> {
+        let (Event { meta, value }, Sink { encode, encode_key, .. }) = (&event, &*self.sink);
+        let encoded = value.as_ref().map(|value| encode(value, &self.stream)).transpose()?;
         let inherited = meta
             .headers()
             .iter()
@@ -43,14 +71,26 @@ impl<C> Writer<C> {
             record = record.with_header("sea-streamer.window.end", window.end.to_string());
         }
         record = record.with_timestamp(meta.timestamp());
+        cx.typed_output.iter_mut().for_each(|typed| typed.push(Box::new(event.clone())));
+        match (event.meta.key, encode_key) {
+            (Some(key), Some(encode_key)) => {
+                let key = encode_key(&key, &self.stream)?;
+                record = record
+                    .with_key(key.payload().unwrap_or_default())
+                    .with_headers(key.headers().to_vec());
+            }
+            (Some(key), None) => record = record.with_key(key),
+            (None, _) => {}
+        }
         cx.summary.emitted += 1;
-        cx.write(self.node, meta.key.into_iter().fold(record, Record::with_key));
+        cx.write(self.node, record);
         Ok(())
     }
 }
 
 /// The last record for each key and window, each with its number among all that are held.
 struct Latest<V> {
+    /// The records have given their keys to the map.
     settled: HashMap<(Bytes, Option<Window>), (u64, Event<V>)>,
     /// These may yet be taken back, so they replace none.
     recent: Vec<(u64, Event<V>)>,
@@ -65,15 +105,15 @@ impl<V: Value> Held for Latest<V> {
 impl<V: Value> Latest<V> {
     /// Returns how many records have been replaced.
     fn settle(&mut self) -> usize {
-        let replaces = |(number, event): (u64, Event<V>)| {
-            let key = (event.meta.key.clone().unwrap_or_default(), event.meta.window);
+        let replaces = |(number, mut event): (u64, Event<V>)| {
+            let key = (event.meta.key.take().unwrap_or_default(), event.meta.window);
             usize::from(self.settled.insert(key, (number, event)).is_some())
         };
         self.recent.drain(..).map(replaces).sum()
     }
 
     fn hold(cx: &mut Context, node: NodeId, event: Event<V>) {
-        let new = || Box::new(Self { settled: HashMap::new(), recent: Vec::new() }) as _;
+        let new = || Box::new(Self { settled: HashMap::default(), recent: Vec::new() }) as _;
         let held: &mut dyn Any = &mut **cx.held[node].get_or_insert_with(new);
         let Some(latest) = held.downcast_mut::<Self>() else { return };
         if latest.recent.last().is_some_and(|(number, _)| *number <= cx.held_settled) {
@@ -83,13 +123,14 @@ impl<V: Value> Latest<V> {
         latest.recent.push((cx.held_count, event));
     }
 
-    fn release<C: Encoder<V>>(cx: &mut Context, writer: &Writer<C>) -> Result<()> {
+    fn release(cx: &mut Context, writer: &Writer<V>) -> Result<()> {
         let held = cx.held[writer.node].take().map(|held| held as Box<dyn Any>);
         let Some(Ok(mut latest)) = held.map(|held| held.downcast::<Self>()) else { return Ok(()) };
         latest.settle();
         let mut events: Vec<_> = latest.settled.into_iter().collect();
         events.sort_unstable_by_key(|(_, (number, _))| *number);
-        for ((key, _), (_, event)) in events {
+        for ((key, _), (_, mut event)) in events {
+            event.meta.key = Some(key.clone());
             // The record that caused it can be taken back only by doing the others again.
             if cx.can_redo && cx.causes.is_none() {
                 cx.checked(|cx| writer.write(cx, event))?;
@@ -107,21 +148,24 @@ impl<V: Value> Latest<V> {
 impl<V: Value> Stream<V> {
     /// Writes each record to the stream that `url` names, with its key, headers and event time.
     pub fn to(&self, url: impl Into<String>, codec: impl Encoder<V> + 'static) {
-        self.sink("output", url.into(), codec, false);
+        self.to_sink(Sink::new(url, codec));
     }
 
     /// Like [`to`](Self::to), but of the records that commit together, it writes only the last for each
     /// key and window. That is much less work for the updates of an aggregation.
     pub fn latest_to(&self, url: impl Into<String>, codec: impl Encoder<V> + 'static) {
-        self.sink("latest output", url.into(), codec, true);
+        self.to_sink(Sink::new(url, codec).latest());
     }
 
-    fn sink(&self, label: &str, url: String, codec: impl Encoder<V> + 'static, keeps_latest: bool) {
-        let (from, codec) = (self.port, Arc::new(codec));
-        let port = self.topology.add(Node { role: Role::Sink(url), ..self.node(label) });
+    /// Like [`to`](Self::to), with a sink's settings.
+    pub fn to_sink(&self, sink: Sink<V>) {
+        let (from, keeps_latest) = (self.port, sink.keeps_latest);
+        let node = self.node(if keeps_latest { "latest output" } else { "output" });
+        let port = self.topology.add(Node { role: Role::Sink(sink.url.clone()), ..node });
+        let sink = Arc::new(sink);
         self.topology.wire(port, move |wiring| {
             let Some(stream) = wiring.destinations.get(&port.node).cloned() else { return };
-            let writer = Arc::new(Writer { node: port.node, stream, codec: codec.clone() });
+            let writer = Arc::new(Writer { node: port.node, stream, sink: sink.clone() });
             let at_commit = writer.clone();
             wiring.connect(from, move |cx, event: Event<V>| {
                 if !keeps_latest || event.meta.key.is_none() {

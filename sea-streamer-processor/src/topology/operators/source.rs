@@ -1,27 +1,31 @@
-use std::sync::Arc;
+//! Inputs.
+
+use std::{any::Any, sync::Arc};
 
 use sea_streamer_types::{
-    Bytes, IntoBytes, Message, Result, Timestamp,
+    Bytes, Error, ErrorKind, IntoKey, Message, Result, Timestamp,
     codec::{Decoder, decode},
 };
 
 use super::{Stream, Table};
 use crate::topology::{
     Data, Meta, Topology, Value,
-    event::{NO_TIME, bounded},
+    event::{Event, NO_TIME, bounded},
     graph::{Node, Role, SourceKind},
     program::{Decoded, Outlet, complete},
 };
 
 type Extractor<V, T> = Option<Box<dyn Fn(&V) -> T + Send + Sync>>;
 type Decode<V> = Box<dyn Fn(&Message) -> Result<Option<V>> + Send + Sync>;
+type DecodeKey = Box<dyn Fn(&Bytes, &Message) -> Result<Bytes> + Send + Sync>;
 
 /// A URL that names one stream, and how to read its messages.
 #[must_use]
 pub struct Source<V> {
     url: String,
     decode: Decode<V>,
-    key: Extractor<V, Bytes>,
+    key: Extractor<V, Result<Bytes>>,
+    decode_key: Option<DecodeKey>,
     time: Extractor<V, Timestamp>,
 }
 
@@ -29,14 +33,32 @@ impl<V: Value> Source<V> {
     /// By default, keys and event times are the messages' own.
     pub fn new(url: impl Into<String>, codec: impl Decoder<V> + 'static) -> Self {
         let decode = Box::new(move |message: &Message| complete(decode(&codec, message)));
-        Self { url: url.into(), decode, key: None, time: None }
+        Self { url: url.into(), decode, key: None, decode_key: None, time: None }
     }
 
     /// Takes the key from the value. A tombstone keeps its message's key.
     ///
     /// The key is owned, as in `|order| order.shop.clone()`.
-    pub fn key_by<K: IntoBytes>(self, key: impl Fn(&V) -> K + Send + Sync + 'static) -> Self {
-        Self { key: Some(Box::new(move |value| key(value).into_bytes())), ..self }
+    pub fn key_by<K: IntoKey>(self, key: impl Fn(&V) -> K + Send + Sync + 'static) -> Self {
+        Self { key: Some(Box::new(move |value| key(value).into_key())), ..self }
+    }
+
+    /// Reads the messages' keys with `codec`, such as [`Long`](sea_streamer_types::codec::Long). A key's shard
+    /// follows from its [bytes here](IntoKey), so the next operator that has state repartitions.
+    pub fn key_codec<K: IntoKey>(self, codec: impl Decoder<K> + 'static) -> Self {
+        let decode_key = move |key: &Bytes, message: &Message| {
+            let misfit = |cause: sea_streamer_types::BoxError| {
+                let (sequence, shard) = (message.sequence(), message.shard_id());
+                Error::new(
+                    ErrorKind::InvalidData,
+                    format!("the key of message {sequence} of {shard} does not decode"),
+                )
+                .with_retryable(cause.downcast_ref().is_some_and(Error::is_retryable))
+                .with_source(cause)
+            };
+            complete(codec.decode(key, message)).map_err(misfit)?.into_key()
+        };
+        Self { decode_key: Some(Box::new(decode_key)), ..self }
     }
 
     /// Takes the event time from the value. A tombstone gets its shard's event time.
@@ -46,12 +68,20 @@ impl<V: Value> Source<V> {
 
     fn read(&self, message: &Message, out: Arc<Outlet<V>>) -> Result<Decoded> {
         let (value, mut meta) = ((self.decode)(message)?, Meta::of(message));
+        if let (Some(decode_key), Some(key)) = (&self.decode_key, &meta.key) {
+            meta.key = Some(decode_key(key, message)?);
+        }
+        self.admit(Event { meta, value }, out)
+    }
+
+    #[inline]
+    fn admit(&self, Event { mut meta, value }: Event<V>, out: Arc<Outlet<V>>) -> Result<Decoded> {
         if let (Some(key), Some(value)) = (&self.key, &value) {
-            meta.key = Some(key(value));
+            meta.key = Some(key(value)?);
         }
         let time = match &self.time {
             Some(time) => value.as_ref().map(time),
-            None => Some(message.timestamp()),
+            None => Some(meta.timestamp()),
         };
         let time = time.map(bounded);
         let deliver = Box::new(move |cx: &mut _, seen| {
@@ -76,9 +106,21 @@ impl Topology {
     pub(super) fn source<V: Value>(&self, source: Source<V>, kind: SourceKind) -> Stream<V> {
         let port = self
             .add(Node { role: Role::Source(source.url.clone(), kind), ..Node::new("source", &[]) });
-        let (is_rekeyed, source) = (source.key.is_some(), Arc::new(source));
+        let is_rekeyed = source.key.is_some() || source.decode_key.is_some();
+        let source = Arc::new(source);
         self.wire(port, move |wiring| {
             let (source, out) = (source.clone(), Arc::new(wiring.outlet(false)));
+            let (typed_source, typed_out) = (source.clone(), out.clone());
+            let typed = move |event: &dyn Any| {
+                Some(
+                    typed_source
+                        .admit(event.downcast_ref::<Event<V>>()?.clone(), typed_out.clone()),
+                )
+            };
+            wiring
+                .program
+                .typed_inlets
+                .insert(port.node, (Box::new(typed), std::any::type_name::<V>()));
             wiring
                 .program
                 .inlets

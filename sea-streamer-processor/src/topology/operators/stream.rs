@@ -1,22 +1,20 @@
 //! Streams, and the operators that keep no state.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::marker::PhantomData;
 
-use sea_streamer_types::{IntoBytes, Result};
+use sea_streamer_types::{BoxError, Error, ErrorKind, Result, Timestamp};
 
 use crate::topology::{
-    Data, Meta, Topology, Value,
+    Meta, Topology, Value,
     context::Context,
-    event::Event,
-    graph::{Node, Port, Role},
+    event::{Event, bounded},
+    graph::{Node, Port},
     program::Scope,
-    repartition,
-    state::{Store, value::Migration},
 };
 
 /// Records, each with a value of type `V` and perhaps a key. Any number of operators may follow it.
 ///
-/// A tombstone has no value, and passes `filter`, `map`, `flat_map` and `branch` as it is. A function
+/// A tombstone has no value, and passes `filter`, `map`, `flat_map`, `branch` and their like as it is. A function
 /// may be called again for the same record after a crash. If one panics, the record has
 /// [failed](crate::topology::Application::on_failure).
 #[must_use = "a stream does nothing unless it leads to an output or a store"]
@@ -107,6 +105,48 @@ impl<V: Value> Stream<V> {
         })
     }
 
+    /// Changes each value, and drops those for which `change` gives `None`.
+    pub fn filter_map<U: Value>(
+        &self,
+        change: impl Fn(V) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.then(self.node("filter-map"), move |cx, Event { meta, value }, scope| {
+            match value.map(&change) {
+                Some(None) => Ok(()),
+                changed => scope.out.emit(cx, meta, changed.flatten()),
+            }
+        })
+    }
+
+    /// Changes each value. After an error the record has [failed](crate::topology::Application::on_failure),
+    /// unless that is a retryable [`Error`], which has the task start again from its checkpoint.
+    pub fn try_map<U: Value, E: Into<BoxError>>(
+        &self,
+        change: impl Fn(V) -> Result<U, E> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.then(self.node("try-map"), move |cx, Event { meta, value }, scope| {
+            let changed = value.map(&change).transpose();
+            scope.out.emit(cx, meta, changed.map_err(|cause| failure_of("try_map", cause.into()))?)
+        })
+    }
+
+    /// Shows each value to `look`, for logs or metrics. After a crash it may see some again.
+    pub fn inspect(&self, look: impl Fn(&Meta, &V) + Send + Sync + 'static) -> Self {
+        self.then(self.node("inspect"), move |cx, Event { meta, value }, scope| {
+            value.iter().for_each(|value| look(&meta, value));
+            scope.out.emit(cx, meta, value)
+        })
+    }
+
+    /// Gives each value a new timestamp. Only sources move event time, so one that is set back needs as
+    /// much grace in the windows that follow. For results, see [`at_window_end`](super::Aggregated::at_window_end).
+    pub fn timestamp(&self, time: impl Fn(&Meta, &V) -> Timestamp + Send + Sync + 'static) -> Self {
+        self.then(self.node("timestamp"), move |cx, Event { meta, value }, scope| {
+            let time = value.as_ref().map_or(meta.time, |value| bounded(time(&meta, value)));
+            scope.out.emit(cx, Meta { time, ..meta }, value)
+        })
+    }
+
     /// Makes any number of values from each.
     pub fn flat_map<U: Value, I: IntoIterator<Item = U>>(
         &self,
@@ -145,69 +185,11 @@ impl<V: Value> Stream<V> {
         merged.also(other, pass);
         Self { is_rekeyed: self.is_rekeyed || other.is_rekeyed, ..merged }
     }
-
-    /// Gives each record a new key, and drops tombstones. The next operator that has state repartitions.
-    ///
-    /// The key is owned, as in `|order| order.shop.clone()`.
-    pub fn key_by<K: IntoBytes>(&self, key: impl Fn(&V) -> K + Send + Sync + 'static) -> Self {
-        let rekeyed =
-            self.then(self.node("key-by"), move |cx, Event { meta, value }, scope| match value {
-                Some(value) => scope.out.emit(
-                    cx,
-                    Meta { key: Some(key(&value).into_bytes()), ..meta },
-                    Some(value),
-                ),
-                None => Ok(()),
-            });
-        Self { is_rekeyed: true, ..rekeyed }
-    }
 }
 
-impl<V: Data> Stream<V> {
-    /// Sends each record to its key's shard, through a stream called `name`. This is needed only for a
-    /// source that was sharded in another way, or has another number of shards than what it is joined to.
-    pub fn repartition(&self, name: &str) -> Self {
-        let name = self.topology.stored_name(name);
-        self.repartition_with(&name, self.topology.migrations_to::<V>(&name).values)
-    }
-
-    pub(super) fn repartition_with(&self, name: &str, migrations: Vec<Migration>) -> Self {
-        let (from, values) = (self.port, Store::migrating(name, migrations));
-        let node = Node { role: Role::Repartition(name.into()), ..self.node("repartition") };
-        let port = self.topology.add(node.holding::<V>(0, &values));
-        self.topology.wire(port, move |wiring| repartition::wire::<V>(wiring, from, &values));
-        Self::at(&self.topology, port, false)
-    }
-
-    /// This stream, with each record in its key's shard.
-    pub(super) fn by_key(&self, name: &str) -> Self {
-        if self.is_rekeyed {
-            self.repartition(
-                &self.topology.unused_repartition_name(&self.topology.stored_name(name)),
-            )
-        } else {
-            self.clone()
-        }
-    }
-}
-
-/// One step of an aggregation, from the result so far.
-pub(super) type Fold<V, A> = Arc<dyn Fn(Option<A>, V) -> A + Send + Sync>;
-
-pub(super) fn counting<V>() -> Fold<V, u64> {
-    Arc::new(|count, _| count.unwrap_or(0) + 1)
-}
-
-pub(super) fn reducing<V>(add: impl Fn(V, V) -> V + Send + Sync + 'static) -> Fold<V, V> {
-    Arc::new(move |so_far, value| match so_far {
-        Some(so_far) => add(so_far, value),
-        None => value,
-    })
-}
-
-pub(super) fn aggregating<V, A: Value>(
-    initial: A,
-    add: impl Fn(A, V) -> A + Send + Sync + 'static,
-) -> Fold<V, A> {
-    Arc::new(move |so_far, value| add(so_far.unwrap_or_else(|| initial.clone()), value))
+/// The error of a user's function, which may pass only if it is this library's and says so.
+pub(super) fn failure_of(what: impl std::fmt::Display, cause: BoxError) -> Error {
+    Error::new(ErrorKind::Handler, format!("{what} failed"))
+        .with_retryable(cause.downcast_ref().is_some_and(Error::is_retryable))
+        .with_source(cause)
 }

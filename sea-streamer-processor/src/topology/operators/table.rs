@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Result, codec::Encoder};
+use sea_streamer_types::{FromKey, Result, codec::Encoder};
 
 use super::{
     Stream,
-    stream::{Fold, aggregating, counting, reducing},
+    fold::{Fold, aggregating, counting, reducing},
 };
 use crate::topology::{
     Data, Meta, Value,
@@ -149,18 +149,26 @@ impl<V: Value> Table<V> {
 
     /// The rows that `keep` accepts. One that it accepts no longer is deleted.
     pub fn filter(&self, keep: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
-        self.derive("filter", move |value| Some(value).filter(&keep))
+        self.derive("filter", move |_, value| Ok(Some(value).filter(&keep)))
     }
 
     /// Changes each value, whenever it is needed, and stores nothing.
     pub fn map<U: Value>(&self, change: impl Fn(V) -> U + Send + Sync + 'static) -> Table<U> {
-        self.derive("map", move |value| Some(change(value)))
+        self.derive("map", move |_, value| Ok(Some(change(value))))
+    }
+
+    /// Like [`map`](Self::map), but it sees the key. A record whose key is no `K` has failed.
+    pub fn map_with<K: FromKey, U: Value>(
+        &self,
+        change: impl Fn(K, V) -> U + Send + Sync + 'static,
+    ) -> Table<U> {
+        self.derive("map", move |key, value| Ok(Some(change(K::from_key(key)?, value))))
     }
 
     fn derive<U: Value>(
         &self,
         label: &str,
-        derive: impl Fn(V) -> Option<U> + Send + Sync + 'static,
+        derive: impl Fn(&[u8], V) -> Result<Option<U>> + Send + Sync + 'static,
     ) -> Table<U> {
         let (derive, view) = (Arc::new(derive), self.view.clone());
         let on_update = derive.clone();
@@ -168,17 +176,16 @@ impl<V: Value> Table<V> {
             self.changes.node(label).emitting(Emits::DerivedRows),
             move |cx, Event { meta, value }, scope| {
                 let (old, new) = Change::parts(value);
-                Change::emit(
-                    &scope.out,
-                    cx,
-                    meta,
-                    old.and_then(&*on_update),
-                    new.and_then(&*on_update),
-                )
+                let derive = |row: Option<V>| {
+                    row.map_or(Ok(None), |row| on_update(meta.key().unwrap_or_default(), row))
+                };
+                let (old, new) = (derive(old)?, derive(new)?);
+                Change::emit(&scope.out, cx, meta, old, new)
             },
         );
         let view: View<U> = Arc::new(move |cx, key| {
-            Ok(view(cx, key)?.and_then(|(value, time)| Some((derive(value)?, time))))
+            let Some((value, time)) = view(cx, key)? else { return Ok(None) };
+            Ok(derive(key, value)?.map(|value| (value, time)))
         });
         Table { changes, view, store: self.store.clone() }
     }

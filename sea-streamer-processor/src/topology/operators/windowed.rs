@@ -2,9 +2,9 @@
 
 use super::{
     Stream,
+    fold::{Fold, aggregating, counting, reducing},
     panes::{Aggregated, Panes},
     sliding,
-    stream::{Fold, aggregating, counting, reducing},
     windows::{Shape, Windows},
 };
 use crate::topology::{Data, graph::Dependence};
