@@ -10,7 +10,7 @@ use super::{
     context::{Context, DEAD_LETTERS},
     envelope::Envelope,
     event::NO_TIME,
-    state::{Store, value::Misread},
+    state::{RowKey, Store, value::Misread},
 };
 use crate::{
     Summary,
@@ -137,7 +137,7 @@ impl Context {
         self.held.iter_mut().flatten().for_each(|held| held.forget_after(to.held));
         (self.output_bytes, self.time, self.summary) = (to.output_bytes, to.time, to.summary);
         // Timers that had fired are back.
-        self.next_timers.iter_mut().flatten().for_each(|next| *next = (NO_TIME, Vec::new()));
+        self.next_timers.iter_mut().flatten().for_each(|next| *next = (NO_TIME, RowKey::new()));
     }
 
     /// Does `work`. If that fails, all since `savepoint` is taken back, and the failure policy applies.

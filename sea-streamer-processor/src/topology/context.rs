@@ -8,7 +8,7 @@ use super::{
     event::{Meta, NO_TIME},
     policy::{Attempts, Policy, Search},
     port::NodeId,
-    state::{Rows, Store},
+    state::{RowKey, Rows, Store},
 };
 use crate::{Summary, emitter::weight};
 
@@ -61,7 +61,9 @@ pub(super) struct Context {
     /// The bytes at which it is time to commit.
     pub(super) budget: usize,
     /// For each node and clock, no timer has a lower time and name.
-    pub(super) next_timers: Vec<[(i64, Vec<u8>); 2]>,
+    pub(super) next_timers: Vec<[(i64, RowKey); 3]>,
+    /// The program's periodic calls that this task makes, each with its next moment.
+    pub(super) ticks: Vec<(usize, i64)>,
     warned: Vec<(&'static str, String)>,
 }
 
@@ -91,7 +93,8 @@ impl Context {
             causes: None,
             summary: Summary::default(),
             budget: usize::MAX,
-            next_timers: vec![[(NO_TIME, Vec::new()), (NO_TIME, Vec::new())]; nodes],
+            next_timers: vec![std::array::from_fn(|_| (NO_TIME, RowKey::new())); nodes],
+            ticks: Vec::new(),
             warned: Vec::new(),
         }
     }

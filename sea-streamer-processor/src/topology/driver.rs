@@ -55,6 +55,7 @@ impl TestDriver {
         let program = graph.wire(names.clone());
         let mut cx = Context::new(program.nodes, 0);
         (cx.wall_clock, cx.typed_output) = (0, Some(Vec::new()));
+        cx.start_ticks(&program, |_| true);
         Ok(Self { graph, names, program, cx, seen: NO_TIME, sent: 0 })
     }
 
@@ -109,11 +110,13 @@ impl TestDriver {
         self.advance_clock(Duration::ZERO)
     }
 
-    /// Moves the clock, which fires [clock timers](super::Timer::Clock). Event time stays.
+    /// Moves the clock, which fires [clock timers](super::Timer::Clock) and makes [periodic calls](super::Step::on_tick). Event time stays.
     pub fn advance_clock(&mut self, by: Duration) -> Result<()> {
         self.cx.wall_clock = self.cx.wall_clock.saturating_add(millis(by));
         self.cx.fire(&self.program, Clock::Wall, self.cx.wall_clock)?;
+        self.cx.tick(&self.program)?;
         self.cx.advance(&self.program, self.seen)?;
+        self.cx.expire(&self.program)?;
         self.program.release_held(&mut self.cx)
     }
 

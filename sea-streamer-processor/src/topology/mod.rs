@@ -9,8 +9,10 @@ mod describe;
 mod driver;
 mod envelope;
 mod event;
+mod expiry;
 mod graph;
 mod operators;
+mod ordered_key;
 mod policy;
 mod port;
 mod program;
@@ -27,9 +29,10 @@ pub use driver::TestDriver;
 pub use event::{Data, Meta, Value, Window};
 pub use graph::Topology;
 pub use operators::{
-    Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, Sessions, Sink, Source, Step, Stream,
-    Table, Timer, Windowed, Windows,
+    Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, ListState, MapState, Sessions, Sink,
+    Source, Step, StepSetup, Stream, Table, Tick, Timer, Windowed, Windows,
 };
+pub use ordered_key::OrderedKey;
 pub use query::StateReader;
 pub use run::{Application, StoreInfo, StoredState, StoredValue};
 pub(crate) use run::{has_state, reset, skip};

@@ -25,7 +25,7 @@ type Delivery = Box<dyn FnOnce(&mut Context, i64) -> Result<()> + Send>;
 type OnTimer = Box<dyn Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync>;
 /// Emits the change of a key from one stored row to another.
 type Replay = Box<dyn Fn(&mut Context, &[u8], [Option<&[u8]>; 2]) -> Result<()> + Send + Sync>;
-type OnCommit = Box<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;
+type OnContext = Box<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;
 
 /// A message that is ready to enter the topology.
 pub(super) struct Decoded {
@@ -53,21 +53,44 @@ pub(super) struct Scope<V, U> {
     pub(super) node: NodeId,
     pub(super) out: Outlet<U>,
     pub(super) late: Outlet<V>,
-    delay: i64,
+    delays: Arc<[i64]>,
 }
 
 impl<V, U> Scope<V, U> {
     /// The event time by which this record is judged.
     pub(super) fn now(&self, cx: &Context, meta: &Meta) -> i64 {
-        cx.time.max(meta.seen).saturating_sub(self.delay)
+        self.now_at(self.node, cx, meta)
     }
+
+    /// The same, as another node would have it.
+    pub(super) fn now_at(&self, node: NodeId, cx: &Context, meta: &Meta) -> i64 {
+        cx.time.max(meta.seen).saturating_sub(self.delays[node])
+    }
+}
+
+/// What a node's timers are named by.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Naming {
+    /// The row that the timer ends, and that goes even if the timer fails.
+    Ending,
+    /// A row that outlives it.
+    Row,
+    /// A step's key.
+    Key,
+}
+
+/// A call that is made by the clock, in each task, without a key.
+pub(super) struct Periodic {
+    pub(super) node: NodeId,
+    pub(super) store: Store,
+    pub(super) every: i64,
+    pub(super) call: OnContext,
 }
 
 pub(super) struct Timed {
     pub(super) node: NodeId,
     pub(super) store: Store,
-    /// Its timers are named by a key, and not by a row.
-    pub(super) is_step: bool,
+    pub(super) naming: Naming,
     pub(super) delay: i64,
     pub(super) fire: OnTimer,
 }
@@ -80,7 +103,10 @@ pub(super) struct Program {
     pub(super) typed_inlets: HashMap<NodeId, (TypedInlet, &'static str)>,
     /// In the order of their nodes.
     pub(super) timed: Vec<Timed>,
-    pub(super) before_commit: Vec<OnCommit>,
+    /// For the timers of [`Clock::Expiry`].
+    pub(super) expiring: Vec<Timed>,
+    pub(super) periodic: Vec<Periodic>,
+    pub(super) before_commit: Vec<OnContext>,
     /// For tables.
     pub(super) replays: HashMap<NodeId, Replay>,
     pub(super) nodes: usize,
@@ -93,7 +119,7 @@ pub(super) struct Wiring {
     pub(super) node: NodeId,
     pub(super) program: Program,
     pub(super) destinations: Destinations,
-    delays: Vec<i64>,
+    pub(super) delays: Arc<[i64]>,
     handlers: HashMap<Port, Vec<Box<dyn Any>>>,
 }
 
@@ -101,7 +127,7 @@ impl Wiring {
     /// `delays` has one for each node.
     pub(super) fn new(destinations: Destinations, delays: Vec<i64>) -> Self {
         let program = Program { nodes: delays.len(), ..Program::default() };
-        Self { node: 0, program, destinations, delays, handlers: HashMap::new() }
+        Self { node: 0, program, destinations, delays: delays.into(), handlers: HashMap::new() }
     }
 
     pub(super) fn connect<V: Value>(
@@ -123,7 +149,7 @@ impl Wiring {
             node: self.node,
             out: self.outlet(false),
             late: self.outlet(true),
-            delay: self.delays[self.node],
+            delays: self.delays.clone(),
         }
     }
 
@@ -131,17 +157,27 @@ impl Wiring {
     pub(super) fn on_timer(
         &mut self,
         store: &Store,
-        is_step: bool,
+        naming: Naming,
         fire: impl Fn(&mut Context, Clock, i64, &[u8]) -> Result<()> + Send + Sync + 'static,
     ) {
-        let timed = Timed {
-            node: self.node,
-            store: store.clone(),
-            is_step,
-            delay: self.delays[self.node],
-            fire: Box::new(fire),
-        };
+        let timed = self.timed(store, naming, Box::new(fire));
         self.program.timed.insert(0, timed);
+    }
+
+    /// `expire` gets the time that the timer was set for, and the whole key of its row.
+    pub(super) fn on_expiry(
+        &mut self,
+        store: &Store,
+        expire: impl Fn(&mut Context, i64, &[u8]) -> Result<()> + Send + Sync + 'static,
+    ) {
+        let named = store.clone();
+        let fire: OnTimer = Box::new(move |cx, _, due, name| expire(cx, due, &named.whole(name)));
+        let timed = self.timed(store, Naming::Row, fire);
+        self.program.expiring.push(timed);
+    }
+
+    fn timed(&self, store: &Store, naming: Naming, fire: OnTimer) -> Timed {
+        Timed { node: self.node, store: store.clone(), naming, delay: self.delays[self.node], fire }
     }
 }
 

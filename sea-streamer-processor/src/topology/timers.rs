@@ -5,14 +5,19 @@ use sea_streamer_types::{Bytes, Result};
 use super::{
     attempt::Subject,
     context::Context,
+    event::NO_TIME,
     graph::NodeId,
-    program::{Program, Timed},
-    state::{Clock, Store, key_in, ordered, read_ordered},
+    program::{Naming, Program, Timed},
+    state::{Clock, RowKey, Store, key_in, ordered, read_ordered},
 };
 
 const TIMERS_AT_ONCE: usize = 256;
 
 const NEVER: i64 = i64::MAX;
+
+/// A timer for this time fires before the next record, whatever event time is. So work that is too large
+/// for one commit can go on in the next.
+pub(super) const AT_ONCE: i64 = NO_TIME;
 
 impl Context {
     pub(super) fn set_timer(
@@ -26,7 +31,7 @@ impl Context {
         self.rows.put(&store.timer(clock, due, name), Bytes::new());
         let next = &mut self.next_timers[node][clock as usize];
         if (due, name) < (next.0, &next.1) {
-            *next = (due, name.to_vec());
+            *next = (due, RowKey::from_slice(name));
         }
     }
 
@@ -43,10 +48,12 @@ impl Context {
     }
 
     pub(super) fn fire(&mut self, program: &Program, clock: Clock, until: i64) -> Result<bool> {
+        let nodes = if clock == Clock::Expiry { &program.expiring } else { &program.timed };
         loop {
-            let waiting = program.timed.iter().map(|timed| {
+            let waiting = nodes.iter().map(|timed| {
                 let due = self.next_timers[timed.node][clock as usize].0;
-                (due.saturating_add(if clock == Clock::Event { timed.delay } else { 0 }), timed)
+                let is_delayed = clock != Clock::Wall && due != AT_ONCE;
+                (due.saturating_add(if is_delayed { timed.delay } else { 0 }), timed)
             });
             let next = waiting.min_by_key(|(moment, _)| *moment);
             let Some((moment, timed)) =
@@ -71,9 +78,13 @@ impl Context {
                 None => self.rows.scan(&start, &end, 1)?.pop().map(|(key, _)| key),
             };
             let place = |key: Bytes| {
-                (read_ordered(&key[header - ordered(0).len()..]), key[header..].to_vec())
+                (
+                    read_ordered(&key[header - ordered(0).len()..]),
+                    RowKey::from_slice(&key[header..]),
+                )
             };
-            self.next_timers[timed.node][clock as usize] = next.map_or((NEVER, Vec::new()), place);
+            self.next_timers[timed.node][clock as usize] =
+                next.map_or((NEVER, RowKey::new()), place);
             for (key, _) in page {
                 if clock == Clock::Event {
                     self.time = self.time.max(moment);
@@ -92,9 +103,9 @@ impl Context {
         timer: &[u8],
         name: &[u8],
     ) -> Result<()> {
-        let Timed { store, is_step, .. } = timed;
-        let key = key_in(store.name_in(timer), *is_step);
-        let row = if *is_step { store.row(key) } else { store.whole(name) };
+        let Timed { store, naming, .. } = timed;
+        let key = key_in(store.name_in(timer), *naming == Naming::Key);
+        let row = if *naming == Naming::Key { store.row(key) } else { store.whole(name) };
         let subject = Subject::Stored { what: "a timer of", store, key, row: &row };
         let has_fired = self.attempt(subject, self.savepoint(), |cx| {
             cx.rows.delete(timer)?;
@@ -102,17 +113,46 @@ impl Context {
         })?;
         if !has_fired {
             self.rows.delete(timer)?;
-            if !is_step {
+            if *naming == Naming::Ending {
                 self.rows.delete(&row)?;
             }
         }
         Ok(())
     }
 
-    /// No timer that goes by the clock is due before this.
+    /// Deletes the rows that have expired. Returns false if it has to be called again after a commit.
+    pub(super) fn expire(&mut self, program: &Program) -> Result<bool> {
+        self.fire(program, Clock::Expiry, self.time)
+    }
+
+    /// Schedules the periodic calls of the nodes that this task `has`.
+    pub(super) fn start_ticks(&mut self, program: &Program, has: impl Fn(NodeId) -> bool) {
+        let own = program.periodic.iter().enumerate().filter(|(_, periodic)| has(periodic.node));
+        self.ticks =
+            own.map(|(place, periodic)| (place, self.wall_clock + periodic.every)).collect();
+    }
+
+    /// Makes each periodic call that is due, once however many periods have passed.
+    pub(super) fn tick(&mut self, program: &Program) -> Result<()> {
+        for turn in 0..self.ticks.len() {
+            let (place, due) = self.ticks[turn];
+            let periodic = &program.periodic[place];
+            if due <= self.wall_clock && !self.is_full() {
+                self.ticks[turn].1 =
+                    self.wall_clock + periodic.every - (self.wall_clock - due) % periodic.every;
+                let (store, savepoint) = (&periodic.store, self.settle());
+                let subject =
+                    Subject::Stored { what: "the periodic call of", store, key: b"", row: b"" };
+                self.attempt(subject, savepoint, &periodic.call)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// No timer that goes by the clock, and no periodic call, is due before this.
     pub(super) fn next_clock_timer(&self, program: &Program) -> Option<i64> {
         let dues =
             program.timed.iter().map(|timed| self.next_timers[timed.node][Clock::Wall as usize].0);
-        dues.min().filter(|&due| due != NEVER)
+        dues.chain(self.ticks.iter().map(|(_, due)| *due)).min().filter(|&due| due != NEVER)
     }
 }

@@ -10,7 +10,7 @@ use crate::topology::{
     context::Context,
     event::{Event, millis},
     graph::Node,
-    program::{Outlet, Scope},
+    program::{Naming, Outlet, Scope},
     state::{Clock, Store, Tag, split_key},
 };
 
@@ -188,7 +188,7 @@ impl<V: Data> Stream<V> {
         joined.also(&other, move |cx, event, scope| right.receive(cx, event, scope));
         self.topology.wire(joined.port, move |wiring| {
             let ((left, right), out) = (sides.clone(), wiring.outlet(false));
-            wiring.on_timer(&store, false, move |cx, _, _, name| {
+            wiring.on_timer(&store, Naming::Ending, move |cx, _, _, name| {
                 match name.first() == Some(&(Tag::Left as u8)) {
                     true => left.expire(cx, name, &out),
                     false => right.expire(cx, name, &out),

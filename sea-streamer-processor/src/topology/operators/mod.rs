@@ -1,5 +1,6 @@
 //! The typed handles that build a topology, and what each operator does.
 
+mod deduplicate;
 mod fold;
 mod grouped;
 mod join;
@@ -23,7 +24,7 @@ pub use panes::Aggregated;
 pub use session::Sessions;
 pub use sink::Sink;
 pub use source::Source;
-pub use step::{Keyed, Step, Timer};
+pub use step::{Keyed, ListState, MapState, Step, StepSetup, Tick, Timer};
 pub use stream::Stream;
 pub use table::Table;
 pub use windowed::Windowed;
@@ -38,4 +39,4 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(Aggregated<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, Sessions<V>, Sink<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);
+opaque_debug!(Aggregated<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, ListState<V>, MapState<K, V>, StepSetup<>, Tick<S, O>, Sessions<V>, Sink<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);

@@ -14,7 +14,7 @@ use crate::topology::{
     context::Context,
     event::Event,
     graph::{Node, Port},
-    program::Scope,
+    program::{Naming, Scope},
     state::{Clock, Store, Tag, split_key},
 };
 
@@ -161,7 +161,7 @@ impl<V: Data, A: Data> Panes<V, A> {
         });
         stream.topology.wire(results.port, move |wiring| {
             let (panes, out) = (closer.clone(), wiring.outlet::<A>(false));
-            wiring.on_timer(&closer.store, false, move |cx, _, _, name| {
+            wiring.on_timer(&closer.store, Naming::Ending, move |cx, _, _, name| {
                 let (row, (key, window)) = (panes.store.whole(name), split_key(name));
                 let is_due =
                     panes.windows.emits_on_close && name.first() == Some(&(Tag::Window as u8));

@@ -195,7 +195,11 @@ impl Machine {
         self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
         self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
         if self.last_checkpoint.is_empty() {
-            let minds_order = self.plan().minds_order();
+            let plan = &self.run.stages[self.stage].plan;
+            let minds_order = plan.minds_order();
+            if self.cx.ticks.is_empty() {
+                self.cx.start_ticks(&self.run.program, |node| plan.nodes.contains(&node));
+            }
             self.inputs
                 .iter_mut()
                 .try_for_each(|input| input.restore_order(&self.cx, minds_order))?;
@@ -313,9 +317,12 @@ impl Machine {
         let latest = if run.precedes_split { NO_TIME } else { i64::MAX };
         let done_until =
             inputs.iter().map(Input::done_until).min().flatten().unwrap_or(NO_TIME).min(latest);
-        if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))? {
+        if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))?
+            || !cx.expire(&run.program)?
+        {
             return Ok(Pause::Full);
         }
+        cx.tick(&run.program)?;
         let due = (*sealed + COMMIT_EVERY).max(now + LEAST_TURN);
         for count in 1.. {
             inputs.iter_mut().try_for_each(|input| input.fill(run, cx))?;
@@ -343,6 +350,9 @@ impl Machine {
         }
         if is_stopping(inputs) {
             return wind_down(run, cx);
+        }
+        if !cx.expire(&run.program)? {
+            return Ok(Pause::Full);
         }
         if !inputs.iter().all(Input::has_ended) {
             return Ok(if inputs.iter().any(Input::is_behind) {

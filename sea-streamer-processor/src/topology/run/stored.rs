@@ -17,7 +17,9 @@ use super::{
 use crate::topology::{
     Window,
     query::no_such_store,
-    state::{Disk, Local, Store, key_in, read_ordered, somes, split_key, split_store, value},
+    state::{
+        Disk, Local, Store, is_value, key_in, read_ordered, somes, split_key, split_store, value,
+    },
 };
 
 const CACHE_BYTES: usize = 16 << 20;
@@ -126,7 +128,9 @@ impl StoredState {
                 let TaskCopy { local, .. } = TaskCopy::of(&mut task, &disk).await?;
                 sizes = off_runtime(move || {
                     local.snapshot()?.scan(b"", b"\xfe", |key, value| {
-                        if let Some((store, [b'k' | b'w' | b'l' | b'r', ..])) = split_store(key) {
+                        if let Some((store, _)) =
+                            split_store(key).filter(|(_, name)| is_value(name))
+                        {
                             let (rows, bytes) = sizes.entry(store.to_owned()).or_default();
                             (*rows, *bytes) =
                                 (*rows + 1, *bytes + (key.len() + value.len()) as u64);
@@ -173,7 +177,7 @@ impl StoredState {
             (Pages::of(&mut task), BTreeMap::new(), Store::new(name));
         while let Some(rows) = pages.next().await? {
             found.extend(rows.into_iter().filter(|(row, _)| {
-                matches!(split_store(row), Some((of, own @ [b'k' | b'w' | b'l' | b'r', ..])) if of == name && key_in(own, false) == key)
+                matches!(split_store(row), Some((of, own)) if of == name && is_value(own) && key_in(own, false) == key)
             }));
         }
         let live = found.iter().filter_map(|(key, row)| Some((store.name_in(key), row.as_ref()?)));
@@ -182,10 +186,12 @@ impl StoredState {
 }
 
 fn show(name: &[u8], row: &[u8]) -> Result<StoredValue> {
-    let (version, mut packed) = value::split(row.get(8..).unwrap_or_default());
+    // A versioned table's deletion has no value, and is shown as nil.
+    let (version, mut packed) =
+        value::split(row.get(8..).filter(|it| !it.is_empty()).unwrap_or(&[0xc0]));
     let damaged = |cause| Error::new(ErrorKind::InvalidData, "a row is damaged").with_source(cause);
     Ok(StoredValue {
-        window: name.starts_with(b"w").then(|| split_key(name).1),
+        window: matches!(name, [b'w' | b'z', ..]).then(|| split_key(name).1),
         timestamp: Timestamp::from_millis(read_ordered(row)),
         version: version.into(),
         json: to_json(rmpv::decode::read_value_with_max_depth(&mut packed, 256).map_err(damaged)?)

@@ -93,7 +93,8 @@ async fn check_rows(manifests: &Manifests, stage: &StagePlan, values: Vec<Values
                         let of = split_store(&key).and_then(|(store, name)| {
                             values.get(&(store.to_owned(), *name.first()?))
                         });
-                        let checked = of.zip(row).map(|(it, row)| {
+                        // A versioned table's deletion has only a time.
+                        let checked = of.zip(row.filter(|row| row.len() > 8)).map(|(it, row)| {
                             (it.check)(&it.store, row.get(8..).unwrap_or_default())
                         });
                         match checked {

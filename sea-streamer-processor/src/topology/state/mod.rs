@@ -13,7 +13,8 @@ mod store;
 pub(super) mod value;
 
 pub(super) use disk::{Disk, Local, Snapshot};
-pub(super) use rows::{Changes, Rows};
+pub(super) use rows::{Changes, Row, Rows};
 pub(super) use store::{
-    Clock, RowKey, Store, Tag, key_in, ordered, read_ordered, split_key, split_store,
+    Clock, RowKey, Store, Tag, after, beyond, is_value, key_in, ordered, read_ordered, split_key,
+    split_store, split_tail,
 };

@@ -31,20 +31,52 @@ pub(super) fn encode_row(version: u8, value: &impl Serialize, time: i64) -> Resu
     pack(&mut row, version, value).map(|()| row.into())
 }
 
-/// Rows that have a key's length in four bytes, the key, a time, and eight more bytes.
+/// Rows whose names go on with a key's length in four bytes, the key, and a tail.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tag {
-    /// The time is its start, and its end follows.
+    /// The tail is its start and its end.
     Window = b'w' as isize,
-    /// A record of a sliding window or of a join's left side. Its serial number follows.
+    /// A window that has closed, and is kept for queries.
+    Closed = b'z' as isize,
+    /// A record that waits, such as one of a join's left side. The tail is its time and its serial number.
     Left = b'l' as isize,
     Right = b'r' as isize,
+    /// One of a key's many rows: in a map, a list or an index. The tail tells it from the others.
+    Member = b'm' as isize,
+    /// A version of a table's row. The tail is its time, inverted so that the latest comes first.
+    Version = b'v' as isize,
+    /// What an operator notes about a key.
+    Note = b'n' as isize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Clock {
     Event,
     Wall,
+    /// Event time too, for deleting rows that are out of sight already. So it need not be prompt.
+    Expiry,
+}
+
+/// Whether a row with this name has a value of the user's.
+pub(crate) fn is_value(name: &[u8]) -> bool {
+    matches!(name, [b'k' | b'w' | b'z' | b'l' | b'r' | b'm' | b'v', ..])
+}
+
+/// The first key after all that begin with `prefix`, which has a store's name.
+pub(crate) fn beyond(prefix: &[u8]) -> RowKey {
+    let mut key = RowKey::from_slice(prefix);
+    while let Some(last) = key.pop() {
+        if last < u8::MAX {
+            key.push(last + 1);
+            break;
+        }
+    }
+    key
+}
+
+/// The very next key.
+pub(crate) fn after(key: &[u8]) -> RowKey {
+    joined([key, &[0]])
 }
 
 pub(crate) fn ordered(time: i64) -> [u8; 8] {
@@ -55,11 +87,24 @@ pub(crate) fn read_ordered(bytes: &[u8]) -> i64 {
     i64::from_be_bytes(bytes.first_chunk().copied().unwrap_or_default()) ^ i64::MIN
 }
 
-/// The record's key, and the two numbers after it, in a [tagged](Tag) row's key without the store's name.
+/// The record's key and the tail, in a [tagged](Tag) row's key without the store's name.
+pub(crate) fn split_tail(name: &[u8]) -> (&[u8], &[u8]) {
+    let parts = name.get(1..).and_then(<[u8]>::split_first_chunk);
+    let split = parts
+        .and_then(|(length, rest)| rest.split_at_checked(u32::from_be_bytes(*length) as usize));
+    split.unwrap_or_default()
+}
+
+/// The same, where the tail is two numbers.
 pub(crate) fn split_key(name: &[u8]) -> (&[u8], Window) {
-    let (head, times) = name.split_at(name.len().saturating_sub(16));
-    let end = read_ordered(times.get(8..).unwrap_or_default());
-    (head.get(5..).unwrap_or_default(), Window { start: read_ordered(times), end })
+    let (key, times) = split_tail(name);
+    (
+        key,
+        Window {
+            start: read_ordered(times),
+            end: read_ordered(times.get(8..).unwrap_or_default()),
+        },
+    )
 }
 
 /// A row's store, and its name there. A task's own rows are in none.
@@ -73,8 +118,11 @@ pub(crate) fn key_in(name: &[u8], is_step: bool) -> &[u8] {
     match name {
         [b'k', key @ ..] => key,
         [b'e' | b'c', rest @ ..] if is_step => rest.get(8..).unwrap_or_default(),
-        [b'e' | b'c', rest @ ..] => split_key(rest.get(8..).unwrap_or_default()).0,
-        tagged => split_key(tagged).0,
+        [b'e' | b'c' | b'x', rest @ ..] => match rest.get(8..).unwrap_or_default() {
+            [b'k', key @ ..] => key,
+            tagged => split_tail(tagged).0,
+        },
+        tagged => split_tail(tagged).0,
     }
 }
 
@@ -131,17 +179,16 @@ impl Store {
         joined([self.0.as_bytes(), &[0, tag as u8], &length, key, &ordered(time), &rest])
     }
 
+    pub(crate) fn with_tail(&self, tag: Tag, key: &[u8], tail: &[u8]) -> RowKey {
+        joined([self.0.as_bytes(), &[0, tag as u8], &(key.len() as u32).to_be_bytes(), key, tail])
+    }
+
     pub(crate) fn window(&self, key: &[u8], window: Window) -> RowKey {
         self.tagged(Tag::Window, key, window.start, ordered(window.end))
     }
 
     pub(crate) fn timer(&self, clock: Clock, due: i64, name: &[u8]) -> RowKey {
-        joined([
-            self.0.as_bytes(),
-            if clock == Clock::Event { b"\0e" } else { b"\0c" },
-            &ordered(due),
-            name,
-        ])
+        joined([self.0.as_bytes(), &[0, b"ecx"[clock as usize]], &ordered(due), name])
     }
 
     pub(crate) fn decode<T: DeserializeOwned>(&self, row: &[u8]) -> Result<(T, i64)> {
