@@ -132,7 +132,10 @@ impl Context {
 
     pub(super) fn count_late(&mut self, store: &Store) {
         self.summary.late += 1;
-        self.warn_once(store, "gets records that are late for their window, even with its grace");
+        self.warn_once(
+            store,
+            "gets records that are too late for its windows and their grace, or for its history",
+        );
     }
 
     fn warn_once(&mut self, store: &Store, words: &'static str) {

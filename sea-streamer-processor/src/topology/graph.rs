@@ -15,7 +15,7 @@ use super::{
     event::{Data, Event, Value},
     program::{Destinations, Program, Scope, Wiring},
     state::{
-        Store,
+        Store, Tag,
         value::{Migration, fingerprint},
     },
 };
@@ -23,6 +23,9 @@ use crate::wrong;
 
 /// A step's label.
 pub(super) const STEP: &str = "step";
+
+/// Ends the name of a store that serves another, and comes and goes with that. No program's name has a `#`.
+pub(super) const INDEX: &str = "#index";
 
 type Wire = std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>;
 
@@ -53,6 +56,8 @@ pub(super) struct Node {
     /// A global table that it looks into.
     pub(super) global: Option<NodeId>,
     pub(super) store: Option<Store>,
+    /// Its store is named after another.
+    pub(super) is_index: bool,
     /// How far behind event time its results may be.
     pub(super) hold: i64,
     pub(super) depends_on: Dependence,
@@ -167,6 +172,12 @@ impl Topology {
     pub(super) fn migrations_to<V: Value>(&self, name: &str) -> Migrations {
         let known = self.0.lock().migrations.get(name).cloned();
         known.filter(|known| known.result == Some(TypeId::of::<V>())).unwrap_or_default()
+    }
+
+    /// For rows that a node without a store keeps in that of the node `at`.
+    pub(super) fn also_holds<T: Data>(&self, at: Port, tag: Tag, store: &Store) {
+        let node = &mut self.0.lock().nodes[at.node];
+        *node = std::mem::take(node).holding::<T>(tag as u8, store);
     }
 
     /// Spares a node what it does not need of a repartitioning: watermarks, or its senders' order.
@@ -293,8 +304,11 @@ impl Graph {
     }
 
     fn find_mistake(&self) -> Option<String> {
-        let stores =
-            self.nodes.iter().filter_map(|node| Some(("store", node.store.as_ref()?.name())));
+        let stores = self
+            .nodes
+            .iter()
+            .filter(|node| !node.is_index)
+            .filter_map(|node| Some(("store", node.store.as_ref()?.name())));
         let repartitions = self.repartitions().map(|(_, name)| ("repartitioning", name));
         let mut seen = HashSet::new();
         for (what, name) in stores.chain(repartitions) {

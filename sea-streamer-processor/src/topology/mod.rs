@@ -29,8 +29,9 @@ pub use driver::TestDriver;
 pub use event::{Data, Meta, Value, Window};
 pub use graph::Topology;
 pub use operators::{
-    Aggregated, GlobalTable, GroupedTable, JoinWindow, Keyed, ListState, MapState, Sessions, Sink,
-    Source, Step, StepSetup, Stream, Table, Tick, Timer, Windowed, Windows,
+    Aggregated, Cogroup, GlobalTable, GroupedTable, JoinWindow, Keyed, ListState, MapState,
+    Sessions, Sink, Source, Step, StepSetup, Stream, Table, Tick, Timer, VersionedTable, Windowed,
+    Windows,
 };
 pub use ordered_key::OrderedKey;
 pub use query::StateReader;

@@ -35,17 +35,15 @@ pub(super) fn windows<V: Data>(
     key: &[u8],
     starts: Range<Timestamp>,
 ) -> Result<Vec<(Window, V)>> {
-    let found = store.between(
-        rows,
-        Tag::Window,
-        key,
-        starts.start.as_millis(),
-        starts.end.as_millis().saturating_sub(1),
-    )?;
-    found
-        .into_iter()
-        .map(|(key, row)| Ok((split_key(store.name_in(&key)).1, store.decode(&row)?.0)))
-        .collect()
+    let (first, last) = (starts.start.as_millis(), starts.end.as_millis().saturating_sub(1));
+    let mut found = Vec::new();
+    for tag in [Tag::Closed, Tag::Window] {
+        for (row, result) in store.between(rows, tag, key, first, last)? {
+            found.push((split_key(store.name_in(&row)).1, store.decode(&result)?.0));
+        }
+    }
+    found.sort_by_key(|(window, _)| *window);
+    Ok(found)
 }
 
 pub(super) fn no_such_store(name: &str) -> Error {
@@ -107,7 +105,7 @@ impl StateReader {
         Ok(rows)
     }
 
-    /// The open windows of `key` that start within `starts`, in order.
+    /// The windows of `key` that start within `starts`, in order: the open ones, and any that are [retained](super::Windows::retain).
     pub async fn windows<V: Data>(
         &self,
         store: &str,

@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Data, Topology, change::Change, graph::Migrations, state::value::migration};
+use super::{
+    Data, Topology,
+    change::Change,
+    graph::{INDEX, Migrations},
+    state::value::migration,
+};
 
 const MOST_VERSIONS: u32 = 255;
 
@@ -19,14 +24,14 @@ impl Topology {
     /// stays, so the topology that had it can run again.
     pub fn retire(&self, name: &str) {
         let stored = self.stored_name(name);
-        self.declare(&[], |graph| _ = graph.retired.insert(stored));
+        self.declare(&[], |graph| graph.retired.extend([format!("{stored}{INDEX}"), stored]));
     }
 
     /// [Retires](Self::retire) a store, and deletes its rows. No topology with that store can run again.
     pub fn purge(&self, name: &str) {
         let stored = self.stored_name(name);
         self.retire(name);
-        self.declare(&[], |graph| _ = graph.purged.insert(stored));
+        self.declare(&[], |graph| graph.purged.extend([format!("{stored}{INDEX}"), stored]));
     }
 
     /// Says how the values of a store, or of a repartitioning, get from `version - 1` of their type to
@@ -34,7 +39,7 @@ impl Topology {
     ///
     /// A value is converted whenever it is read, until it is next written, so the declaration has to stay.
     /// No topology with an earlier version can run again. The records that wait in a join or a sliding
-    /// window cannot be migrated.
+    /// window cannot be migrated, nor the copies of a table's rows in a foreign-key join or a top.
     pub fn migrate<Old: Data, New: Data>(
         &self,
         name: &str,

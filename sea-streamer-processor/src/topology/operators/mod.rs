@@ -1,7 +1,10 @@
 //! The typed handles that build a topology, and what each operator does.
 
+mod aggregated;
+mod cogroup;
 mod deduplicate;
 mod fold;
+mod foreign;
 mod grouped;
 mod join;
 mod keys;
@@ -10,23 +13,30 @@ mod panes;
 mod session;
 mod sink;
 mod sliding;
+mod sort;
 mod source;
 mod step;
 mod stream;
 mod table;
+mod table_top;
+mod top;
+mod versioned;
+mod window_join;
 mod windowed;
 mod windows;
 
+pub use aggregated::Aggregated;
+pub use cogroup::Cogroup;
 pub use grouped::GroupedTable;
 pub use join::JoinWindow;
 pub use lookup::GlobalTable;
-pub use panes::Aggregated;
 pub use session::Sessions;
 pub use sink::Sink;
 pub use source::Source;
 pub use step::{Keyed, ListState, MapState, Step, StepSetup, Tick, Timer};
 pub use stream::Stream;
 pub use table::Table;
+pub use versioned::VersionedTable;
 pub use windowed::Windowed;
 pub use windows::Windows;
 
@@ -39,4 +49,4 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(Aggregated<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, ListState<V>, MapState<K, V>, StepSetup<>, Tick<S, O>, Sessions<V>, Sink<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);
+opaque_debug!(Aggregated<V, A>, Cogroup<V, A>, VersionedTable<V>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, ListState<V>, MapState<K, V>, StepSetup<>, Tick<S, O>, Sessions<V>, Sink<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);

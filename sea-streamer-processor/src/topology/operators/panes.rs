@@ -1,22 +1,24 @@
 //! A windowed aggregation's rows, whatever the windows' shape.
 
-use std::{ops::Deref, sync::Arc};
+use std::sync::Arc;
 
 use sea_streamer_types::Result;
 
 use super::{
-    Stream,
+    Aggregated, Stream,
     fold::Fold,
-    windows::{Shape, Windows},
+    windows::{Shape, Windows, hops},
 };
 use crate::topology::{
-    Data, Meta, Value, Window,
+    Data, Meta, Window,
     context::Context,
     event::Event,
-    graph::{Node, Port},
-    program::{Naming, Scope},
-    state::{Clock, Store, Tag, split_key},
+    graph::{Node, NodeId, Port},
+    program::{Naming, Outlet, Scope},
+    state::{Clock, Store, Tag, ordered, split_key},
 };
+
+pub(super) type Ignores<V, A> = Arc<dyn Fn(&A, &V) -> bool + Send + Sync>;
 
 /// One windowed aggregation.
 pub(super) struct Panes<V, A> {
@@ -25,6 +27,8 @@ pub(super) struct Panes<V, A> {
     /// The same store, for the records of a sliding window, which no migration is about.
     pub(super) records: Store,
     pub(super) fold: Fold<V, A>,
+    /// Says of a value that it would not change a result, which is then left as it is.
+    pub(super) ignores: Option<Ignores<V, A>>,
 }
 
 /// A record on its way into windows.
@@ -39,7 +43,7 @@ pub(super) struct Arrival<'a, V, A> {
 
 impl<V: Data, A: Data> Panes<V, A> {
     pub(super) fn new(windows: Windows, store: Store, fold: Fold<V, A>) -> Self {
-        Self { windows, records: Store::new(store.name()), store, fold }
+        Self { windows, records: Store::new(store.name()), store, fold, ignores: None }
     }
 
     pub(super) fn closing(&self, window: Window) -> i64 {
@@ -95,6 +99,11 @@ impl<V: Data, A: Data> Panes<V, A> {
         window: Window,
         so_far: Option<(A, i64)>,
     ) -> Result<()> {
+        if let (Some(ignores), Some((so_far, _))) = (&self.ignores, &so_far)
+            && ignores(so_far, arrival.value)
+        {
+            return Ok(());
+        }
         let time =
             so_far.as_ref().map_or(arrival.meta.time, |(_, time)| arrival.meta.time.max(*time));
         let is_new = so_far.is_none();
@@ -110,7 +119,7 @@ impl<V: Data, A: Data> Panes<V, A> {
     /// Returns whether the record was in time for all its windows.
     pub(super) fn hop(&self, arrival: &mut Arrival<V, A>, size: i64, advance: i64) -> Result<bool> {
         let (time, mut is_on_time) = (arrival.meta.time, true);
-        for number in (time - size).div_euclid(advance) + 1..=time.div_euclid(advance) {
+        for number in hops(time, size, advance) {
             let window = Window { start: number * advance, end: number * advance + size };
             if arrival.now >= self.closing(window) {
                 is_on_time = false;
@@ -132,12 +141,7 @@ impl<V: Data, A: Data> Panes<V, A> {
         place: impl Fn(&Self, &mut Arrival<V, A>) -> Result<bool> + Send + Sync + 'static,
     ) -> Aggregated<V, A> {
         let (stream, panes) = (stream.by_key(self.store.name()), Arc::new(self));
-        // A result is as old as its window's start at most, and a session's is as old as its end.
-        let age = match panes.windows.shape {
-            Shape::Hopping { size: length, .. } | Shape::Sliding { difference: length } => length,
-            Shape::Session { .. } => 0,
-        };
-        let hold = if panes.windows.emits_on_close { age + panes.windows.afterlife() } else { 0 };
+        let (windows, hold) = (panes.windows, panes.windows.hold());
         // Stored timers have the grace in them.
         let label = format!("{label} with {} ms of grace", panes.windows.grace);
         let mut node = stream
@@ -146,6 +150,9 @@ impl<V: Data, A: Data> Panes<V, A> {
             .holding::<A>(Tag::Window as u8, &panes.store);
         if let Shape::Sliding { .. } = panes.windows.shape {
             node = node.holding::<V>(Tag::Left as u8, &panes.records);
+        }
+        if windows.retention > 0 {
+            node = node.holding::<A>(Tag::Closed as u8, &panes.store);
         }
         let (node, closer) = (Node { hold, ..node }, panes.clone());
         let results = stream.then(node, move |cx, Event { meta, value }, scope| {
@@ -161,40 +168,38 @@ impl<V: Data, A: Data> Panes<V, A> {
         });
         stream.topology.wire(results.port, move |wiring| {
             let (panes, out) = (closer.clone(), wiring.outlet::<A>(false));
-            wiring.on_timer(&closer.store, Naming::Ending, move |cx, _, _, name| {
-                let (row, (key, window)) = (panes.store.whole(name), split_key(name));
-                let is_due =
-                    panes.windows.emits_on_close && name.first() == Some(&(Tag::Window as u8));
-                let last = if is_due { panes.store.get(&cx.rows, &row)? } else { None };
-                cx.rows.delete(&row)?;
-                let Some((result, time)) = last else { return Ok(()) };
-                out.emit(cx, Meta { window: Some(window), ..Meta::bare(key, time) }, Some(result))
+            let node = wiring.node;
+            wiring.on_timer(&closer.store, Naming::Ending, move |cx, _, due, name| {
+                panes.close(cx, node, due, name, &out)
             });
+            wiring.on_expiry(&closer.store, |cx, _, row| cx.rows.delete(row));
         });
-        Aggregated {
-            late: Stream::at(&stream.topology, Port { is_late: true, ..results.port }, false),
-            results,
+        let late = Stream::at(&stream.topology, Port { is_late: true, ..results.port }, false);
+        Aggregated { results, late, windows }
+    }
+
+    fn close(
+        &self,
+        cx: &mut Context,
+        node: NodeId,
+        due: i64,
+        name: &[u8],
+        out: &Outlet<A>,
+    ) -> Result<()> {
+        let (Self { store, windows, .. }, (key, window)) = (self, split_key(name));
+        let (row, is_window) = (store.whole(name), name.first() == Some(&(Tag::Window as u8)));
+        let is_wanted = is_window && (windows.emits_on_close || windows.retention > 0);
+        let last = if is_wanted { store.get::<A>(&cx.rows, &row)? } else { None };
+        cx.rows.delete(&row)?;
+        let Some((result, time)) = last else { return Ok(()) };
+        if windows.retention > 0 {
+            let kept = store.tagged(Tag::Closed, key, window.start, ordered(window.end));
+            store.put(&mut cx.rows, &kept, &result, time)?;
+            cx.set_timer(node, store, Clock::Expiry, due + windows.retention, store.name_in(&kept));
         }
-    }
-}
-
-/// The results of a windowed aggregation: a [`Stream`] whose records have a [window](Meta::window).
-pub struct Aggregated<V, A> {
-    pub(super) results: Stream<A>,
-    late: Stream<V>,
-}
-
-impl<V: Value, A> Aggregated<V, A> {
-    /// The records that came after a window of theirs had closed. They still count in any other.
-    pub fn late(&self) -> Stream<V> {
-        self.late.clone()
-    }
-}
-
-impl<V, A> Deref for Aggregated<V, A> {
-    type Target = Stream<A>;
-
-    fn deref(&self) -> &Stream<A> {
-        &self.results
+        if !windows.emits_on_close {
+            return Ok(());
+        }
+        out.emit(cx, Meta { window: Some(window), ..Meta::bare(key, time) }, Some(result))
     }
 }

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use sea_streamer_types::Result;
 
 use super::{
-    Stream,
+    Aggregated, Stream,
     fold::{Fold, aggregating, counting, reducing},
-    panes::{Aggregated, Arrival, Panes},
+    panes::{Arrival, Panes},
     windows::{Shape, Windows},
 };
 use crate::topology::{
@@ -46,6 +46,11 @@ impl<V: Data> Sessions<V> {
     /// As [`Windows::emit_on_close`].
     pub fn emit_on_close(self) -> Self {
         Self { windows: self.windows.emit_on_close(), ..self }
+    }
+
+    /// As [`Windows::retain`].
+    pub fn retain(self, retention: Duration) -> Self {
+        Self { windows: self.windows.retain(retention), ..self }
     }
 
     /// The number of values in each session, in the store `name`.

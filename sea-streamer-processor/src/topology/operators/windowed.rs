@@ -1,9 +1,9 @@
 //! Aggregating in windows of a fixed size.
 
 use super::{
-    Stream,
+    Aggregated, Stream,
     fold::{Fold, aggregating, counting, reducing},
-    panes::{Aggregated, Panes},
+    panes::{Ignores, Panes},
     sliding,
     windows::{Shape, Windows},
 };
@@ -15,8 +15,8 @@ const MOST_OVERLAP: i64 = 10_000;
 /// A stream whose records are to be aggregated by key and window. Tombstones are ignored.
 #[must_use]
 pub struct Windowed<V> {
-    stream: Stream<V>,
-    windows: Windows,
+    pub(super) stream: Stream<V>,
+    pub(super) windows: Windows,
 }
 
 impl<V: Data> Stream<V> {
@@ -63,7 +63,18 @@ impl<V: Data> Windowed<V> {
     }
 
     fn fold<A: Data>(&self, verb: &str, name: &str, fold: Fold<V, A>) -> Aggregated<V, A> {
-        let panes = Panes::new(self.windows, self.stream.topology.store(name), fold);
+        self.fold_unless(verb, name, fold, None)
+    }
+
+    pub(super) fn fold_unless<A: Data>(
+        &self,
+        verb: &str,
+        name: &str,
+        fold: Fold<V, A>,
+        ignores: Option<Ignores<V, A>>,
+    ) -> Aggregated<V, A> {
+        let panes =
+            Panes { ignores, ..Panes::new(self.windows, self.stream.topology.store(name), fold) };
         match self.windows.shape {
             Shape::Hopping { size, advance } => {
                 let label = format!("{verb} over {size} ms every {advance} ms");
