@@ -6,7 +6,7 @@ use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError};
 use sea_streamer_types::{
     Error, ErrorKind, Result, StreamUrl,
     backend::{Address, Subscription, WriterSettings, nearest},
-    internal::Threads,
+    internal::{Threads, advertised_by},
 };
 
 use crate::{
@@ -248,7 +248,12 @@ impl Config {
                            group.consumer.session.timeout.ms; remove lease=";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(self.with_defaults(&defaults))
+        let mut config = self.with_defaults(&defaults);
+        // The others read the address from the name. This client moves no data, so no quota goes by it.
+        if advertised_by(&subscription.member).is_some() {
+            config.set("client.id", &subscription.member);
+        }
+        Ok(config)
     }
 }
 

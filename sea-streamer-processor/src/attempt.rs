@@ -2,7 +2,6 @@
 
 use std::{any::Any, panic::AssertUnwindSafe, sync::Arc};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::FutureExt;
 use sea_streamer_types::{Error, ErrorKind, Message, Result, telemetry::RETRIES};
 
@@ -12,6 +11,7 @@ use crate::{
     failure::Kind,
     handler::Handler,
     policy::{GaveUp, Policy, count_failure, place_of},
+    retries::Retries,
     settings::Settings,
     trace,
 };
@@ -65,11 +65,10 @@ impl<H: Handler> Caller<H> {
         messages: &[Message],
         retries: usize,
     ) -> Result<(Emitted, Summary), GaveUp> {
-        let (mut pauses, mut attempts) = (None, 0);
+        let mut retries = Retries::new(retries, self.settings.backoff, &self.policy.on_failure);
         let restored = messages.first().and_then(|first| self.policy.restore(input, first));
         let given = restored.as_ref().map_or(messages, std::slice::from_ref);
         loop {
-            attempts += 1;
             let Failure { cause, kind } = match self.call_once(given).await {
                 Ok(records) => {
                     let (processed, emitted) = (messages.len() as u64, records.len() as u64);
@@ -77,22 +76,12 @@ impl<H: Handler> Caller<H> {
                 }
                 Err(failure) => failure,
             };
-            let (first, longest) = self.settings.backoff;
-            let plan = || {
-                ExponentialBuilder::new()
-                    .with_min_delay(first)
-                    .with_max_delay(longest)
-                    .without_max_times()
-                    .build()
-            };
-            let goes_on = match kind {
-                Kind::Permanent => false,
-                // Going on would give up every message for as long as the outage lasts.
-                Kind::Outage if self.policy.on_failure != OnFailure::Stop => true,
-                Kind::Outage | Kind::Unknown => attempts <= retries,
-            };
-            let Some(pause) = pauses.get_or_insert_with(plan).next().filter(|_| goes_on) else {
-                return Err(GaveUp { attempts, cause, is_permanent: kind == Kind::Permanent });
+            let Some(pause) = retries.pause_after(kind) else {
+                return Err(GaveUp {
+                    attempts: retries.failures,
+                    cause,
+                    is_permanent: kind == Kind::Permanent,
+                });
             };
             let what = self.policy.describe(input, messages);
             let (stream, shard) = place_of(messages);

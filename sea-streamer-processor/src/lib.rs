@@ -19,6 +19,7 @@ mod policy;
 mod processor;
 mod redrive;
 mod reset;
+mod retries;
 mod run;
 mod scan;
 mod settings;

@@ -10,6 +10,7 @@ use super::{
     context::{Context, DEAD_LETTERS},
     envelope::Envelope,
     event::NO_TIME,
+    pipeline::Earlier,
     state::{RowKey, Store, value::Misread},
 };
 use crate::{
@@ -87,6 +88,7 @@ pub(super) struct Savepoint {
     output: usize,
     output_bytes: usize,
     held: u64,
+    groups: u64,
     time: i64,
     summary: Summary,
 }
@@ -124,6 +126,7 @@ impl Context {
             output: self.output.len(),
             output_bytes,
             held,
+            groups: self.pipeline.groups_made,
             time,
             summary,
         }
@@ -135,6 +138,7 @@ impl Context {
         self.causes.iter_mut().for_each(|causes| causes.truncate(to.output));
         self.typed_output.iter_mut().for_each(|typed| typed.truncate(to.output));
         self.held.iter_mut().flatten().for_each(|held| held.forget_after(to.held));
+        self.pipeline.forget_after(to.groups);
         (self.output_bytes, self.time, self.summary) = (to.output_bytes, to.time, to.summary);
         // Timers that had fired are back.
         self.next_timers.iter_mut().flatten().for_each(|next| *next = (NO_TIME, RowKey::new()));
@@ -153,12 +157,46 @@ impl Context {
             self.cause.clear();
             subject.write_cause(&mut self.cause);
         }
-        match self.checked(work) {
-            Ok(()) if self.search.limit.is_none() => self.attempts.count += 1,
+        let done = if self.pipeline.depth == 0 {
+            self.checked(work)
+        } else {
+            self.checked_and_queued(subject, work)
+        };
+        match done {
+            Ok(()) if self.search.limit.is_none() || self.pipeline.resumed.is_some() => {
+                self.attempts.count += 1
+            }
             Ok(()) => return self.pass_unless_refused(subject, savepoint),
             Err(error) => return self.fail(subject, savepoint, error, 0).map(|()| false),
         }
         Ok(true)
+    }
+
+    fn checked_and_queued(
+        &mut self,
+        subject: Subject<'_>,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let effects = |cx: &Self| (cx.rows.mark(), cx.output.len(), cx.held_count);
+        let (before, stake) = (effects(self), self.stake_of(subject)?);
+        self.checked(work)?;
+        let had_effects = self.pipeline.resumed.as_ref().is_some_and(|earlier| earlier.has_effects);
+        self.enqueue(
+            subject,
+            Earlier { has_effects: had_effects || effects(self) != before, stake },
+        );
+        Ok(())
+    }
+
+    /// The value that a dead letter about a row has.
+    fn stake_of(&self, subject: Subject<'_>) -> Result<Option<Bytes>> {
+        match (&self.pipeline.resumed, subject) {
+            (Some(earlier), _) => Ok(earlier.stake.clone()),
+            (None, Subject::Stored { row, .. }) => {
+                self.rows.read(row, |row| Bytes::copy_from_slice(row.get(8..).unwrap_or_default()))
+            }
+            (None, _) => Ok(None),
+        }
     }
 
     /// Does `work`, and refuses what it has written if a backend cannot carry that.
@@ -207,6 +245,10 @@ impl Context {
         own_refusals: usize,
     ) -> Result<()> {
         self.roll_back(savepoint);
+        if self.must_redo() && is_about_the_record(&error) {
+            self.pipeline.culprit = Some(subject.identity());
+            return Err(error);
+        }
         let what = subject.cause().map_or("a record".to_owned(), |cause| cause.to_string());
         let error = error.context(format_args!("cannot process {what}"));
         if is_about_the_record(&error) || self.policy.is_skipped(subject.cause().as_ref()) {
@@ -227,12 +269,7 @@ impl Context {
         let culprit = self.search.culprit.as_ref().filter(|culprit| culprit.identity == identity);
         self.attempts.has_culprit |= culprit.is_some();
         let refusals = culprit.map_or(0, |culprit| culprit.refusals - own_refusals);
-        let stake = match subject {
-            Subject::Stored { row, .. } => self
-                .rows
-                .read(row, |row| Bytes::copy_from_slice(row.get(8..).unwrap_or_default()))?,
-            _ => None,
-        };
+        let stake = self.stake_of(subject)?;
         let letter = |addressed: &dyn Fn(Record) -> Record| match subject {
             Subject::Message(message) => addressed(message.into()),
             Subject::Forwarded(message) => {

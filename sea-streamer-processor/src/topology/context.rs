@@ -6,6 +6,7 @@ use sea_streamer_types::Record;
 
 use super::{
     event::{Meta, NO_TIME},
+    pipeline::Pipeline,
     policy::{Attempts, Policy, Search},
     port::NodeId,
     state::{RowKey, Rows, Store},
@@ -46,6 +47,7 @@ pub(super) struct Context {
     pub(super) held_count: u64,
     /// What is held with a number up to this will not be taken back.
     pub(super) held_settled: u64,
+    pub(super) pipeline: Pipeline,
     pub(super) policy: Arc<Policy>,
     pub(super) search: Search,
     /// Those since the last commit.
@@ -84,6 +86,7 @@ impl Context {
             held: (0..nodes).map(|_| None).collect(),
             held_count: 0,
             held_settled: 0,
+            pipeline: Pipeline::default(),
             policy: Arc::default(),
             search: Search::default(),
             attempts: Attempts::default(),
@@ -99,7 +102,14 @@ impl Context {
         }
     }
 
+    /// Whether no more can be begun before a commit, or before some calls have ended.
+    #[inline]
     pub(super) fn is_full(&self) -> bool {
+        self.needs_commit() || self.pipeline.is_saturated()
+    }
+
+    #[inline]
+    pub(super) fn needs_commit(&self) -> bool {
         self.is_held_back
             || self.batch_bytes() >= self.budget
             || self.search.limit.is_some_and(|limit| self.attempts.count >= limit)

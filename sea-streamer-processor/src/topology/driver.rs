@@ -43,7 +43,7 @@ pub struct TestDriver {
 impl TestDriver {
     /// Its clock starts at 1970-01-01.
     pub fn new(topology: &Topology) -> Result<Self> {
-        let (graph, mut names) = (topology.checked()?, Destinations::new());
+        let (mut graph, mut names) = (topology.checked()?, Destinations::new());
         for (id, node) in graph.nodes.iter().enumerate() {
             if let Role::Source(url, _) | Role::Sink(url) = &node.role {
                 names.insert(
@@ -52,6 +52,8 @@ impl TestDriver {
                 );
             }
         }
+        // Here a call blocks, so nothing has to wait in a queue.
+        graph.nodes.iter_mut().for_each(|node| node.makes_calls = false);
         let program = graph.wire(names.clone());
         let mut cx = Context::new(program.nodes, 0);
         (cx.wall_clock, cx.typed_output) = (0, Some(Vec::new()));
@@ -128,8 +130,7 @@ impl TestDriver {
 
     /// Closes all windows, as the end of stdin does.
     pub fn finish(&mut self) -> Result<()> {
-        self.cx.is_finishing = true;
-        let finished = self.cx.advance(&self.program, i64::MAX);
+        let finished = self.cx.finish(&self.program);
         self.cx.is_finishing = false;
         finished.and_then(|_| self.program.release_held(&mut self.cx))
     }

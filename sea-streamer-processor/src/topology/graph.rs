@@ -56,6 +56,8 @@ pub(super) struct Node {
     /// A global table that it looks into.
     pub(super) global: Option<NodeId>,
     pub(super) store: Option<Store>,
+    /// It makes an asynchronous call for each record.
+    pub(super) makes_calls: bool,
     /// Its store is named after another.
     pub(super) is_index: bool,
     /// How far behind event time its results may be.
@@ -263,7 +265,8 @@ impl Graph {
         destinations: Destinations,
         has: impl Fn(NodeId) -> bool,
     ) -> Program {
-        let mut wiring = Wiring::new(destinations, self.delays());
+        let depths = self.depths(&destinations);
+        let mut wiring = Wiring::new(destinations, self.delays(), depths);
         for (id, node) in self.nodes.iter().enumerate().rev().filter(|(id, _)| has(*id)) {
             wiring.node = id;
             node.wires.iter().rev().for_each(|wire| wire(&mut wiring));
@@ -374,6 +377,20 @@ impl Graph {
             edges.remove(place);
         }
         edges.first().map(|(.., name)| *name)
+    }
+
+    /// The [depths](super::pipeline) at which each node takes its input, and emits.
+    fn depths(&self, destinations: &Destinations) -> Vec<(usize, usize)> {
+        let mut depths = vec![(0, 0); self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            let is_written = destinations.contains_key(&id);
+            depths[id].0 =
+                if is_written { 0 } else { depths[id].1 + usize::from(node.makes_calls) };
+            for parent in &node.parents {
+                depths[parent.node].1 = depths[parent.node].1.max(depths[id].0);
+            }
+        }
+        depths
     }
 
     /// How far each node's event time is behind its task's, so that what others held back is on time.

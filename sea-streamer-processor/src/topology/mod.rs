@@ -11,8 +11,10 @@ mod envelope;
 mod event;
 mod expiry;
 mod graph;
+mod location;
 mod operators;
 mod ordered_key;
+mod pipeline;
 mod policy;
 mod port;
 mod program;
@@ -28,8 +30,9 @@ mod upgrades;
 pub use driver::TestDriver;
 pub use event::{Data, Meta, Value, Window};
 pub use graph::Topology;
+pub use location::Location;
 pub use operators::{
-    Aggregated, Cogroup, GlobalTable, GroupedTable, JoinWindow, Keyed, ListState, MapState,
+    Aggregated, Calls, Cogroup, GlobalTable, GroupedTable, JoinWindow, Keyed, ListState, MapState,
     Sessions, Sink, Source, Step, StepSetup, Stream, Table, Tick, Timer, VersionedTable, Windowed,
     Windows,
 };

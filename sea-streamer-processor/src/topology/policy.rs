@@ -136,6 +136,14 @@ impl Search {
 }
 
 impl Trial {
+    /// That of a batch whose bad attempt is known.
+    pub(super) fn blaming(identity: u64) -> Self {
+        Self {
+            search: Search::default(),
+            attempts: Attempts { count: 1, last: Some(identity), has_culprit: false },
+        }
+    }
+
     /// The search after a refusal, or that error if no attempt can be to blame.
     pub(super) fn narrow(self, error: Error) -> Result<Search> {
         let Self { attempts, search: Search { mut culprit, .. } } = self;

@@ -83,6 +83,7 @@ pub(super) enum Naming {
 pub(super) struct Periodic {
     pub(super) node: NodeId,
     pub(super) store: Store,
+    pub(super) depth: usize,
     pub(super) every: i64,
     pub(super) call: OnContext,
 }
@@ -92,6 +93,7 @@ pub(super) struct Timed {
     pub(super) store: Store,
     pub(super) naming: Naming,
     pub(super) delay: i64,
+    pub(super) depth: usize,
     pub(super) fire: OnTimer,
 }
 
@@ -110,6 +112,8 @@ pub(super) struct Program {
     /// For tables.
     pub(super) replays: HashMap<NodeId, Replay>,
     pub(super) nodes: usize,
+    /// The [depth](super::pipeline) at which each node emits.
+    pub(super) depths: Vec<usize>,
 }
 
 /// The streams that nodes write. A repartitioning that has none hands its records straight on.
@@ -120,14 +124,32 @@ pub(super) struct Wiring {
     pub(super) program: Program,
     pub(super) destinations: Destinations,
     pub(super) delays: Arc<[i64]>,
+    /// The depth at which each node takes its input.
+    input_depths: Vec<usize>,
     handlers: HashMap<Port, Vec<Box<dyn Any>>>,
 }
 
 impl Wiring {
-    /// `delays` has one for each node.
-    pub(super) fn new(destinations: Destinations, delays: Vec<i64>) -> Self {
-        let program = Program { nodes: delays.len(), ..Program::default() };
-        Self { node: 0, program, destinations, delays: delays.into(), handlers: HashMap::new() }
+    /// `delays` and `depths` have one for each node. Its depths are those of its input and of its output.
+    pub(super) fn new(
+        destinations: Destinations,
+        delays: Vec<i64>,
+        depths: Vec<(usize, usize)>,
+    ) -> Self {
+        let (input_depths, depths) = depths.into_iter().unzip();
+        let program = Program { nodes: delays.len(), depths, ..Program::default() };
+        Self {
+            node: 0,
+            program,
+            destinations,
+            delays: delays.into(),
+            input_depths,
+            handlers: HashMap::new(),
+        }
+    }
+
+    pub(super) fn has_calls(&self) -> bool {
+        self.input_depths.iter().any(|depth| *depth > 0)
     }
 
     pub(super) fn connect<V: Value>(
@@ -135,7 +157,11 @@ impl Wiring {
         from: Port,
         handler: impl Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync + 'static,
     ) {
-        let handler: Handler<V> = Arc::new(handler);
+        let (mut handler, depth): (Handler<V>, _) =
+            (Arc::new(handler), self.input_depths[self.node]);
+        if self.has_calls() {
+            handler = Arc::new(move |cx, event| descend(cx, depth, &handler, event));
+        }
         self.handlers.entry(from).or_default().insert(0, Box::new(handler));
     }
 
@@ -177,8 +203,31 @@ impl Wiring {
     }
 
     fn timed(&self, store: &Store, naming: Naming, fire: OnTimer) -> Timed {
-        Timed { node: self.node, store: store.clone(), naming, delay: self.delays[self.node], fire }
+        let (node, store) = (self.node, store.clone());
+        Timed {
+            node,
+            store,
+            naming,
+            delay: self.delays[node],
+            depth: self.program.depths[node],
+            fire,
+        }
     }
+}
+
+/// Has an event wait in each queue down to its handler's depth.
+fn descend<V: Value>(
+    cx: &mut Context,
+    depth: usize,
+    handler: &Handler<V>,
+    event: Event<V>,
+) -> Result<()> {
+    if cx.pipeline.depth <= depth {
+        return handler(cx, event);
+    }
+    let handler = handler.clone();
+    cx.defer(None, Box::new(move |cx| descend(cx, depth, &handler, event)));
+    Ok(())
 }
 
 impl Program {

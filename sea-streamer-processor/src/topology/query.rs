@@ -1,6 +1,10 @@
 //! Reading stores from outside the topology.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use sea_streamer_types::{
@@ -10,6 +14,7 @@ use sea_streamer_types::{
 use super::{
     Data, Window,
     graph::Graph,
+    location::{Location, Owners},
     state::{Disk, Rows, Store, Tag, split_key},
 };
 
@@ -54,10 +59,53 @@ pub(super) fn no_such_store(name: &str) -> Error {
 pub(super) struct Holdings {
     pub(super) disk: Arc<Disk>,
     pub(super) graph: Arc<Graph>,
-    /// The tasks that each store is divided among, in the order of their shards.
-    pub(super) stores: HashMap<String, Vec<String>>,
+    pub(super) stores: HashMap<String, Arc<Division>>,
     /// The tasks that are up to date here.
-    pub(super) tasks: std::collections::HashSet<String>,
+    pub(super) shown: HashSet<String>,
+    /// Those that this instance runs, whether or not they are.
+    pub(super) held: HashSet<String>,
+}
+
+/// The tasks that a store is divided among.
+pub(super) struct Division {
+    /// In the order of their shards.
+    pub(super) tasks: Vec<String>,
+    /// Absent if this instance runs them all.
+    pub(super) owners: Option<Owners>,
+}
+
+impl Division {
+    fn shards_of(&self, key: Option<&[u8]>) -> Range<usize> {
+        let shard = key.map(|key| shard_for_key(key, self.tasks.len() as u32) as usize);
+        shard.map_or(0..self.tasks.len(), |shard| shard..shard + 1)
+    }
+}
+
+/// The shards of a store that a query is about.
+struct Found {
+    store: Store,
+    disk: Arc<Disk>,
+    division: Arc<Division>,
+    /// Each with its location, if this instance knows that by itself.
+    shards: Vec<(usize, Option<Location>)>,
+}
+
+impl Found {
+    async fn locations(&self) -> Result<Vec<Location>> {
+        let is_wanted = self.shards.iter().any(|(_, known)| known.is_none());
+        let others = match self.division.owners.as_ref().filter(|_| is_wanted) {
+            Some(owners) => Some(owners.locations().await?),
+            None => None,
+        };
+        let ask = |shard: usize| {
+            others.as_ref().map_or(Location::Restoring, |others| others[shard].clone())
+        };
+        Ok(self
+            .shards
+            .iter()
+            .map(|(shard, known)| known.clone().unwrap_or_else(|| ask(*shard)))
+            .collect())
+    }
 }
 
 /// Reads the committed state of a running [`Application`](super::Application). Cheap to clone.
@@ -65,7 +113,8 @@ pub(super) struct Holdings {
 /// # Errors
 /// Each method fails with [`ErrorKind::NotFound`] if there is no such store, with
 /// [`ErrorKind::InvalidData`] if its values have another type, and with [`ErrorKind::Unavailable`] if
-/// the application is not running, or the key's shard is being restored or is on another instance.
+/// the application is not running, or does not have the key's shard. That error's [cause](Error::cause_as) is the
+/// shard's [`Location`], unless the server cannot be asked for it.
 ///
 /// # Cancel safety
 /// Safe: they only read.
@@ -131,6 +180,17 @@ impl StateReader {
         self.windows(store, key.into_key()?, starts).await
     }
 
+    /// Where `key` of a store can be queried. What it says of other instances may be half a second old.
+    pub async fn locate(&self, store: &str, key: impl IntoKey) -> Result<Location> {
+        let found = self.find(store, Some(&key.into_key()?))?;
+        Ok(found.locations().await?.pop().unwrap_or(Location::Unassigned))
+    }
+
+    /// Where each of a store's shards can be queried, for a query that has to go to all instances.
+    pub async fn locate_all(&self, store: &str) -> Result<Vec<Location>> {
+        self.find(store, None)?.locations().await
+    }
+
     /// Asks the task of `key`, or else all that are here.
     async fn read<T: Send + 'static>(
         &self,
@@ -138,46 +198,83 @@ impl StateReader {
         key: Option<Vec<u8>>,
         ask: impl Fn(&Rows, &Store) -> Result<T> + Send + 'static,
     ) -> Result<Vec<T>> {
-        let (store, disk, tasks) = self.find(name, key.as_deref())?;
+        let found = self.find(name, key.as_deref())?;
+        let here = found.shards.iter().filter(|(_, known)| *known == Some(Location::Here));
+        let here: Vec<_> = here.map(|(shard, _)| found.division.tasks[*shard].clone()).collect();
+        if here.is_empty() {
+            return Err(absence(name, &found).await);
+        }
+        let Found { store, disk, .. } = found;
         off_runtime(move || {
-            tasks.iter().map(|task| ask(&Rows::over(disk.snapshot(task)?), &store)).collect()
+            here.iter().map(|task| ask(&Rows::over(disk.snapshot(task)?), &store)).collect()
         })
         .await
     }
 
-    fn find(&self, store: &str, key: Option<&[u8]>) -> Result<(Store, Arc<Disk>, Vec<String>)> {
+    fn find(&self, store: &str, key: Option<&[u8]>) -> Result<Found> {
         let holdings = self.0.lock();
         let holdings = holdings
             .as_ref()
             .ok_or_else(|| Error::new(ErrorKind::Unavailable, "the application is not running"))?;
         let found =
             holdings.graph.store(store).and_then(|it| Some((it, holdings.stores.get(it.name())?)));
-        let (kept, all) = found.ok_or_else(|| no_such_store(store))?;
-        let shard = key.map(|key| shard_for_key(key, all.len() as u32) as usize);
-        let wanted = shard.map_or(&all[..], |shard| &all[shard..=shard]);
-        let here: Vec<_> =
-            wanted.iter().filter(|task| holdings.tasks.contains(*task)).cloned().collect();
-        if here.is_empty() {
-            let what = shard.map_or("every shard".to_owned(), |shard| format!("shard {shard}"));
-            let message =
-                format!("{what} of {store:?} is being restored, or is on another instance");
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
-        Ok((kept.clone(), holdings.disk.clone(), here))
+        let (kept, division) = found.ok_or_else(|| no_such_store(store))?;
+        let locate = |shard: usize| match &division.tasks[shard] {
+            task if holdings.shown.contains(task) => (shard, Some(Location::Here)),
+            task => (shard, holdings.held.contains(task).then_some(Location::Restoring)),
+        };
+        let shards = division.shards_of(key).map(locate).collect();
+        Ok(Found {
+            store: kept.clone(),
+            disk: holdings.disk.clone(),
+            division: division.clone(),
+            shards,
+        })
     }
 
     /// Shows a task's rows until the result is dropped.
-    pub(super) fn show(&self, task: &str) -> Shown {
-        self.0.lock().iter_mut().for_each(|holdings| _ = holdings.tasks.insert(task.to_owned()));
-        Shown(self.clone(), task.to_owned())
+    pub(super) fn show(&self, task: &str) -> Listed {
+        self.list(task, |holdings| &mut holdings.shown)
+    }
+
+    /// Says that a task is this instance's until the result is dropped.
+    pub(super) fn hold(&self, task: &str) -> Listed {
+        self.list(task, |holdings| &mut holdings.held)
+    }
+
+    fn list(&self, task: &str, list: fn(&mut Holdings) -> &mut HashSet<String>) -> Listed {
+        self.0.lock().iter_mut().for_each(|holdings| _ = list(holdings).insert(task.to_owned()));
+        Listed { reader: self.clone(), task: task.to_owned(), list }
     }
 }
 
-pub(super) struct Shown(StateReader, String);
+async fn absence(store: &str, found: &Found) -> Error {
+    let unavailable = |problem| Error::new(ErrorKind::Unavailable, problem);
+    let locations = match found.locations().await {
+        Ok(locations) => locations,
+        Err(cause) => {
+            return unavailable(format!("that part of {store:?} is not on this instance"))
+                .with_source(cause);
+        }
+    };
+    let place = locations.iter().position(|it| *it == Location::Restoring).unwrap_or(0);
+    let (shard, location) = (found.shards[place].0, locations[place].clone());
+    unavailable(format!("shard {shard} of {store:?} {location}")).with_typed_cause(location)
+}
 
-impl Drop for Shown {
+pub(super) struct Listed {
+    reader: StateReader,
+    task: String,
+    list: fn(&mut Holdings) -> &mut HashSet<String>,
+}
+
+impl Drop for Listed {
     fn drop(&mut self) {
-        self.0.0.lock().iter_mut().for_each(|holdings| _ = holdings.tasks.remove(&self.1));
+        self.reader
+            .0
+            .lock()
+            .iter_mut()
+            .for_each(|holdings| _ = (self.list)(holdings).remove(&self.task));
     }
 }
 

@@ -48,13 +48,17 @@ impl Context {
     }
 
     pub(super) fn fire(&mut self, program: &Program, clock: Clock, until: i64) -> Result<bool> {
+        let depth = self.pipeline.depth;
         let nodes = if clock == Clock::Expiry { &program.expiring } else { &program.timed };
         loop {
-            let waiting = nodes.iter().map(|timed| {
-                let due = self.next_timers[timed.node][clock as usize].0;
-                let is_delayed = clock != Clock::Wall && due != AT_ONCE;
-                (due.saturating_add(if is_delayed { timed.delay } else { 0 }), timed)
-            });
+            let waiting = nodes
+                .iter()
+                .filter(|timed| clock == Clock::Expiry || timed.depth == depth)
+                .map(|timed| {
+                    let due = self.next_timers[timed.node][clock as usize].0;
+                    let is_delayed = clock != Clock::Wall && due != AT_ONCE;
+                    (due.saturating_add(if is_delayed { timed.delay } else { 0 }), timed)
+                });
             let next = waiting.min_by_key(|(moment, _)| *moment);
             let Some((moment, timed)) =
                 next.filter(|&(moment, _)| moment <= until && moment != NEVER)
@@ -122,7 +126,7 @@ impl Context {
 
     /// Deletes the rows that have expired. Returns false if it has to be called again after a commit.
     pub(super) fn expire(&mut self, program: &Program) -> Result<bool> {
-        self.fire(program, Clock::Expiry, self.time)
+        self.fire(program, Clock::Expiry, self.least_time())
     }
 
     /// Schedules the periodic calls of the nodes that this task `has`.
@@ -137,7 +141,11 @@ impl Context {
         for turn in 0..self.ticks.len() {
             let (place, due) = self.ticks[turn];
             let periodic = &program.periodic[place];
-            if due <= self.wall_clock && !self.is_full() {
+            if due > self.wall_clock {
+                continue;
+            }
+            self.enter_depth(periodic.depth);
+            if !self.is_full() {
                 self.ticks[turn].1 =
                     self.wall_clock + periodic.every - (self.wall_clock - due) % periodic.every;
                 let (store, savepoint) = (&periodic.store, self.settle());
@@ -146,6 +154,7 @@ impl Context {
                 self.attempt(subject, savepoint, &periodic.call)?;
             }
         }
+        self.enter_depth(self.pipeline.greatest_depth());
         Ok(())
     }
 

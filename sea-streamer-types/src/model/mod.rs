@@ -1,5 +1,6 @@
 //! The values: messages, names, positions, URLs and errors.
 
+pub(crate) mod advertised;
 pub(crate) mod annex;
 pub(crate) mod capability;
 pub(crate) mod error;

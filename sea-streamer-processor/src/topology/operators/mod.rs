@@ -1,6 +1,7 @@
 //! The typed handles that build a topology, and what each operator does.
 
 mod aggregated;
+mod call;
 mod cogroup;
 mod deduplicate;
 mod fold;
@@ -26,6 +27,7 @@ mod windowed;
 mod windows;
 
 pub use aggregated::Aggregated;
+pub use call::Calls;
 pub use cogroup::Cogroup;
 pub use grouped::GroupedTable;
 pub use join::JoinWindow;

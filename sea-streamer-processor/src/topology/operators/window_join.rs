@@ -125,13 +125,15 @@ impl<V, A: Data> Aggregated<V, A> {
             topology.wire(port, move |wiring| {
                 let closings =
                     sides.map(|(port, windows)| windows.afterlife() + wiring.delays[port.node]);
+                // Behind a queue, event time reaches a moment before the results of that moment do.
+                let lag = i64::from(wiring.has_calls());
                 let this = Arc::new(WindowJoin {
                     node: port.node,
                     store: store.clone(),
                     join: join.clone(),
                     out: wiring.outlet(false),
                     emits_on_close: sides.iter().all(|(_, windows)| windows.emits_on_close),
-                    afterlife: closings[0].max(closings[1]) - wiring.delays[port.node],
+                    afterlife: closings[0].max(closings[1]) - wiring.delays[port.node] + lag,
                 });
                 let (left, right) = (this.clone(), this.clone());
                 wiring.connect(sides[0].0, move |cx, event: Event<A>| {

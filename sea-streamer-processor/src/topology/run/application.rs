@@ -2,7 +2,9 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use sea_streamer_socket::Registry;
 use sea_streamer_types::{
-    ConsumerOptions, Health, Result, StreamUrl, shard_for_key,
+    ConsumerOptions, Health, Result, StreamUrl,
+    internal::check_advertised,
+    shard_for_key,
     traits::{Consumer, Producer},
 };
 use tokio_util::sync::CancellationToken;
@@ -30,6 +32,8 @@ pub struct Application {
     state_dir: Option<PathBuf>,
     pub(super) state_cache: usize,
     pub(super) idle: Duration,
+    pub(super) silence: Option<Duration>,
+    pub(super) advertised: Option<String>,
     pub(super) max_ahead: Option<Duration>,
     pub(super) finish: bool,
     pub(super) settle: Duration,
@@ -54,6 +58,8 @@ impl Application {
             state_dir: None,
             state_cache: 32 << 20,
             idle: Duration::from_secs(30),
+            silence: None,
+            advertised: None,
             max_ahead: None,
             finish: false,
             settle: Duration::from_secs(10),
@@ -97,9 +103,22 @@ impl Application {
     }
 
     /// `idle=`: how long a shard that is caught up and silent keeps other shards' records from closing
-    /// windows. Silence alone closes none. Default: 30 seconds.
+    /// windows. It closes none itself, as [`silence`](Self::silence) does. Default: 30 seconds.
     pub fn idle(self, idle: Duration) -> Self {
         Self { idle: idle.min(LONGEST_IDLE), ..self }
+    }
+
+    /// `silence=`: when a shard is caught up and has had nothing for this long, its event time runs on with the
+    /// clock. That closes windows and fires timers, and a record that then comes for them is late. Default: only
+    /// records move event time.
+    pub fn silence(self, margin: Duration) -> Self {
+        Self { silence: Some(margin.min(LONGEST_IDLE)), ..self }
+    }
+
+    /// `advertise=`: where this instance takes queries, such as `http://10.0.0.7:8080`. The other instances
+    /// [give it out](StateReader::locate), and it is part of this one's name in the group.
+    pub fn advertise(self, address: impl Into<String>) -> Self {
+        Self { advertised: Some(address.into()), ..self }
     }
 
     /// `max_ahead=`: a message whose event time is further ahead of the clock than this has
@@ -185,6 +204,9 @@ impl Application {
             agreed::<String>(urls, "state_dir")?.map(PathBuf::from).or(self.state_dir.take());
         self.state_cache = agreed(urls, "state_cache")?.unwrap_or(self.state_cache);
         self.idle = agreed(urls, "idle")?.unwrap_or(self.idle);
+        self.silence = agreed(urls, "silence")?.or(self.silence);
+        self.advertised = agreed(urls, "advertise")?.or(self.advertised.take());
+        self.advertised.as_deref().map_or(Ok(()), check_advertised)?;
         self.max_ahead = agreed(urls, "max_ahead")?.or(self.max_ahead);
         self.finish = agreed(urls, "finish")?.unwrap_or(self.finish);
         self.settle = agreed(urls, "settle")?.unwrap_or(self.settle);

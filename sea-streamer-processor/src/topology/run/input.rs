@@ -1,15 +1,11 @@
 //! One shard that a task reads: its next record, its event time, and whether it must be waited for.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use sea_streamer_types::{
-    Acker, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer, Timestamp,
+    Acker, Error, ErrorKind, Loss, Message, Result, ShardId, Streamer,
     backend::Cursor,
     internal::{Limits, Step, Tickets},
-    shard_for_key,
 };
 use tokio::time::Instant;
 
@@ -19,6 +15,8 @@ use super::{
     layout::{Origin, OriginKind},
     reorder_buffer::ReorderBuffer,
     restore::Place,
+    scrutiny::Scrutiny,
+    silence::Silence,
     watermark::{Combined, Combiner},
 };
 use crate::{
@@ -28,14 +26,11 @@ use crate::{
         attempt::{Savepoint, Subject, catching},
         context::Context,
         envelope::Envelope,
-        event::{NO_TIME, millis},
+        event::NO_TIME,
         program::Decoded,
         senders::{Activity, Senders, Watermark},
     },
 };
-
-/// No mistake about time zones puts a message further ahead of the clock than this.
-const SUSPICIOUSLY_AHEAD: Duration = Duration::from_secs(86_400);
 
 struct Head {
     /// Its shard's event time, or its sender's, which is the order that inputs are merged in.
@@ -49,6 +44,7 @@ struct Head {
 #[derive(Clone, Copy)]
 pub(super) struct Settings {
     pub(super) idle: Duration,
+    pub(super) silence: Option<Silence>,
     pub(super) needs_watermarks: bool,
     /// Whether it matters that a key is in its usual shard, whose task has that key's rows.
     pub(super) has_keyed_state: bool,
@@ -80,8 +76,8 @@ pub(super) struct Input {
     senders: Senders,
     combiner: Combiner,
     idle: Duration,
-    has_keyed_state: bool,
-    has_warned_of_time: bool,
+    silence: Option<Silence>,
+    scrutiny: Scrutiny,
     reorder_buffer: Option<ReorderBuffer>,
     /// No record has followed some instance's mark of where a finite run ends.
     has_passed_an_end: bool,
@@ -114,6 +110,9 @@ impl Input {
             (0..).zip(tasks).for_each(|(task, watermark)| senders.hear_task(task, watermark));
             cohorts.into_iter().for_each(|cohort| senders.hear_cohort(cohort));
         }
+        // A repartitioning gets the effect of silence from its senders.
+        let silence =
+            settings.silence.filter(|_| !matches!(origin.kind, OriginKind::Repartition { .. }));
         let (now, unread) = (Instant::now(), Vec::new().into_iter());
         Self {
             passed: tap.acker().map(|acker| (acker, Tickets::default())),
@@ -133,8 +132,8 @@ impl Input {
             senders,
             combiner: Combiner::new(settings.idle, now),
             idle: settings.idle,
-            has_keyed_state: settings.has_keyed_state,
-            has_warned_of_time: false,
+            silence,
+            scrutiny: Scrutiny::new(settings.has_keyed_state),
             reorder_buffer: None,
             has_passed_an_end: false,
             is_rewound: false,
@@ -202,6 +201,10 @@ impl Input {
         self.origin.is_pipe()
     }
 
+    pub(super) fn takes_acks(&self) -> bool {
+        self.passed.is_some()
+    }
+
     fn is_repartition(&self) -> bool {
         matches!(self.origin.kind, OriginKind::Repartition { .. })
     }
@@ -224,9 +227,11 @@ impl Input {
 
     /// The moments at which its watermark may change without a message.
     pub(super) fn deadlines(&self) -> impl Iterator<Item = Instant> {
+        let silence = self.silence.filter(|_| self.time != NO_TIME);
         [self.heard + self.idle, self.opened + self.idle]
             .into_iter()
             .chain(self.combiner.deadline())
+            .chain(silence.map(|it| self.heard + it.next_step(self.heard.elapsed())))
     }
 
     /// Its own shard or, behind a repartitioning, that of the slowest sender.
@@ -289,7 +294,13 @@ impl Input {
             _ => Activity::CaughtUp,
         };
         if self.senders.is_empty() {
-            return Watermark { time: self.next_time().unwrap_or(self.time), activity: own };
+            let silence = self.silence.filter(|_| self.flow == Flow::CaughtUp);
+            let reached = || {
+                silence.map_or(self.time, |it| {
+                    it.time(self.time, now.saturating_duration_since(self.heard))
+                })
+            };
+            return Watermark { time: self.next_time().unwrap_or_else(reached), activity: own };
         }
         let senders = self.combine_senders(now).watermark;
         let activity = if own == Activity::Behind || matches!(self.flow, Flow::Ended { .. }) {
@@ -343,7 +354,8 @@ impl Input {
         self.flow = Flow::Behind;
         match item {
             Ok(Step::Messages(messages)) => {
-                (self.unread, self.heard) = (messages.into_iter(), Instant::now())
+                (self.unread, self.heard) = (messages.into_iter(), Instant::now());
+                self.silence.iter_mut().for_each(Silence::end);
             }
             Ok(Step::Jump(to)) => (self.cursor, self.last) = (to, None),
             Ok(Step::Loss(to, Loss::Trimmed(_), error)) => {
@@ -368,7 +380,7 @@ impl Input {
     fn decode(&self, run: &Run, message: &Message) -> Result<Decoded> {
         let Origin { subscription, nodes, .. } = &*self.origin;
         let place = subscription.streams.iter().position(|stream| stream == message.stream());
-        self.check_placement(run, message)?;
+        self.scrutiny.check_placement(run, &self.origin, message)?;
         let inlet = &run.program.inlets[&nodes[place.unwrap_or(0)]];
         catching(|| inlet(message)).map_err(|error| match error.kind() {
             ErrorKind::Handler => error.context(format_args!(
@@ -380,44 +392,6 @@ impl Input {
         })
     }
 
-    /// A producer may go on for a while as if the stream had its old number of shards.
-    #[inline]
-    fn check_placement(&self, run: &Run, message: &Message) -> Result<()> {
-        let Origin { shards, grown_to, .. } = *self.origin;
-        let Some(key) = message.key().filter(|_| self.has_keyed_state || grown_to.is_some()) else {
-            return Ok(());
-        };
-        let home = shard_for_key(key, shards);
-        if home == self.shard.index() {
-            if grown_to.is_some_and(|shards| shard_for_key(key, shards) != home) {
-                run.has_met_old_placement.store(true, Relaxed);
-            }
-            return Ok(());
-        }
-        let is_first = !run.has_met_other_placement.load(Relaxed)
-            && !run.has_met_other_placement.swap(true, Relaxed);
-        if !self.has_keyed_state {
-            return Ok(());
-        } else if !run.manifest.has_grown && !run.precedes_split {
-            if is_first {
-                tracing::warn!(
-                    "message {} of {} has a key whose usual shard is {home}. State is kept for each shard, so results \
-                     are right only if a key always has the same one; otherwise call repartition() first",
-                    message.sequence(),
-                    self.shard
-                );
-            }
-            return Ok(());
-        }
-        let problem = format!(
-            "message {} of {} has a key whose state is in shard {home}, as if its producer had missed that the \
-             stream has grown; with dead_letter=, `sea-streamer redrive` sends it there",
-            message.sequence(),
-            self.shard
-        );
-        Err(Error::new(ErrorKind::InvalidData, problem))
-    }
-
     fn take_message(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {
         let decoded = match cx.policy.skips(message.shard_id(), message.sequence()) {
             true => Err(Error::new(
@@ -426,7 +400,7 @@ impl Input {
             )),
             false => self.decode(run, &message),
         };
-        match decoded.and_then(|decoded| self.check_time(run, cx, &message, decoded)) {
+        match decoded.and_then(|decoded| self.scrutiny.check_time(run, cx, &message, decoded)) {
             Ok(decoded) => {
                 let time = self.time.max(decoded.time.unwrap_or(NO_TIME));
                 self.head = Some(Head { time, message, is_buffered: false, decoded });
@@ -481,42 +455,6 @@ impl Input {
             (self.time, cx.summary.processed) = (time, cx.summary.processed + 1);
         }
         self.finish_with(cx, message, is_buffered)
-    }
-
-    /// Event time never goes back, so one message from the far future would close windows for good.
-    #[inline]
-    fn check_time(
-        &mut self,
-        run: &Run,
-        cx: &Context,
-        message: &Message,
-        decoded: Decoded,
-    ) -> Result<Decoded> {
-        let limit = run.application.max_ahead;
-        let latest = cx.wall_clock.saturating_add(millis(limit.unwrap_or(SUSPICIOUSLY_AHEAD)));
-        let Some(time) = decoded.time.filter(|&time| time > latest) else { return Ok(decoded) };
-        // The context has the clock as of the start of this turn, and the message may be newer.
-        if time - latest <= Timestamp::now().as_millis() - cx.wall_clock {
-            return Ok(decoded);
-        }
-        let dated = || {
-            let (sequence, time) = (message.sequence(), Timestamp::from_millis(time));
-            format!("message {sequence} of {} is dated {time}", message.shard_id())
-        };
-        if let Some(limit) = limit {
-            let problem =
-                format!("{}, which is more than max_ahead={limit:?} ahead of the clock", dated());
-            return Err(Error::new(ErrorKind::InvalidData, problem).with_stream(message.stream()));
-        }
-        if !run.program.timed.is_empty() && !std::mem::replace(&mut self.has_warned_of_time, true) {
-            tracing::warn!(
-                "{}, far ahead of the clock, so the messages behind it will be late. If that is a \
-                 mistake, set max_ahead=1h and a failure policy, and {}",
-                dated(),
-                checkpoint::RESET_ADVICE
-            );
-        }
-        Ok(decoded)
     }
 
     fn take_envelope(&mut self, run: &Run, cx: &mut Context, message: Message) -> Result<()> {

@@ -10,7 +10,7 @@ use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Mode, Position, Result, ShardId, StreamName, Streamer,
     backend::{Backend, Subscription},
-    internal::{Pipe, placement_tag},
+    internal::{Pipe, advertising, placement_tag},
 };
 
 use super::{
@@ -191,6 +191,9 @@ impl Layout {
             for (place, origin) in stage.origins.iter_mut().enumerate() {
                 let subscription = &mut origin.subscription;
                 subscription.member = format!("{}-{number}", subscription.member);
+                if let Some(address) = &application.advertised {
+                    subscription.member = advertising(&subscription.member, address);
+                }
                 if matches!(origin.kind, OriginKind::Repartition { .. }) {
                     subscription.group = origin.stream.to_string();
                     // An output's own shards= would apply to this stream too.

@@ -29,7 +29,7 @@ use crate::{
         graph::NodeId,
         policy::Trial,
         senders::{Activity, Standing, Watermark},
-        state::{Changes, Clock, Local, Rows, Snapshot},
+        state::{Changes, Local, Rows, Snapshot},
     },
 };
 
@@ -137,6 +137,8 @@ pub(super) struct Machine {
     last_checkpoint: String,
     /// An input failed during the work ahead, and will not say so again.
     failure: Option<Pause>,
+    /// A commit waits for the calls that are under way. Then the task goes on as this says.
+    after_calls: Option<Pause>,
     sealed: Instant,
     combiner: Combiner,
     /// Otherwise the stage's announcer speaks for it.
@@ -178,6 +180,7 @@ impl Machine {
             upkeep: None,
             last_checkpoint: String::new(),
             failure: None,
+            after_calls: None,
             sealed: Instant::now(),
             announces_itself: true,
             announced: None,
@@ -213,11 +216,15 @@ impl Machine {
         self.cx.budget = self.share.limit();
         // A search for a bad record needs each to fail by itself.
         self.cx.rows.may_defer = self.cx.can_redo && self.cx.search.limit.is_none();
-        let pause = match self.process() {
+        self.cx.enter_depth(self.cx.pipeline.greatest_depth());
+        let processed_or_failed = self.process();
+        self.cx.enter_depth(0);
+        let pause = match processed_or_failed {
             Ok(pause) => pause,
             // The local disk has failed, perhaps outside any attempt.
             Err(error) if error.kind() == ErrorKind::Backend => return Err(error),
             Err(error) if self.inputs.iter().any(|input| input.is_rewound) => Pause::Rewound(error),
+            Err(error) if self.cx.pipeline.has_failed => self.after_failed_call(error)?,
             Err(error) => Pause::Failed(error),
         };
         self.inputs.iter_mut().for_each(Input::settle);
@@ -230,20 +237,47 @@ impl Machine {
         Ok(pause)
     }
 
+    /// The inputs have moved past the record, so the batch can be committed only if no position or
+    /// acknowledgement would say that.
+    fn after_failed_call(&mut self, error: Error) -> Result<Pause> {
+        let is_unmarked = |input: &Input| {
+            !input.takes_acks() && (input.is_pipe() || self.restored.lineage.is_none())
+        };
+        match self.cx.pipeline.culprit {
+            Some(identity) => Ok(Pause::Refused(Box::new(Trial::blaming(identity)), error)),
+            None if self.inputs.iter().all(is_unmarked) => {
+                self.cx.pipeline.forget_after(0);
+                Ok(Pause::Failed(error))
+            }
+            None => Err(error),
+        }
+    }
+
     /// Works on the next batch, but seals nothing.
     pub(super) fn work_ahead(&mut self) -> Result<Ahead> {
         let pause = self.work()?;
         let next = if self.cx.is_full() { Ahead::Stop } else { Ahead::after(&pause) };
-        self.failure = matches!(pause, Pause::Failed(_) | Pause::Rewound(_)).then_some(pause);
+        self.failure = matches!(pause, Pause::Failed(_) | Pause::Rewound(_) | Pause::Refused(..))
+            .then_some(pause);
         Ok(next)
     }
 
     /// Works, and seals the batch unless that can wait. Call it only when the last one is committed.
     pub(super) fn take_turn(&mut self) -> Result<Turn> {
-        let pause = self.failure.take().map_or_else(|| self.work(), Ok)?;
+        let mut pause = self.failure.take().map_or_else(|| self.work(), Ok)?;
         let is_early = self.sealed.elapsed() < COMMIT_EVERY && !self.last_checkpoint.is_empty();
-        if matches!(pause, Pause::Rewound(_)) || matches!(pause, Pause::Waiting) && is_early {
+        if let Some(earlier) = self.after_calls.take().filter(|_| !pause.is_last()) {
+            pause = earlier;
+        }
+        if matches!(pause, Pause::Rewound(_) | Pause::Refused(..))
+            || matches!(pause, Pause::Waiting) && is_early
+        {
             return Ok(Turn { pause, sealed: None, watermark: None });
+        }
+        if !self.cx.pipeline.is_empty() {
+            // More may arrive meanwhile, and its signal be taken for that of a call.
+            self.after_calls = Some(if pause.is_last() { pause } else { Pause::Full });
+            return Ok(Turn { pause: Pause::Waiting, sealed: None, watermark: None });
         }
         self.cx.rows.committed = self.local.snapshot()?;
         let flushed = self.cx.checked(|cx| cx.rows.flush());
@@ -300,8 +334,12 @@ impl Machine {
 
     /// After an error, all that came before its cause can still be committed.
     fn process(&mut self) -> Result<Pause> {
-        let (Self { run, inputs, cx, stop, sealed, combiner, upkeep, .. }, now) =
+        let (Self { run, inputs, cx, stop, sealed, combiner, upkeep, after_calls, .. }, now) =
             (self, Instant::now());
+        let program = &run.program;
+        if after_calls.is_some() {
+            return cx.resume(program).map(|_| Pause::Waiting);
+        }
         // Lines that were taken from a pipe cannot be read again, so they are finished first.
         let is_stopping = |inputs: &[Input]| {
             stop.is_cancelled() && inputs.iter().all(|input| !input.is_pipe() || input.has_ended())
@@ -309,22 +347,24 @@ impl Machine {
         if is_stopping(inputs) {
             return wind_down(run, cx);
         }
+        // When only calls are in the way, there is no need for a commit.
+        let held_up = |cx: &Context| if cx.needs_commit() { Pause::Full } else { Pause::Waiting };
+        cx.resume(program)?;
         if let Some(upkeep) = upkeep
             && !upkeep.catch_up(run, cx)?
         {
-            return Ok(Pause::Full);
+            return Ok(held_up(cx));
         }
         let latest = if run.precedes_split { NO_TIME } else { i64::MAX };
         let done_until =
             inputs.iter().map(Input::done_until).min().flatten().unwrap_or(NO_TIME).min(latest);
-        if !cx.fire(&run.program, Clock::Wall, done_until.min(cx.wall_clock))?
-            || !cx.expire(&run.program)?
-        {
-            return Ok(Pause::Full);
+        cx.tick(program)?;
+        if !cx.fire_clock_timers(program, done_until.min(cx.wall_clock))? || !cx.expire(program)? {
+            return Ok(held_up(cx));
         }
-        cx.tick(&run.program)?;
         let due = (*sealed + COMMIT_EVERY).max(now + LEAST_TURN);
         for count in 1.. {
+            cx.resume(program)?;
             inputs.iter_mut().try_for_each(|input| input.fill(run, cx))?;
             // A record that fails takes back what its time has set off, too.
             let savepoint = cx.settle();
@@ -332,8 +372,9 @@ impl Machine {
                 .combine(inputs.iter_mut().map(|input| input.watermark(now)), now)
                 .watermark
                 .time;
-            let is_due = count % RECORDS_PER_CLOCK == 0 && Instant::now() >= due;
-            if !cx.advance(&run.program, time.min(latest))? || cx.is_full() || is_due {
+            if !cx.advance(program, time.min(latest))? || cx.is_full() {
+                return Ok(held_up(cx));
+            } else if count % RECORDS_PER_CLOCK == 0 && Instant::now() >= due {
                 return Ok(Pause::Full);
             }
             let earliest = inputs
@@ -351,8 +392,8 @@ impl Machine {
         if is_stopping(inputs) {
             return wind_down(run, cx);
         }
-        if !cx.expire(&run.program)? {
-            return Ok(Pause::Full);
+        if !cx.resume(program)? || !cx.expire(program)? {
+            return Ok(held_up(cx));
         }
         if !inputs.iter().all(Input::has_ended) {
             return Ok(if inputs.iter().any(Input::is_behind) {
@@ -361,15 +402,10 @@ impl Machine {
                 Pause::Dry
             });
         }
-        if !cx.fire(&run.program, Clock::Wall, cx.wall_clock.min(latest))? {
-            return Ok(Pause::Full);
-        }
-        cx.is_finishing = run.layout.finishes;
-        Ok(if cx.is_finishing && !cx.advance(&run.program, i64::MAX)? {
-            Pause::Full
-        } else {
-            Pause::Ended
-        })
+        let has_ended = cx.fire_clock_timers(program, cx.wall_clock.min(latest))?
+            && cx.pipeline.is_empty()
+            && (!run.layout.finishes || cx.finish(program)?);
+        Ok(if has_ended { Pause::Ended } else { Pause::Full })
     }
 
     /// `None` if nothing has happened since the last commit.
@@ -381,6 +417,7 @@ impl Machine {
             version: 1,
             lineage: self.restored.lineage.clone().unwrap_or_default(),
             time: self.cx.time,
+            times_before_calls: self.cx.pipeline.times_ahead_of(self.cx.time),
             serial: self.cx.serial,
             inputs: places.chain(self.restored.other_places.clone()).collect(),
             generation: self.run.manifest.generation,
@@ -477,7 +514,6 @@ impl Machine {
 }
 
 fn wind_down(run: &Run, cx: &mut Context) -> Result<Pause> {
-    cx.is_finishing |= run.layout.finishes_at_stop;
-    let has_more = run.layout.finishes_at_stop && !cx.advance(&run.program, i64::MAX)?;
+    let has_more = run.layout.finishes_at_stop && !cx.finish(&run.program)?;
     Ok(if has_more { Pause::Full } else { Pause::Stopped })
 }

@@ -27,6 +27,9 @@ pub(crate) struct Checkpoint {
     #[serde(flatten)]
     pub(super) lineage: Lineage,
     pub(super) time: i64,
+    /// Those of the operators before asynchronous calls, if they are ahead.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) times_before_calls: Vec<i64>,
     pub(super) serial: u64,
     /// By `STREAM/SHARD`.
     pub(super) inputs: BTreeMap<String, Place>,

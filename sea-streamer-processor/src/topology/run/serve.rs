@@ -8,6 +8,7 @@ use std::{
 use futures::future::join_all;
 use sea_streamer_types::{
     Error, ErrorKind, Result, Status, Streamer,
+    backend::Subscription,
     internal::{Backoff, HealthReporter, Session},
     traits::{Consumer, Producer},
 };
@@ -18,7 +19,7 @@ use tracing::Instrument;
 use super::{
     Run,
     catalog::Catalog,
-    layout::{Layout, OriginKind},
+    layout::{Layout, Origin, OriginKind},
     manifest::Manifest,
     owner, reading,
     shared::Instance,
@@ -28,7 +29,12 @@ use crate::{
     stop::Stop,
     supervisor::{Drain, overdue},
     topology::{
-        StateReader, context::DEAD_LETTERS, policy::Policy, program::Destinations, query::Holdings,
+        StateReader,
+        context::DEAD_LETTERS,
+        location::Owners,
+        policy::Policy,
+        program::Destinations,
+        query::{Division, Holdings},
     },
 };
 
@@ -79,15 +85,19 @@ impl Run {
     fn holdings(&self) -> Holdings {
         let mut stores = HashMap::new();
         for plan in self.stages.iter().map(|stage| &stage.plan) {
-            let tasks: Vec<_> = (0..plan.tasks).map(|index| plan.task_name(index)).collect();
-            stores.extend(plan.stores.iter().map(|(name, _)| (name.clone(), tasks.clone())));
+            let Origin { streamer, subscription: Subscription { group, member, .. }, .. } =
+                &plan.origins[plan.lead];
+            let shards = (0..plan.tasks).map(|index| plan.lead_shard(index)).collect();
+            let division = Arc::new(Division {
+                tasks: (0..plan.tasks).map(|index| plan.task_name(index)).collect(),
+                owners: plan
+                    .is_shared
+                    .then(|| Owners::new(streamer.backend(), group, member, shards)),
+            });
+            stores.extend(plan.stores.iter().map(|(name, _)| (name.clone(), division.clone())));
         }
-        Holdings {
-            disk: self.disk.clone(),
-            graph: self.graph.clone(),
-            stores,
-            tasks: Default::default(),
-        }
+        let (disk, graph) = (self.disk.clone(), self.graph.clone());
+        Holdings { disk, graph, stores, shown: Default::default(), held: Default::default() }
     }
 
     /// Returns the requests, if it has stopped for a run with more tasks.

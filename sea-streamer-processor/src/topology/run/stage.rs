@@ -15,7 +15,7 @@ use super::{
     feed::Feed,
     layout::{Origin, StagePlan},
 };
-use crate::{lookups::Lookups, topology::query::Shown};
+use crate::{lookups::Lookups, topology::query::Listed};
 
 pub(super) struct Stage {
     pub(super) plan: StagePlan,
@@ -26,7 +26,7 @@ pub(super) struct Stage {
     pub(super) budget: Budget,
     pub(super) positions: Mutex<Positions>,
     /// The tasks that have reached their end here. They can still be queried.
-    pub(super) ended: Mutex<HashMap<u32, Option<Shown>>>,
+    pub(super) ended: Mutex<HashMap<u32, Option<Listed>>>,
     /// All tasks have reached their end, here or elsewhere.
     pub(super) done: CancellationToken,
     /// How many tasks run here, once the group has had time to give this instance its share.

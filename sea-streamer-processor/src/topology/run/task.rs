@@ -19,6 +19,7 @@ use super::{
     lineage::Lineage,
     machine::{Ahead, Machine, Pause, Restored, TICK, Turn},
     restore::{Checkpoint, Place, restore},
+    silence::Silence,
     start::{check_is_new, start},
 };
 use crate::{
@@ -27,6 +28,7 @@ use crate::{
     topology::{
         attempt::catching,
         context::Context,
+        pipeline::Pipeline,
         policy::{Search, Trial},
     },
 };
@@ -42,7 +44,8 @@ pub(super) async fn serve(
     reporter: HealthReporter,
 ) -> Result<()> {
     let plan = &run.stages[stage].plan;
-    let mut search = Search::default();
+    let (mut search, _held) =
+        (Search::default(), run.application.reader.hold(&plan.task_name(index)));
     loop {
         let error =
             match live(&run, stage, index, &stop, &reporter, std::mem::take(&mut search)).await {
@@ -233,7 +236,7 @@ async fn open(
         run.layout.state_server.as_ref().filter(|_| !stage.plan.is_global),
     );
     let (local, mut cx) = (run.disk.claim(&name).await, Context::new(run.program.nodes, index));
-    let (mut task, mut places, mut lineage) = (None, BTreeMap::new(), None);
+    let (mut task, mut places, mut times, mut lineage) = (None, BTreeMap::new(), Vec::new(), None);
     if let Some((state_server, session)) = state_server.zip(run.session.as_ref()) {
         let task = task.insert(session.open_task(&name).await?);
         let _turn = run.restores.acquire().await;
@@ -242,8 +245,11 @@ async fn open(
             Some((checkpoint, _)) if checkpoint.generation > run.manifest.generation => {
                 return Ok(None);
             }
-            Some((Checkpoint { lineage, time, serial, inputs, .. }, version)) => {
-                (cx.time, cx.serial, places) = (time, serial, inputs);
+            Some((
+                Checkpoint { lineage, time, times_before_calls, serial, inputs, .. },
+                version,
+            )) => {
+                (cx.time, times, cx.serial, places) = (time, times_before_calls, serial, inputs);
                 lineage.with_new_epoch(version)
             }
             None => {
@@ -284,6 +290,7 @@ async fn open(
                 place,
                 Settings {
                     idle: run.application.idle,
+                    silence: run.application.silence.map(|margin| Silence::new(margin, cx.time)),
                     needs_watermarks: stage.plan.needs_watermarks,
                     has_keyed_state: stage.plan.tasks > 1 && !stage.plan.stores.is_empty(),
                 },
@@ -291,6 +298,8 @@ async fn open(
         }
     }
     cx.rows.set_cache_size(CACHED_PER_STAGE / stage.plan.tasks as usize);
+    let depth = stage.plan.nodes.iter().map(|node| run.program.depths[*node]).max().unwrap_or(0);
+    cx.pipeline = Pipeline::new(depth, cx.time, &times, wake.clone());
     (cx.policy, cx.search) = (run.policy.clone(), search);
     cx.can_redo = run.layout.can_redo() && !stage.plan.is_global;
     cx.causes = (!run.producers.is_empty()).then(Vec::new);

@@ -9,6 +9,7 @@ use crate::{Error, Position, Result, Until};
 
 pub(crate) const CONSUMER_OPTIONS: &[&str] = &[
     "ack",
+    "advertise",
     "assign",
     "balance",
     "commit_interval",
@@ -28,6 +29,7 @@ pub(crate) const CONSUMER_OPTIONS: &[&str] = &[
     "retry",
     "retry_delays",
     "settle",
+    "silence",
     "state",
     "state_cache",
     "state_dir",

@@ -180,7 +180,8 @@ async fn stored_positions(
     Ok(shards.into_iter().zip(stored).filter_map(|(shard, at)| Some((shard, at?))).collect())
 }
 
-async fn members(
+/// A group's live members, each with those of `shards` that it owns.
+pub async fn members(
     backend: &dyn Backend,
     group: &str,
     shards: &[ShardId],

@@ -61,7 +61,8 @@ impl<S: Send + Sync + 'static> Running<S> {
         if let Some(every) = self.period {
             let (this, scope, store) = (self.clone(), wiring.scope(), self.store.clone());
             let call = Box::new(move |cx: &mut _| this.tick::<V>(cx, &scope));
-            wiring.program.periodic.insert(0, Periodic { node: wiring.node, store, every, call });
+            let (node, depth) = (wiring.node, wiring.program.depths[wiring.node]);
+            wiring.program.periodic.insert(0, Periodic { node, store, depth, every, call });
         }
     }
 
