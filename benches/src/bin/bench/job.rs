@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Builder;
 
-use crate::{kafka, ours, redis, sqlite, stateful};
+use crate::{auctions, kafka, operators, ours, redis, sqlite, stateful};
 
 /// Messages in a pipeline, a page or a transaction.
 pub(crate) const BATCH: usize = 1000;
@@ -21,6 +21,9 @@ pub(crate) enum Program {
     Tool(crate::tools::Tool),
     Topology(stateful::Task),
     KafkaStreams(stateful::Task),
+    Query(u8),
+    Flink(u8),
+    Operator(operators::Program),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -111,7 +114,9 @@ impl Job {
             Program::Kafka(program) => kafka::run(program, &self).await,
             Program::Sqlite(program) => sqlite::run(program, &self),
             Program::Topology(task) => stateful::run(task, &self).await,
-            Program::Tool(_) | Program::KafkaStreams(_) => {
+            Program::Query(query) => auctions::run(query, &self).await,
+            Program::Operator(program) => operators::run(program, &self).await,
+            Program::Tool(_) | Program::KafkaStreams(_) | Program::Flink(_) => {
                 anyhow::bail!("a tool is a program of its own")
             }
         }

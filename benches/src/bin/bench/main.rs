@@ -1,8 +1,10 @@
 //! Runs this library and hand-written clients in turns on the same servers.
 
+mod auctions;
 mod job;
 mod kafka;
 mod measure;
+mod operators;
 mod ours;
 mod plan;
 mod redis;
@@ -28,7 +30,7 @@ const USUAL_PAYLOAD: usize = 256;
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Settings {
-    /// Run only the suites whose name has one of these, such as redis, consume or kafka-relay
+    /// Run only the suites whose name has one of these, such as redis, consume or kafka-relay. Those of nexmark run only so
     only: Vec<String>,
     /// Sizes, or files whose lines are the payloads
     #[arg(long, value_delimiter = ',', default_value = "256B,32B,16KiB")]
@@ -58,7 +60,9 @@ struct Settings {
 impl Settings {
     fn admits(&self, program: Program, payload: &Payload) -> bool {
         match program {
-            Program::Ours(_) | Program::Topology(_) => true,
+            Program::Ours(_) | Program::Topology(_) | Program::Query(_) | Program::Operator(_) => {
+                true
+            }
             _ if self.alone || self.shards > 1 => false,
             Program::Tool(tool) if tool != tools::Tool::Cat => {
                 self.tools && matches!(payload, Payload::Bytes(USUAL_PAYLOAD))
@@ -75,7 +79,9 @@ fn main() -> Result<()> {
     }
     let mut suites = plan::suites();
     suites.retain(|suite| {
-        settings.only.is_empty() || settings.only.iter().any(|part| suite.name.contains(part))
+        // Flink is fetched only when it is asked for.
+        let is_default = settings.only.is_empty() && !matches!(suite.work, Work::Nexmark(_));
+        is_default || settings.only.iter().any(|part| suite.name.contains(part))
     });
     ensure!(!suites.is_empty(), "no suite has such a name");
 
@@ -92,7 +98,8 @@ fn main() -> Result<()> {
         let size = payload.samples()?[0].len().max(USUAL_PAYLOAD);
         let count = (settings.messages as usize * USUAL_PAYLOAD / size).next_multiple_of(BATCH);
         for suite in suites.iter().filter(|suite| {
-            names.is_empty() || !matches!(suite.work, Work::Figure(_) | Work::Stateful(_))
+            names.is_empty()
+                || !matches!(suite.work, Work::Figure(_) | Work::Stateful(_) | Work::Nexmark(_))
         }) {
             let runs =
                 runner::run(suite, &settings, &payload, count).context(suite.name.clone())?;

@@ -17,6 +17,8 @@ const KEPT_OUTPUT: usize = 16 << 20;
 
 pub(crate) struct Measured {
     pub(crate) seconds: f64,
+    /// The whole process's seconds, if those above are from its first record.
+    pub(crate) with_start_up: Option<f64>,
     pub(crate) cpu_seconds: f64,
     /// Of the largest process.
     pub(crate) peak_mebibytes: f64,
@@ -67,6 +69,7 @@ pub(crate) fn measure(commands: Vec<Command>, input: Option<&Path>) -> Result<Me
     }
     Ok(Measured {
         seconds: started.elapsed().as_secs_f64(),
+        with_start_up: None,
         cpu_seconds: childrens_cpu_seconds()? - cpu_before,
         peak_mebibytes: peak as f64 / 1024.0,
         printed: String::from_utf8_lossy(&printed).into_owned(),

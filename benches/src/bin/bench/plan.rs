@@ -1,6 +1,10 @@
 //! What is run beside what, and the ratio that we aim for.
 
-use crate::{job::Program, kafka, ours::Program::*, redis, sqlite, stateful, tools::Tool};
+use sea_streamer_benches::nexmark;
+
+use crate::{
+    job::Program, kafka, operators, ours::Program::*, redis, sqlite, stateful, tools::Tool,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Work {
@@ -10,6 +14,7 @@ pub(crate) enum Work {
     /// Three processes in a row.
     Pipe,
     Stateful(stateful::Task),
+    Nexmark(u8),
     /// The program prints a figure in this unit, and lower is better.
     Figure(&'static str),
 }
@@ -119,10 +124,44 @@ pub(crate) fn suites() -> Vec<Suite> {
                 &format!("state-{task:?}").to_lowercase(),
                 Work::Stateful(task),
                 &programs,
-                &[(0, 1, 2.0)],
+                &[(0, 1, 4.0)],
             )
         },
     ));
+    suites.extend(nexmark::QUERIES.map(|query| {
+        let programs = [("sea-streamer", Program::Query(query)), ("Flink", Program::Flink(query))];
+        let (name, has_peer) = (format!("nexmark-q{query:02}"), usize::from(query != 6));
+        suite(
+            "kafka",
+            &name,
+            Work::Nexmark(query),
+            &programs[..=has_peer],
+            &[(0, 1, 1.0)][..has_peer],
+        )
+    }));
+    let alone = |program| [("sea-streamer", Program::Operator(program))];
+    let foreign_keys = [
+        ("one key", operators::Program::OneForeignKey),
+        ("spread", operators::Program::SpreadForeignKeys),
+    ];
+    let foreign_keys = foreign_keys.map(|(name, program)| (name, Program::Operator(program)));
+    suites.extend([
+        suite(
+            "redis",
+            "lookup",
+            Work::Figure("µs a record"),
+            &alone(operators::Program::Lookup),
+            &[],
+        ),
+        suite("redis", "foreign-key", Work::Figure("ms"), &foreign_keys, &[(0, 1, 2.0)]),
+        suite(
+            "redis",
+            "restore",
+            Work::Figure("s of CPU"),
+            &alone(operators::Program::Restore),
+            &[],
+        ),
+    ]);
     let idle = |backend| suite(backend, "idle", Work::Figure("% of a core"), &[us(Idle)], &[]);
     suites.extend(["redis", "kafka", "sqlite"].map(idle));
     suites

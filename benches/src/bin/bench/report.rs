@@ -48,7 +48,14 @@ pub(crate) fn summarise(
                 (format!("{median:.*} {unit}", if median < 10.0 { 2 } else { 0 }), String::new())
             }
             _ => (
-                format!("{:.0}k/s", median / 1e3),
+                match runs[0].with_start_up {
+                    Some(_) => {
+                        let whole =
+                            count as f64 / middle(|run| run.with_start_up.unwrap_or(run.seconds));
+                        format!("{:.0}k/s ({:.0}k/s with start-up)", median / 1e3, whole / 1e3)
+                    }
+                    None => format!("{:.0}k/s", median / 1e3),
+                },
                 format!("{:.2} µs", middle(|run| run.cpu_seconds) * 1e6 / count as f64),
             ),
         };
@@ -115,6 +122,12 @@ pub(crate) fn print_ratios(ratios: &[Ratio], payloads: &[String]) {
             kind.target,
             cells.join(" | ")
         );
+    }
+    let logarithms: Vec<_> =
+        ratios.iter().filter(|it| it.suite.contains("nexmark")).map(|it| it.value.ln()).collect();
+    if !logarithms.is_empty() {
+        let mean = (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp();
+        println!("\nThe geometric mean over {} Nexmark queries is {mean:.2}×.", logarithms.len());
     }
 }
 

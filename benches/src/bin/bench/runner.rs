@@ -13,7 +13,7 @@ use sea_streamer_testkit::{servers, unique_name};
 use tokio::runtime::Runtime;
 
 use crate::{
-    Settings,
+    Settings, auctions,
     job::{Job, Payload, Program},
     measure::{Measured, measure},
     ours,
@@ -44,7 +44,7 @@ pub(crate) fn run(
         payload: payload.clone(),
         count,
     };
-    let is_stateful = matches!(suite.work, Work::Stateful(_));
+    let is_stateful = matches!(suite.work, Work::Stateful(_) | Work::Nexmark(_));
     let shards = if is_stateful { stateful::SHARDS } else { settings.shards };
     let create = async |server: &str, stream: &str| {
         let streamer = SeaStreamer::connect(server).await?;
@@ -52,9 +52,10 @@ pub(crate) fn run(
     };
     let input = (is_stateful || matches!(suite.work, Work::Consume | Work::Relay)).then(|| {
         let streamer = runtime.block_on(create(&template.server, &template.input))?;
-        match is_stateful {
-            true => runtime.block_on(stateful::fill(&template))?,
-            false => runtime.block_on(ours::produce(
+        match suite.work {
+            Work::Stateful(_) => runtime.block_on(stateful::fill(&template))?,
+            Work::Nexmark(_) => runtime.block_on(auctions::fill(&template))?,
+            _ => runtime.block_on(ours::produce(
                 &format!("{}/{}", template.server, template.input),
                 &template,
             ))?,
@@ -64,6 +65,7 @@ pub(crate) fn run(
     let input = input.transpose()?;
 
     let mut runs: Vec<_> = suite.programs.iter().map(|_| Vec::new()).collect();
+    let mut results = None;
     for _ in 0..settings.runs {
         for (&(_, program), runs) in suite
             .programs
@@ -99,10 +101,21 @@ pub(crate) fn run(
             }
             let streamer = runtime.block_on(create(&job.server, &job.output))?;
             let mut run = measure(vec![command(&job, &lines)?], None)?;
-            if let Program::KafkaStreams(_) = program {
+            if matches!(program, Program::KafkaStreams(_) | Program::Flink(_)) {
                 // It has done the job twice, and timed the second.
                 (run.seconds, run.cpu_seconds) =
                     (run.printed.trim().parse()?, run.cpu_seconds / 2.0);
+            } else if is_stateful {
+                run.with_start_up =
+                    Some(std::mem::replace(&mut run.seconds, run.printed.trim().parse()?));
+            }
+            if let Work::Nexmark(query) = suite.work {
+                let digest = runtime.block_on(auctions::digest(query, &job))?;
+                let first = *results.get_or_insert(digest);
+                ensure!(
+                    digest == first && digest.0 > 0,
+                    "{program:?} has the results {digest:?}, not {first:?}"
+                );
             }
             if let Work::Stateful(task) = suite.work {
                 runtime.block_on(stateful::check(task, &job))?;
@@ -150,6 +163,9 @@ fn command(job: &Job, lines: &Path) -> Result<Command> {
         Program::Tool(tool) => return tools::command(tool, job, lines),
         Program::KafkaStreams(task) => {
             return stateful::java(task, job, &lines.with_file_name("state"));
+        }
+        Program::Flink(query) => {
+            return auctions::flink(query, job, &lines.with_file_name("state"));
         }
         _ => {}
     }

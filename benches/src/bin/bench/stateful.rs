@@ -1,9 +1,15 @@
 //! Stateful jobs, for us and for Kafka Streams. The input has 4 shards and 10,000 keys, and ten records
 //! for each millisecond of event time.
 
-use std::{collections::HashMap, path::Path, process::Command, time::Duration};
+use std::{
+    collections::HashMap,
+    path::Path,
+    process::Command,
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use sea_streamer::{
     Guarantee, Record, Timestamp,
     codec::{Json, Text},
@@ -45,11 +51,10 @@ pub(crate) async fn fill(job: &Job) -> Result<()> {
 }
 
 pub(crate) async fn run(task: Task, job: &Job) -> Result<()> {
-    let (topology, output, disk) =
-        (Topology::new(), format!("{}/{}", job.server, job.output), tempfile::tempdir()?);
+    let (topology, output) = (Topology::new(), format!("{}/{}", job.server, job.output));
     let source =
         |suffix| Source::new(format!("{}/{}{suffix}?until=end", job.server, job.input), Text);
-    let input = topology.stream(source(""));
+    let input = topology.stream(source("")).inspect(|_, _| note_record());
     match task {
         Task::Count => input.count("counts").to_stream().latest_to(output, Json),
         Task::Window => {
@@ -63,9 +68,23 @@ pub(crate) async fn run(task: Task, job: &Job) -> Result<()> {
             input.join(&topology.table("table", source("-table")), |_, row| row).to(output, Text)
         }
     }
+    run_to_end(&topology, job).await
+}
+
+static FIRST_RECORD: OnceLock<Instant> = OnceLock::new();
+
+pub(crate) fn note_record() {
+    FIRST_RECORD.get_or_init(Instant::now);
+}
+
+/// Prints the seconds from the first record to the end, as the Java programs do.
+pub(crate) async fn run_to_end(topology: &Topology, job: &Job) -> Result<()> {
+    let disk = tempfile::tempdir()?;
     let application =
-        Application::new(&topology).group(&job.output).guarantee(Guarantee::ExactlyOnce);
-    Ok(application.state_dir(disk.path()).run().await.map(drop)?)
+        Application::new(topology).group(&job.output).guarantee(Guarantee::ExactlyOnce);
+    application.state_dir(disk.path()).run().await?;
+    println!("{}", FIRST_RECORD.get().context("there was no record")?.elapsed().as_secs_f64());
+    Ok(())
 }
 
 pub(crate) fn java(task: Task, job: &Job, directory: &Path) -> Result<Command> {

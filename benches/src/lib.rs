@@ -1,0 +1,3 @@
+//! What the benchmarks share with the tests.
+
+pub mod nexmark;
