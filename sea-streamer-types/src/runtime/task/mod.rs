@@ -130,7 +130,7 @@ impl Task {
 
     /// Begins a transaction. Nothing reaches the server until it is committed.
     pub fn begin(&mut self) -> Transaction<'_> {
-        Transaction { task: self, records: Vec::new(), changes: BTreeMap::new(), bytes: 0 }
+        Transaction { task: self, records: Vec::new(), changes: Vec::new(), bytes: 0 }
     }
 }
 
@@ -140,7 +140,7 @@ impl Task {
 pub struct Transaction<'a> {
     task: &'a mut Task,
     records: Vec<(ShardId, Record)>,
-    changes: BTreeMap<Bytes, Option<Bytes>>,
+    changes: Vec<(Bytes, Option<Bytes>)>,
     bytes: usize,
 }
 
@@ -183,7 +183,7 @@ impl Transaction<'_> {
         let as_record = Record::new(value.clone().unwrap_or_default()).with_key(key.clone());
         self.task.backend.check_record(&as_record).map_err(|error| error.with_bad_record(true))?;
         self.grow(as_record.content.footprint())?;
-        self.changes.insert(key, value);
+        self.changes.push((key, value));
         Ok(())
     }
 
@@ -226,7 +226,11 @@ impl Transaction<'_> {
     }
 
     async fn write(self) -> Result<Option<u64>> {
-        let Self { task, mut records, changes, .. } = self;
+        let Self { task, mut records, mut changes, .. } = self;
+        // A key's last change wins. They usually come in order, and then this costs little.
+        changes.reverse();
+        changes.sort_by(|a, b| a.0.cmp(&b.0));
+        changes.dedup_by(|earlier, later| earlier.0 == later.0);
         task.spent.clone().map_or(Ok(()), Err)?;
         let refused = task.router.route(task.store.writer(), &mut records).await?;
         refused.into_iter().try_for_each(|(_, error)| Err(error))?;
@@ -239,7 +243,7 @@ impl Transaction<'_> {
             task.name
         );
         task.spent = Some(Error::new(ErrorKind::Closed, message));
-        let result = task.store.commit(records, changes.into_iter().collect()).await;
+        let result = task.store.commit(records, changes).await;
         match result.as_ref().map_err(|error| (error.kind(), error)) {
             Err((ErrorKind::OutcomeUnknown, _)) => {}
             Err((ErrorKind::Fenced, error)) => task.spent = Some(error.clone()),
