@@ -202,9 +202,10 @@ impl Context {
     /// Does `work`, and refuses what it has written if a backend cannot carry that.
     #[inline]
     pub(super) fn checked(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (rows, output, bytes) = (self.rows.mark(), self.output.len(), self.batch_bytes());
+        let size = |cx: &Self| cx.output_bytes + cx.rows.changed_bytes();
+        let (rows, output, bytes) = (self.rows.mark(), self.output.len(), size(self));
         catching(|| work(self))?;
-        if self.batch_bytes() > bytes + LARGEST_OUTPUT {
+        if size(self) > bytes + LARGEST_OUTPUT {
             return Err(Error::new(ErrorKind::TooLarge, "one record may lead to 128 MiB at most"));
         }
         for (node, record) in &self.output[output..] {

@@ -115,8 +115,11 @@ impl Context {
             || self.search.limit.is_some_and(|limit| self.attempts.count >= limit)
     }
 
+    /// What counts against the budget. Rows get twice the room, because a longer batch merges their updates
+    /// and loses those that come and go, where it gains nothing for records.
+    #[inline]
     pub(super) fn batch_bytes(&self) -> usize {
-        self.output_bytes + self.rows.changed_bytes()
+        self.output_bytes + self.rows.changed_bytes() / 2
     }
 
     pub(super) fn write(&mut self, node: NodeId, record: Record) {

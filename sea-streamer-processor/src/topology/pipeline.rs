@@ -224,7 +224,7 @@ impl Context {
             let (time, bytes) = (next.time, next.bytes);
             // There can be no commit before this group, so its timers may fill more than a batch.
             let (budget, is_held_back) = (self.budget, std::mem::take(&mut self.is_held_back));
-            self.budget = budget.max(LARGEST_OUTPUT / 2);
+            self.budget = budget.max(LARGEST_OUTPUT / 4);
             self.settle();
             let advanced = self.advance(program, time);
             (self.budget, self.is_held_back) = (budget, is_held_back);

@@ -43,7 +43,8 @@ pub(super) fn windows<V: Data>(
     let (first, last) = (starts.start.as_millis(), starts.end.as_millis().saturating_sub(1));
     let mut found = Vec::new();
     for tag in [Tag::Closed, Tag::Window] {
-        for (row, result) in store.between(rows, tag, key, first, last)? {
+        let (start, end) = store.times(tag, key, first, last);
+        for (row, result) in rows.scan(&start, &end, usize::MAX)? {
             found.push((split_key(store.name_in(&row)).1, store.decode(&result)?.0));
         }
     }

@@ -29,6 +29,16 @@ impl Context {
         name: &[u8],
     ) {
         self.rows.put(&store.timer(clock, due, name), Bytes::new());
+        self.expect_timer(node, clock, due, name);
+    }
+
+    /// Sets the timer that ends a new row.
+    pub(super) fn end_row_at(&mut self, node: NodeId, store: &Store, due: i64, row: &[u8]) {
+        self.rows.put_new(&store.timer(Clock::Event, due, store.name_in(row)), Bytes::new());
+        self.expect_timer(node, Clock::Event, due, store.name_in(row));
+    }
+
+    fn expect_timer(&mut self, node: NodeId, clock: Clock, due: i64, name: &[u8]) {
         let next = &mut self.next_timers[node][clock as usize];
         if (due, name) < (next.0, &next.1) {
             *next = (due, RowKey::from_slice(name));
@@ -40,7 +50,7 @@ impl Context {
     #[inline]
     pub(super) fn advance(&mut self, program: &Program, target: i64) -> Result<bool> {
         let target = target.max(self.time);
-        let is_done = self.fire(program, Clock::Event, target)?;
+        let is_done = program.timed.is_empty() || self.fire(program, Clock::Event, target)?;
         if is_done && !self.is_finishing {
             self.time = target;
         }
@@ -72,14 +82,14 @@ impl Context {
             let (start, end) =
                 (timed.store.timer(clock, due, &name), timed.store.timer(clock, NEVER, b""));
             let (page_end, header) = (timed.store.timer(clock, due + 1, b""), end.len());
-            let page = self.rows.scan(
-                &start,
-                &page_end,
+            let (prefix, limit) = (
+                &end[..header - ordered(0).len()],
                 if self.search.limit.is_some() { 1 } else { TIMERS_AT_ONCE },
-            )?;
-            let next = match page.last() {
+            );
+            let page = self.rows.scan_again(prefix, &start, &page_end, limit)?;
+            let next = match page.get(limit - 1) {
                 Some((key, _)) => Some(key.clone()),
-                None => self.rows.scan(&start, &end, 1)?.pop().map(|(key, _)| key),
+                None => self.rows.scan_again(prefix, &page_end, &end, 1)?.pop().map(|(key, _)| key),
             };
             let place = |key: Bytes| {
                 (
@@ -112,7 +122,7 @@ impl Context {
         let row = if *naming == Naming::Key { store.row(key) } else { store.whole(name) };
         let subject = Subject::Stored { what: "a timer of", store, key, row: &row };
         let has_fired = self.attempt(subject, self.savepoint(), |cx| {
-            cx.rows.delete(timer)?;
+            cx.rows.delete_existing(timer)?;
             (timed.fire)(cx, clock, due, name)
         })?;
         if !has_fired {

@@ -61,6 +61,7 @@ struct Index<V, W, R> {
     node: NodeId,
     store: Store,
     join: Joiner<V, W, R>,
+    is_inner: bool,
     out: Outlet<Versioned<Answer<R>>>,
 }
 
@@ -79,7 +80,9 @@ impl<V: Data, W: Data, R: Data> Index<V, W, R> {
         let (store, foreign) = (&self.store, meta.key().unwrap_or_default());
         let member = store.with_tail(Tag::Member, foreign, &key);
         let (mut right, mut time) = (None, meta.time);
-        if matches!(request, Request::Join(_) | Request::Delete)
+        // As in Kafka Streams, only an inner join's deletion has the later of the two times.
+        if (matches!(request, Request::Join(_))
+            || self.is_inner && matches!(request, Request::Delete))
             && let Some((row, written)) = store.get_cached(&mut cx.rows, &store.row(foreign))?
         {
             (right, time) = (Some(row), time.max(written));
@@ -234,7 +237,7 @@ impl<V: Data> Table<V> {
         join: impl Fn(V, W) -> R + Send + Sync + 'static,
     ) -> Table<R> {
         let join = Arc::new(move |left, right: Option<W>| Some(join(left, right?)));
-        self.refer("foreign-key join", name, other, move |row| Some(foreign_key(row)), join)
+        self.refer(true, name, other, move |row| Some(foreign_key(row)), join)
     }
 
     /// Like [`join_foreign`](Self::join_foreign), also for the rows that refer to nothing, or to no row.
@@ -246,12 +249,12 @@ impl<V: Data> Table<V> {
         join: impl Fn(V, Option<W>) -> R + Send + Sync + 'static,
     ) -> Table<R> {
         let join = Arc::new(move |left, right| Some(join(left, right)));
-        self.refer("foreign-key left join", name, other, foreign_key, join)
+        self.refer(false, name, other, foreign_key, join)
     }
 
     fn refer<W: Data, K: IntoKey, R: Data>(
         &self,
-        label: &str,
+        is_inner: bool,
         name: &str,
         other: &Table<W>,
         foreign_key: impl Fn(&V) -> Option<K> + Send + Sync + 'static,
@@ -280,6 +283,7 @@ impl<V: Data> Table<V> {
                     node: port.node,
                     store: store.clone(),
                     join: join.clone(),
+                    is_inner,
                     out: wiring.outlet(false),
                 });
                 let (left, right) = (index.clone(), index.clone());
@@ -291,6 +295,7 @@ impl<V: Data> Table<V> {
                     .on_timer(&store, Naming::Row, move |cx, _, _, name| index.on_timer(cx, name));
             });
         }
+        let label = if is_inner { "foreign-key join" } else { "foreign-key left join" };
         let answers = Stream::<Versioned<Answer<R>>>::at(topology, port, true);
         latest_results(&answers.repartition_with(&through(""), Vec::new()), Store::new(&stored))
             .upsert(label, name, |_, _, result| Some(result))

@@ -11,7 +11,7 @@ use crate::topology::{
     event::{Event, millis},
     graph::Node,
     program::{Naming, Outlet, Scope},
-    state::{Clock, Store, Tag, split_key},
+    state::{Store, Tag, split_key},
 };
 
 /// How far apart the records of two streams may be, and still be joined.
@@ -66,7 +66,7 @@ impl<V: Data, W: Data, R: Value> Side<V, W, R> {
             cx.count_late(store);
         }
         let earliest = (time - before).max(now.saturating_sub(before + grace));
-        let partners = store.between(&cx.rows, self.tags[1], key, earliest, time + after)?;
+        let partners = store.between(&mut cx.rows, self.tags[1], key, earliest, time + after)?;
         for (row, partner) in &partners {
             let ((has_met, partner), other_time): ((bool, W), _) = store.decode(partner)?;
             if self.keeps_lone[1] && !has_met {
@@ -78,8 +78,8 @@ impl<V: Data, W: Data, R: Value> Side<V, W, R> {
         let closing = time + after + grace + 1;
         if now < closing {
             let row = store.tagged(self.tags[0], key, time, cx.next_serial());
-            store.put(&mut cx.rows, &row, &(!partners.is_empty(), &value), time)?;
-            cx.set_timer(scope.node, store, Clock::Event, closing, store.name_in(&row));
+            store.put_new(&mut cx.rows, &row, &(!partners.is_empty(), &value), time)?;
+            cx.end_row_at(scope.node, store, closing, &row);
         } else if partners.is_empty() {
             self.emit_alone(cx, meta, value, &scope.out)?;
         }
@@ -94,7 +94,7 @@ impl<V: Data, W: Data, R: Value> Side<V, W, R> {
     fn expire(&self, cx: &mut Context, name: &[u8], out: &Outlet<R>) -> Result<()> {
         let row = self.store.whole(name);
         let last = if self.keeps_lone[0] { self.store.get(&cx.rows, &row)? } else { None };
-        cx.rows.delete(&row)?;
+        cx.rows.delete_existing(&row)?;
         match last {
             Some(((false, value), time)) => {
                 self.emit_alone(cx, Meta::bare(split_key(name).0, time), value, out)

@@ -53,27 +53,21 @@ impl<V: Data, A: Data> Panes<V, A> {
     pub(super) fn save(
         &self,
         arrival: &mut Arrival<V, A>,
-        window: Window,
+        (window, row): (Window, &[u8]),
         result: A,
         time: i64,
         is_new: bool,
     ) -> Result<()> {
-        let row = self.store.window(arrival.key, window);
         let Arrival { cx, scope, .. } = arrival;
         let update = (!self.windows.emits_on_close).then(|| result.clone());
         match self.windows.shape {
-            Shape::Hopping { .. } => self.store.put_cached(&mut cx.rows, &row, result, time)?,
+            Shape::Hopping { .. } => self.store.put_cached(&mut cx.rows, row, result, time)?,
             // These are found by scanning, which passes the cache by.
-            _ => self.store.put(&mut cx.rows, &row, &result, time)?,
+            _ if is_new => self.store.put_new(&mut cx.rows, row, &result, time)?,
+            _ => self.store.put(&mut cx.rows, row, &result, time)?,
         }
         if is_new {
-            cx.set_timer(
-                scope.node,
-                &self.store,
-                Clock::Event,
-                self.closing(window),
-                self.store.name_in(&row),
-            );
+            cx.end_row_at(scope.node, &self.store, self.closing(window), row);
         }
         self.announce(arrival, window, update, time)
     }
@@ -96,7 +90,7 @@ impl<V: Data, A: Data> Panes<V, A> {
     pub(super) fn add(
         &self,
         arrival: &mut Arrival<V, A>,
-        window: Window,
+        place: (Window, &[u8]),
         so_far: Option<(A, i64)>,
     ) -> Result<()> {
         if let (Some(ignores), Some((so_far, _))) = (&self.ignores, &so_far)
@@ -109,7 +103,7 @@ impl<V: Data, A: Data> Panes<V, A> {
         let is_new = so_far.is_none();
         self.save(
             arrival,
-            window,
+            place,
             (self.fold)(so_far.map(|(so_far, _)| so_far), arrival.value.clone()),
             time,
             is_new,
@@ -124,10 +118,9 @@ impl<V: Data, A: Data> Panes<V, A> {
             if arrival.now >= self.closing(window) {
                 is_on_time = false;
             } else {
-                let so_far = self
-                    .store
-                    .get_cached(&mut arrival.cx.rows, &self.store.window(arrival.key, window))?;
-                self.add(arrival, window, so_far)?;
+                let row = self.store.window(arrival.key, window);
+                let so_far = self.store.get_cached(&mut arrival.cx.rows, &row)?;
+                self.add(arrival, (window, &row), so_far)?;
             }
         }
         Ok(is_on_time)
@@ -189,8 +182,8 @@ impl<V: Data, A: Data> Panes<V, A> {
         let (Self { store, windows, .. }, (key, window)) = (self, split_key(name));
         let (row, is_window) = (store.whole(name), name.first() == Some(&(Tag::Window as u8)));
         let is_wanted = is_window && (windows.emits_on_close || windows.retention > 0);
-        let last = if is_wanted { store.get::<A>(&cx.rows, &row)? } else { None };
-        cx.rows.delete(&row)?;
+        let last = if is_wanted { store.get_once::<A>(&cx.rows, &row)? } else { None };
+        cx.rows.delete_existing(&row)?;
         let Some((result, time)) = last else { return Ok(()) };
         if windows.retention > 0 {
             let kept = store.tagged(Tag::Closed, key, window.start, ordered(window.end));

@@ -101,8 +101,9 @@ fn place<V: Data, A: Data>(
     merge: &Fold<A, A>,
 ) -> Result<bool> {
     let (store, time) = (&panes.store, arrival.meta.time);
-    let open =
-        store.between(&arrival.cx.rows, Tag::Window, arrival.key, NO_TIME, time + gap)?.into_iter();
+    let open = store
+        .between(&mut arrival.cx.rows, Tag::Window, arrival.key, NO_TIME, time + gap)?
+        .into_iter();
     let open = open.map(|(row, result)| (split_key(store.name_in(&row)).1, row, result));
     let touched: Vec<_> = open
         .filter(|(window, ..)| window.end >= time - gap && arrival.now < panes.closing(*window))
@@ -118,8 +119,8 @@ fn place<V: Data, A: Data>(
         so_far = Some(merge(so_far, store.decode(&result)?.0));
         is_new &= window != merged;
         if window != merged {
-            arrival.cx.rows.delete(&row)?;
-            arrival.cx.rows.delete(&store.timer(
+            arrival.cx.rows.delete_existing(&row)?;
+            arrival.cx.rows.delete_existing(&store.timer(
                 Clock::Event,
                 panes.closing(window),
                 store.name_in(&row),
@@ -127,6 +128,13 @@ fn place<V: Data, A: Data>(
             panes.announce(arrival, window, None, window.end)?;
         }
     }
-    panes.save(arrival, merged, (panes.fold)(so_far, arrival.value.clone()), merged.end, is_new)?;
+    let row = store.window(arrival.key, merged);
+    panes.save(
+        arrival,
+        (merged, &row),
+        (panes.fold)(so_far, arrival.value.clone()),
+        merged.end,
+        is_new,
+    )?;
     Ok(true)
 }

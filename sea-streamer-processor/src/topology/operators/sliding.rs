@@ -8,7 +8,7 @@ use sea_streamer_types::Result;
 use super::panes::{Arrival, Panes};
 use crate::topology::{
     Data, Window,
-    state::{Clock, Tag, read_ordered, split_key},
+    state::{Tag, read_ordered, split_key},
 };
 
 /// Returns whether the record was in time for the window that it ends.
@@ -24,23 +24,17 @@ pub(super) fn place<V: Data, A: Data>(
         return Ok(false);
     }
     let row = store.tagged(Tag::Left, key, time, arrival.cx.next_serial());
-    panes.records.put(&mut arrival.cx.rows, &row, arrival.value, time)?;
-    arrival.cx.set_timer(
-        arrival.scope.node,
-        store,
-        Clock::Event,
-        panes.closing(from(time + 1)),
-        store.name_in(&row),
-    );
+    panes.records.put_new(&mut arrival.cx.rows, &row, arrival.value, time)?;
+    arrival.cx.end_row_at(arrival.scope.node, store, panes.closing(from(time + 1)), &row);
 
     let existing =
-        store.between(&arrival.cx.rows, Tag::Window, key, time - difference, time + 1)?;
+        store.between(&mut arrival.cx.rows, Tag::Window, key, time - difference, time + 1)?;
     let mut windows: BTreeMap<_, _> = existing
         .into_iter()
         .map(|(row, result)| (split_key(store.name_in(&row)).1, Some(result)))
         .collect();
     let mut near = store.between(
-        &arrival.cx.rows,
+        &mut arrival.cx.rows,
         Tag::Left,
         key,
         time - difference - 1,
@@ -56,9 +50,10 @@ pub(super) fn place<V: Data, A: Data>(
     // The serial number, at the end of the key, gives the order of arrival.
     near.sort_by(|(a, _), (b, _)| a.last_chunk::<8>().cmp(&b.last_chunk()));
     for (window, so_far) in windows.into_iter().filter(|(window, _)| is_open(*window)) {
+        let row = store.window(key, window);
         match so_far {
             Some(_) if window.start > time => {}
-            Some(so_far) => panes.add(arrival, window, Some(store.decode(&so_far)?))?,
+            Some(so_far) => panes.add(arrival, (window, &row), Some(store.decode(&so_far)?))?,
             None => {
                 let (mut result, mut latest) = (None, window.start);
                 for (_, record) in near.iter().filter(|(_, record)| {
@@ -67,8 +62,9 @@ pub(super) fn place<V: Data, A: Data>(
                     let (value, time) = panes.records.decode(record)?;
                     (result, latest) = (Some((panes.fold)(result, value)), latest.max(time));
                 }
-                result
-                    .map_or(Ok(()), |result| panes.save(arrival, window, result, latest, true))?;
+                result.map_or(Ok(()), |result| {
+                    panes.save(arrival, (window, &row), result, latest, true)
+                })?;
             }
         }
     }

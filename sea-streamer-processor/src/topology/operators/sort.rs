@@ -10,7 +10,7 @@ use crate::topology::{
     event::{Event, millis},
     graph::Node,
     program::Naming,
-    state::{Clock, Store, Tag, split_key},
+    state::{Store, Tag, split_key},
 };
 
 type Waiting<V> = (Option<V>, Vec<(String, Option<Bytes>)>, Option<(i64, i64)>);
@@ -36,8 +36,8 @@ impl<V: Data> Stream<V> {
                 let waiting: Waiting<V> =
                     (value, headers.collect(), meta.window.map(|it| (it.start, it.end)));
                 let row = held.tagged(Tag::Left, key, meta.time, cx.next_serial());
-                cx.set_timer(scope.node, &held, Clock::Event, meta.time + wait, held.name_in(&row));
-                held.put(&mut cx.rows, &row, &waiting, meta.time)
+                cx.end_row_at(scope.node, &held, meta.time + wait, &row);
+                held.put_new(&mut cx.rows, &row, &waiting, meta.time)
             });
         self.topology.wire(sorted.port, move |wiring| {
             let (held, out) = (store.clone(), wiring.outlet(false));
@@ -48,7 +48,7 @@ impl<V: Data> Stream<V> {
                 else {
                     return Ok(());
                 };
-                cx.rows.delete(&row)?;
+                cx.rows.delete_existing(&row)?;
                 let headers = (!headers.is_empty()).then(|| {
                     headers.into_iter().map(|(name, value)| Header::new(name, value)).collect()
                 });

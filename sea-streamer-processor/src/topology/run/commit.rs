@@ -25,7 +25,7 @@ use crate::{
         graph::NodeId,
         policy::Trial,
         senders::{Standing, Watermark},
-        state::{Changes, Local},
+        state::{Batch, Changes, Local},
     },
 };
 
@@ -142,14 +142,14 @@ async fn transact(
     run: &Run,
     task: &mut Task,
     records: Vec<(NodeId, Record)>,
-    changes: &Changes,
+    changes: &Batch,
     checkpoint: String,
 ) -> Result<u64> {
     let mut transaction = task.begin();
     for (node, record) in records {
         transaction.send(&run.layout.destinations[&node].stream, record)?;
     }
-    for (key, value) in changes {
+    for (key, value) in changes.iter() {
         match value {
             Some(value) => transaction.put(key.clone(), value.clone())?,
             None => transaction.delete(key.clone())?,

@@ -172,6 +172,11 @@ impl Input {
         }
     }
 
+    /// Puts the records that wait to be merged among the rows.
+    pub(super) fn save(&mut self, cx: &mut Context) -> Result<()> {
+        self.reorder_buffer.as_mut().map_or(Ok(()), |buffer| buffer.save(cx))
+    }
+
     /// All that has been delivered goes into a commit.
     pub(super) fn seal(&mut self) {
         let tickets = self.passed.as_mut().map(|(_, tickets)| std::mem::take(tickets));
@@ -322,9 +327,10 @@ impl Input {
     #[inline]
     pub(super) fn fill(&mut self, run: &Run, cx: &mut Context) -> Result<()> {
         while self.head.is_none() && !cx.is_full() {
-            if let Some(reorder_buffer) = &self.reorder_buffer
-                && let Some(time) = reorder_buffer.earliest().filter(|&time| time < self.promised())
-                && let Some(message) = reorder_buffer.peek(cx, &self.shard)?
+            let earliest = self.reorder_buffer.as_ref().and_then(ReorderBuffer::earliest);
+            if let Some(time) = earliest.filter(|&time| time < self.promised())
+                && let Some(reorder_buffer) = &mut self.reorder_buffer
+                && let Some(message) = reorder_buffer.take(cx, &self.shard)?
             {
                 self.take_forwarded(run, cx, time, message, true)?;
             } else if self.unread.len() > 0
@@ -436,7 +442,7 @@ impl Input {
     #[inline]
     fn finish_with(&mut self, cx: &mut Context, message: Message, is_buffered: bool) -> Result<()> {
         match self.reorder_buffer.as_mut().filter(|_| is_buffered) {
-            Some(reorder_buffer) => reorder_buffer.pop(cx)?,
+            Some(reorder_buffer) => reorder_buffer.finish(cx)?,
             None => self.pass(message),
         }
         Ok(())
@@ -472,7 +478,7 @@ impl Input {
                 self.has_passed_an_end = false;
                 self.senders.hear_record(sender, time);
                 match &mut self.reorder_buffer {
-                    Some(reorder_buffer) => reorder_buffer.push(cx, time, &message)?,
+                    Some(reorder_buffer) => reorder_buffer.push(cx, time, &message),
                     None => return self.take_forwarded(run, cx, time, message, false),
                 }
             }

@@ -29,7 +29,7 @@ use crate::{
         graph::NodeId,
         policy::Trial,
         senders::{Activity, Standing, Watermark},
-        state::{Changes, Local, Rows, Snapshot},
+        state::{Batch, Local, Rows, Snapshot},
     },
 };
 
@@ -107,7 +107,7 @@ pub(super) struct Sealed {
     /// One for each record, or none.
     pub(super) causes: Vec<Box<[u8]>>,
     pub(super) trial: Box<Trial>,
-    pub(super) changes: Arc<Changes>,
+    pub(super) changes: Arc<Batch>,
     pub(super) checkpoint: String,
     /// To be shown as the groups' positions.
     pub(super) positions: Vec<(ShardId, Cursor)>,
@@ -280,6 +280,7 @@ impl Machine {
             return Ok(Turn { pause: Pause::Waiting, sealed: None, watermark: None });
         }
         self.cx.rows.committed = self.local.snapshot()?;
+        self.inputs.iter_mut().try_for_each(|input| input.save(&mut self.cx))?;
         let flushed = self.cx.checked(|cx| cx.rows.flush());
         // A result for another server has had the failure policy applied to it already.
         let may_search = self.cx.can_redo && (flushed.is_err() || self.cx.causes.is_none());

@@ -91,11 +91,12 @@ pub(super) fn stamp(changes: &mut Changes, version: u64, lineage: &Lineage) {
 }
 
 /// Returns the checkpoint and its version, if the task has ever committed. `count` is told how many rows
-/// each page has.
+/// each page has. It holds about `memory` bytes of them at a time.
 pub(super) async fn restore(
     task: &mut Task,
     local: &Local,
     threads: &Threads,
+    memory: usize,
     count: impl Fn(u64) + Copy,
 ) -> Result<Option<(Checkpoint, u64)>> {
     let copy = local.clone();
@@ -105,13 +106,14 @@ pub(super) async fn restore(
         && stamp.version >= task.horizon().await?
     {
         // Starting at the copy's own checkpoint shows whether it is a copy of this table at all.
-        found = replay(task, local, threads, stamp.version.saturating_sub(1), count).await?;
+        found =
+            replay(task, local, threads, memory, stamp.version.saturating_sub(1), count).await?;
         found.take_if(|(checkpoint, version)| !checkpoint.lineage.descends_from(&stamp, *version));
     }
     if found.is_none() {
         let copy = local.clone();
         threads.run(move || copy.wipe()).await?;
-        found = replay(task, local, threads, 0, count).await?;
+        found = replay(task, local, threads, memory, 0, count).await?;
     }
     let Some((checkpoint, version)) = found else { return Ok(None) };
     // This fails if the server has gone back between two pages, which are then of different tables.
@@ -121,22 +123,52 @@ pub(super) async fn restore(
     threads.run(move || copy.apply(&changes)).await.map(|()| Some((checkpoint, version)))
 }
 
+/// Rows end to end, so that many fit.
+#[derive(Default)]
+struct Gathered {
+    bytes: Vec<u8>,
+    /// Where each begins, its key's length, and its value's unless it is deleted.
+    rows: Vec<(usize, u32, Option<u32>)>,
+}
+
+impl Gathered {
+    fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
+        self.rows.push((self.bytes.len(), key.len() as u32, value.map(|value| value.len() as u32)));
+        self.bytes.extend_from_slice(key);
+        self.bytes.extend_from_slice(value.unwrap_or_default());
+    }
+
+    fn size(&self) -> usize {
+        self.bytes.len() + size_of_val(&self.rows[..])
+    }
+
+    /// Of one key's rows, the later comes later.
+    fn sorted(&mut self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+        let bytes = &self.bytes;
+        let part = |start: usize, length: u32| &bytes[start..][..length as usize];
+        self.rows.sort_unstable_by_key(|&(start, key, _)| (part(start, key), start));
+        self.rows.iter().map(move |&(start, key, value)| {
+            (part(start, key), value.map(|value| part(start + key as usize, value)))
+        })
+    }
+}
+
 /// Copies the rows after `version`, and returns the last checkpoint among them with its version.
 async fn replay(
     task: &mut Task,
     local: &Local,
     threads: &Threads,
+    memory: usize,
     mut version: u64,
     count: impl Fn(u64),
 ) -> Result<Option<(Checkpoint, u64)>> {
     let (mut last, mut is_a_processors) = (None, false);
-    loop {
+    // The disk takes many rows in the order of their keys for far less than it takes a page at a time.
+    let (mut gathered, mut is_last) = (Gathered::default(), false);
+    while !is_last {
         let page = task.rows_after(version).await?;
-        if page.is_empty() {
-            break;
-        }
+        is_last = page.is_empty();
         count(page.len() as u64);
-        let (copy, mut changes) = (local.clone(), Changes::new());
         for row in page {
             version = row.version;
             if row.key == CHECKPOINT {
@@ -147,13 +179,14 @@ async fn replay(
             } else if row.key == checkpoint::KEY {
                 is_a_processors = row.value.is_some();
             } else {
-                changes.insert(row.key, row.value);
+                gathered.push(&row.key, row.value.as_deref());
             }
         }
-        if !changes.is_empty() {
+        if !gathered.rows.is_empty() && (is_last || gathered.size() >= memory) {
+            let (copy, mut gathered) = (local.clone(), std::mem::take(&mut gathered));
             // Until the last page, the copy is no state that the table has ever had.
-            changes.insert(STAMP, None);
-            threads.run(move || copy.apply(&changes)).await?;
+            gathered.push(&STAMP, None);
+            threads.run(move || copy.write(gathered.sorted())).await?;
         }
     }
     match is_a_processors {

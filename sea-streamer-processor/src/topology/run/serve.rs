@@ -39,7 +39,7 @@ use crate::{
 };
 
 /// Each restore holds a page of rows.
-const RESTORES_AT_ONCE: usize = 16;
+pub(super) const RESTORES_AT_ONCE: usize = 16;
 
 impl Run {
     pub(super) async fn prepare(

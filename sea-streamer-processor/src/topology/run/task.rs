@@ -19,6 +19,7 @@ use super::{
     lineage::Lineage,
     machine::{Ahead, Machine, Pause, Restored, TICK, Turn},
     restore::{Checkpoint, Place, restore},
+    serve::RESTORES_AT_ONCE,
     silence::Silence,
     start::{check_is_new, start},
 };
@@ -35,6 +36,9 @@ use crate::{
 
 /// The bytes of decoded rows that a stage's tasks keep between them.
 const CACHED_PER_STAGE: usize = 12 << 20;
+
+/// The bytes of rows that all restores hold on their way to the disk.
+const RESTORING_BYTES: usize = 32 << 20;
 
 pub(super) async fn serve(
     run: Arc<Run>,
@@ -241,7 +245,9 @@ async fn open(
         let task = task.insert(session.open_task(&name).await?);
         let _turn = run.restores.acquire().await;
         let count = |restored| run.count(Summary { restored, ..Summary::default() });
-        lineage = Some(match restore(task, &local, &run.threads, count).await? {
+        let tasks = run.layout.kept_stages().map(|stage| stage.tasks as usize).sum::<usize>();
+        let memory = RESTORING_BYTES / tasks.clamp(1, RESTORES_AT_ONCE);
+        lineage = Some(match restore(task, &local, &run.threads, memory, count).await? {
             Some((checkpoint, _)) if checkpoint.generation > run.manifest.generation => {
                 return Ok(None);
             }

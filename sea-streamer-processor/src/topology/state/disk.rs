@@ -212,12 +212,19 @@ impl Local {
         &self,
         changes: impl IntoIterator<Item = (&'a Bytes, &'a Option<Bytes>)>,
     ) -> Result<()> {
+        self.write(changes.into_iter().map(|(key, value)| (&key[..], value.as_deref())))
+    }
+
+    pub(crate) fn write<'a>(
+        &self,
+        changes: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
+    ) -> Result<()> {
         self.disk.write(|transaction| {
             let mut table = transaction.open_table(self.definition())?;
             for (key, value) in changes {
                 match value {
-                    Some(value) => table.insert(&key[..], &value[..])?,
-                    None => table.remove(&key[..])?,
+                    Some(value) => table.insert(key, value)?,
+                    None => table.remove(key)?,
                 };
             }
             Ok(())

@@ -9,20 +9,28 @@ use sea_streamer_types::{Bytes, Error, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Rows,
-    cache::TypedRow,
+    Row, Rows,
+    rows::TypedRow,
     value::{Migration, pack, unpack},
 };
 use crate::topology::{Data, Window};
 
-/// Most fit without an allocation.
-pub(crate) type RowKey = smallvec::SmallVec<[u8; 64]>;
+const INLINE_KEY: usize = 64;
 
-#[inline]
+/// Most fit without an allocation.
+pub(crate) type RowKey = smallvec::SmallVec<[u8; INLINE_KEY]>;
+
+#[inline(always)]
 fn joined<const N: usize>(parts: [&[u8]; N]) -> RowKey {
-    let mut key = RowKey::new();
-    parts.iter().for_each(|part| key.extend_from_slice(part));
-    key
+    let (mut key, mut length) = ([0; INLINE_KEY], 0);
+    for part in parts {
+        let Some(room) = key.get_mut(length..length + part.len()) else {
+            return parts.concat().into();
+        };
+        room.copy_from_slice(part);
+        length += part.len();
+    }
+    RowKey::from_buf_and_len(key, length)
 }
 
 pub(super) fn encode_row(version: u8, value: &impl Serialize, time: i64) -> Result<Bytes> {
@@ -215,6 +223,21 @@ impl Store {
         Ok(())
     }
 
+    /// Like [`put`](Self::put), for a key that has no row.
+    pub(crate) fn put_new(
+        &self,
+        rows: &mut Rows,
+        key: &[u8],
+        value: &impl Serialize,
+        time: i64,
+    ) -> Result<()> {
+        rows.put_new(
+            key,
+            encode_row(self.version(), value, time).map_err(|error| self.blame(error))?,
+        );
+        Ok(())
+    }
+
     /// Like [`get`](Self::get), for a row that is likely to be wanted again.
     #[inline]
     pub(crate) fn get_cached<T: Data>(
@@ -223,6 +246,11 @@ impl Store {
         key: &[u8],
     ) -> Result<Option<(T, i64)>> {
         rows.read_cached(key, self.version(), |row| self.decode(row))
+    }
+
+    /// Like [`get_cached`](Self::get_cached), but it adds nothing to the cache.
+    pub(crate) fn get_once<T: Data>(&self, rows: &Rows, key: &[u8]) -> Result<Option<(T, i64)>> {
+        rows.cached(key).map_or_else(|| self.get(rows, key), Ok)
     }
 
     #[inline]
@@ -241,19 +269,21 @@ impl Store {
         error.context(format_args!("in {:?}", self.0))
     }
 
-    /// One key's rows whose time is from `first` to `last`, in order.
+    /// The keys from and before which one key's rows have a time from `first` to `last`.
+    pub(crate) fn times(&self, tag: Tag, key: &[u8], first: i64, last: i64) -> (RowKey, RowKey) {
+        (self.tagged(tag, key, first, [0; 8]), self.tagged(tag, key, last, [0xff; 8]))
+    }
+
+    /// Those rows, in order.
     pub(crate) fn between(
         &self,
-        rows: &Rows,
+        rows: &mut Rows,
         tag: Tag,
         key: &[u8],
         first: i64,
         last: i64,
-    ) -> Result<Vec<(Bytes, Bytes)>> {
-        rows.scan(
-            &self.tagged(tag, key, first, [0; 8]),
-            &self.tagged(tag, key, last, [0xff; 8]),
-            usize::MAX,
-        )
+    ) -> Result<Vec<Row>> {
+        let (start, end) = self.times(tag, key, first, last);
+        rows.scan_again(&start[..start.len() - 16], &start, &end, usize::MAX)
     }
 }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use sea_streamer_types::{Bytes, Result};
 use serde::Serialize;
 
-use super::{RowKey, store::encode_row};
+use super::super::{RowKey, store::encode_row};
 
 /// What an entry costs beyond its key and its value.
 const OVERHEAD_BYTES: usize = 160;
@@ -16,10 +16,10 @@ pub(super) trait Typed: Any + Send + Sync {
 }
 
 /// A row that has been decoded, or has yet to be encoded.
-pub(super) struct TypedRow<T> {
-    pub(super) value: T,
-    pub(super) time: i64,
-    pub(super) version: u8,
+pub(crate) struct TypedRow<T> {
+    pub(crate) value: T,
+    pub(crate) time: i64,
+    pub(crate) version: u8,
 }
 
 impl<T: Serialize + Send + Sync + 'static> Typed for TypedRow<T> {

@@ -1,19 +1,23 @@
 //! One task's rows, as its operators see them.
 
+mod cache;
+mod scan;
+#[cfg(test)]
+mod tests;
+
 use std::{
-    collections::BTreeMap,
-    ops::{Bound, Range},
+    collections::{BTreeMap, btree_map},
+    ops::Range,
     sync::Arc,
 };
 
+pub(super) use cache::TypedRow;
+use cache::{Cache, Entry, Typed};
+use scan::Shortcuts;
 use sea_streamer_types::{Bytes, Result};
-
 use serde::Serialize;
 
-use super::{
-    RowKey, Snapshot,
-    cache::{Cache, Entry, Typed, TypedRow},
-};
+use super::{RowKey, Snapshot};
 
 /// What a changed row costs beyond its bytes, up to the moment that it is sent.
 const OVERHEAD_BYTES: usize = 256;
@@ -24,11 +28,29 @@ const LARGE_ROW: usize = 16 << 10;
 /// A value that owns memory may grow, so it is encoded, and thereby measured, after so many updates.
 const MOST_UNWRITTEN: u32 = 15;
 
-/// A scan that passes so many deleted rows before it finds one spares the next scan that.
-const LONG_GAP: usize = 16;
-
 /// A deleted row has no value.
 pub(crate) type Changes = BTreeMap<Bytes, Option<Bytes>>;
+
+#[derive(Clone)]
+struct Change {
+    value: Option<Bytes>,
+    /// Whether there was a row before the batch, if that is known. It spares a deletion the disk.
+    existed: Option<bool>,
+}
+
+/// The changes of one commit.
+#[derive(Default)]
+pub(crate) struct Batch(BTreeMap<Bytes, Change>);
+
+impl Batch {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
+        self.0.iter().map(|(key, change)| (key, &change.value))
+    }
+}
 
 /// A key and its value.
 pub(crate) type Row = (Bytes, Bytes);
@@ -39,9 +61,9 @@ pub(crate) struct Rows {
     /// Held only while working, because the disk cannot reuse what a snapshot may see.
     pub(crate) committed: Snapshot,
     /// The snapshot may or may not have them yet.
-    sealed: Option<Arc<Changes>>,
+    sealed: Option<Arc<Batch>>,
     /// They have every key that has changed, but the cache may have a later value.
-    changes: Changes,
+    changes: BTreeMap<Bytes, Change>,
     changed_bytes: usize,
     /// How many times the changes have been sealed.
     seals: u64,
@@ -50,8 +72,7 @@ pub(crate) struct Rows {
     unwritten: Vec<RowKey>,
     /// Whether a value may be encoded when its record can no longer be taken back.
     pub(crate) may_defer: bool,
-    /// Ranges that have no row, from each key to before its value. They do not overlap.
-    gaps: BTreeMap<RowKey, RowKey>,
+    shortcuts: Shortcuts,
     /// What each change since the last [`settle`](Self::settle) has replaced, and their keys end to end.
     undo: Vec<Undo>,
     undo_keys: Vec<u8>,
@@ -69,7 +90,11 @@ struct Undo {
 enum Replaced {
     Untouched,
     Nothing,
-    Change(Option<Bytes>),
+    Change(Change),
+}
+
+fn weight(key: &[u8], value: &Option<Bytes>) -> usize {
+    OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)
 }
 
 impl Rows {
@@ -91,7 +116,7 @@ impl Rows {
         for key in std::mem::take(&mut self.unwritten) {
             if let Some(row) = self.cache.unwritten(&key).map(Typed::encode).transpose()? {
                 let row_in_cache = self.cache.set(&key, None).and_then(|entry| entry.row);
-                self.change(&key, Some(row), row_in_cache);
+                self.change(&key, Some(row), None, row_in_cache);
             }
         }
         Ok(())
@@ -99,13 +124,13 @@ impl Rows {
 
     /// Hands over the changes, which stay in sight until they are [forgotten](Self::forget_sealed).
     /// [Flush](Self::flush) them first.
-    pub(crate) fn seal(&mut self) -> Arc<Changes> {
+    pub(crate) fn seal(&mut self) -> Arc<Batch> {
         debug_assert!(self.unwritten.is_empty());
         self.settle();
         self.cache.make_room();
-        self.gaps.clear();
+        self.shortcuts = Shortcuts::default();
         (self.changed_bytes, self.seals) = (0, self.seals + 1);
-        self.sealed.insert(Arc::new(std::mem::take(&mut self.changes))).clone()
+        self.sealed.insert(Arc::new(Batch(std::mem::take(&mut self.changes)))).clone()
     }
 
     /// Call it when every later snapshot has them.
@@ -114,7 +139,7 @@ impl Rows {
     }
 
     pub(crate) fn read<T>(&self, key: &[u8], read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
-        match self.changes.get(key) {
+        match self.changes.get(key).map(|change| &change.value) {
             Some(Some(value)) => Ok(Some(match self.cache.unwritten(key) {
                 Some(row) => read(&row.encode()?),
                 None => read(value),
@@ -130,10 +155,14 @@ impl Rows {
         key: &[u8],
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>> {
-        match self.sealed.as_ref().and_then(|sealed| sealed.get(key)) {
-            Some(value) => Ok(value.as_deref().map(read)),
+        match self.sealed.as_ref().and_then(|sealed| sealed.0.get(key)) {
+            Some(change) => Ok(change.value.as_deref().map(read)),
             None => self.committed.read(key, read),
         }
+    }
+
+    pub(super) fn cached<T: Clone + 'static>(&self, key: &[u8]) -> Option<Option<(T, i64)>> {
+        self.cache.get(key).and_then(Entry::get)
     }
 
     /// Reads a value and its time through the cache.
@@ -168,7 +197,7 @@ impl Rows {
         row: TypedRow<T>,
     ) -> Result<()> {
         let most = if std::mem::needs_drop::<T>() { MOST_UNWRITTEN } else { u32::MAX };
-        let is_wanted = match self.cache.get_mut(key) {
+        let (is_wanted, exists) = match self.cache.get_mut(key) {
             Some(entry) if self.may_defer && entry.batch > self.seals && entry.unwritten < most => {
                 if entry.unwritten == 0 {
                     self.unwritten.push(RowKey::from_slice(key));
@@ -179,34 +208,63 @@ impl Rows {
                 self.remember(key, Replaced::Untouched, Some(earlier), false);
                 return Ok(());
             }
-            Some(_) => true,
-            None => self.cache.has_room(),
+            Some(entry) => (true, Some(entry.row.is_some())),
+            None => (self.cache.has_room(), None),
         };
-        self.change(key, Some(row.encode()?), is_wanted.then(|| Box::new(row) as _));
+        self.change(key, Some(row.encode()?), exists, is_wanted.then(|| Box::new(row) as _));
         Ok(())
     }
 
     pub(crate) fn put(&mut self, key: &[u8], value: Bytes) {
-        self.change(key, Some(value), None);
+        self.change(key, Some(value), None, None);
+    }
+
+    /// Like [`put`](Self::put), for a key that has no row.
+    pub(crate) fn put_new(&mut self, key: &[u8], value: Bytes) {
+        self.change(key, Some(value), Some(false), None);
     }
 
     /// A row that comes and goes between two commits leaves no trace.
     pub(crate) fn delete(&mut self, key: &[u8]) -> Result<()> {
-        if self.read_earlier(key, |_| ())?.is_some() {
-            self.change(key, None, None);
-        } else if let Some(value) = self.changes.remove(key) {
-            let freed = OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len);
-            let entry = self.cache.set(key, None);
-            self.remember(key, Replaced::Change(value), entry, false);
-            self.changed_bytes -= freed;
+        self.remove(key, None)
+    }
+
+    /// Like [`delete`](Self::delete), for a key that is sure, or nearly so, to have a row.
+    pub(crate) fn delete_existing(&mut self, key: &[u8]) -> Result<()> {
+        self.remove(key, Some(true))
+    }
+
+    fn remove(&mut self, key: &[u8], exists: Option<bool>) -> Result<()> {
+        let Some((owned, change)) = self.changes.remove_entry(key) else {
+            if exists == Some(true) || self.read_earlier(key, |_| ())?.is_some() {
+                self.change(key, None, Some(true), None);
+            }
+            return Ok(());
+        };
+        let existed = change
+            .existed
+            .map_or_else(|| self.read_earlier(key, |_| ()).map(|row| row.is_some()), Ok);
+        let (freed, entry) = (weight(key, &change.value), self.cache.set(key, None));
+        self.remember(key, Replaced::Change(change), entry, false);
+        self.changed_bytes -= freed;
+        if existed? {
+            self.changed_bytes += weight(key, &None);
+            self.changes.insert(owned, Change { value: None, existed: Some(true) });
         }
         Ok(())
     }
 
-    fn change(&mut self, key: &[u8], value: Option<Bytes>, row: Option<Box<dyn Typed>>) {
-        let size = value.as_ref().map_or(0, Bytes::len);
-        if value.is_some() && !self.gaps.is_empty() {
-            self.end_gap_at(key);
+    /// `exists` says whether the key has a row so far, if that is known.
+    fn change(
+        &mut self,
+        key: &[u8],
+        value: Option<Bytes>,
+        exists: Option<bool>,
+        row: Option<Box<dyn Typed>>,
+    ) {
+        let (size, added) = (value.as_ref().map_or(0, Bytes::len), weight(key, &value));
+        if value.is_some() {
+            self.shortcuts.end_gap_at(key);
         }
         let entry = row.map(|row| Entry {
             row: Some(row),
@@ -215,15 +273,19 @@ impl Rows {
             size: size as u32,
         });
         let entry = self.cache.set(key, entry);
-        let (replaced, freed) = match self.changes.insert(Bytes::copy_from_slice(key), value) {
-            Some(old) => {
-                let freed = OVERHEAD_BYTES + key.len() + old.as_ref().map_or(0, Bytes::len);
+        let (replaced, freed) = match self.changes.entry(Bytes::copy_from_slice(key)) {
+            btree_map::Entry::Occupied(mut slot) => {
+                let old = slot.insert(Change { value, existed: slot.get().existed });
+                let freed = weight(key, &old.value);
                 (Replaced::Change(old), freed)
             }
-            None => (Replaced::Nothing, 0),
+            btree_map::Entry::Vacant(slot) => {
+                slot.insert(Change { value, existed: exists });
+                (Replaced::Nothing, 0)
+            }
         };
         self.remember(key, replaced, entry, key.len() + size > LARGE_ROW);
-        self.changed_bytes = self.changed_bytes + OVERHEAD_BYTES + key.len() + size - freed;
+        self.changed_bytes = self.changed_bytes + added - freed;
     }
 
     #[inline]
@@ -247,7 +309,7 @@ impl Rows {
     }
 
     pub(crate) fn undo(&mut self, mark: usize) {
-        self.gaps.clear();
+        self.shortcuts.forget_gaps();
         for Undo { key, change, entry, changed_bytes, .. } in self.undo.drain(mark..).rev() {
             let key = &self.undo_keys[key];
             self.changed_bytes = changed_bytes;
@@ -269,110 +331,8 @@ impl Rows {
         mark: usize,
     ) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
         let large = self.undo[mark..].iter().filter(|undo| undo.is_large);
-        large.filter_map(|undo| self.changes.get_key_value(&self.undo_keys[undo.key.clone()]))
-    }
-
-    /// The keys from `start` to before `end` whose changes are not sealed.
-    pub(crate) fn changed_keys(&self, start: &[u8], end: &[u8]) -> Vec<Bytes> {
-        let range = (Bound::Included(start), Bound::Excluded(end));
-        self.changes.range::<[u8], _>(range).map(|(key, _)| key.clone()).collect()
-    }
-
-    /// The latest change to each key, sealed or not, in order.
-    fn changes_within(
-        &self,
-        start: &[u8],
-        end: &[u8],
-    ) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> + use<'_> {
-        let range = (Bound::Included(start), Bound::Excluded(end));
-        let older = self.sealed.as_ref().map(|sealed| sealed.range::<[u8], _>(range));
-        let mut older = older.unwrap_or_default().peekable();
-        let mut newer = self.changes.range::<[u8], _>(range).peekable();
-        std::iter::from_fn(move || {
-            let Some(&(key, _)) = newer.peek() else { return older.next() };
-            older
-                .next_if(|(old, _)| *old <= key)
-                .filter(|(old, _)| *old != key)
-                .or_else(|| newer.next())
-        })
-    }
-
-    /// Up to `limit` rows from `start` to before `end`, in order.
-    pub(crate) fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Row>> {
-        self.scan_counting(start, end, limit, &mut 0)
-    }
-
-    /// Like [`scan`](Self::scan), for a range that is used as a queue. Passing its deleted rows each time
-    /// would be quadratic.
-    pub(crate) fn scan_front(
-        &mut self,
-        start: &[u8],
-        end: &[u8],
-        limit: usize,
-    ) -> Result<Vec<Row>> {
-        let known =
-            self.gaps.range::<[u8], _>((Bound::Unbounded, Bound::Included(start))).next_back();
-        let (from, skip_to) = match known.filter(|(_, after)| start < &after[..]) {
-            Some((from, after)) => (&from[..], &after[..]),
-            None => (start, start),
-        };
-        let mut deleted = 0;
-        let rows = self.scan_counting(skip_to, end, limit, &mut deleted)?;
-        if deleted >= LONG_GAP && limit > 0 {
-            let (from, after) =
-                (RowKey::from_slice(from), rows.first().map_or(end, |(key, _)| key));
-            let within = (Bound::Included(&from[..]), Bound::Excluded(after));
-            let covered: Vec<_> =
-                self.gaps.range::<[u8], _>(within).map(|(from, _)| from.clone()).collect();
-            covered.iter().for_each(|from| _ = self.gaps.remove(from));
-            self.gaps.insert(from, RowKey::from_slice(after));
-        }
-        Ok(rows)
-    }
-
-    fn end_gap_at(&mut self, key: &[u8]) {
-        let mut earlier = self.gaps.range_mut::<[u8], _>((Bound::Unbounded, Bound::Included(key)));
-        if let Some((_, after)) = earlier.next_back().filter(|(_, after)| key < &after[..]) {
-            *after = RowKey::from_slice(key);
-        }
-    }
-
-    /// Adds the deleted rows that it has passed to `deleted`.
-    fn scan_counting(
-        &self,
-        start: &[u8],
-        end: &[u8],
-        limit: usize,
-        deleted: &mut usize,
-    ) -> Result<Vec<Row>> {
-        let mut rows = Vec::new();
-        if start >= end {
-            return Ok(rows);
-        }
-        let mut changes = self.changes_within(start, end).peekable();
-        let mut live = |(key, value): (&Bytes, &Option<Bytes>)| {
-            *deleted += usize::from(value.is_none());
-            value.clone().map(|value| (key.clone(), value))
-        };
-        self.committed.scan(start, end, |key, value| {
-            let mut is_replaced = false;
-            while rows.len() < limit
-                && let Some(change) = changes.next_if(|(changed, _)| &changed[..] <= key)
-            {
-                is_replaced = change.0 == key;
-                rows.extend(live(change));
-            }
-            if !is_replaced && rows.len() < limit {
-                rows.push((Bytes::copy_from_slice(key), Bytes::copy_from_slice(value)));
-            }
-            rows.len() < limit
-        })?;
-        rows.extend(changes.filter_map(live).take(limit - rows.len()));
-        for (key, value) in rows.iter_mut().filter(|_| !self.unwritten.is_empty()) {
-            if let Some(row) = self.cache.unwritten(key) {
-                *value = row.encode()?;
-            }
-        }
-        Ok(rows)
+        let changes =
+            large.filter_map(|undo| self.changes.get_key_value(&self.undo_keys[undo.key.clone()]));
+        changes.map(|(key, change)| (key, &change.value))
     }
 }

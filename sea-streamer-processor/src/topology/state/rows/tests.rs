@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use proptest::{collection::vec, prelude::*};
 
-use super::{Disk, Rows, Store};
+use super::super::{Disk, Rows, Store};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -18,7 +18,7 @@ enum Step {
     Refresh(bool),
 }
 
-const KEYS: u8 = 40;
+const KEYS: u8 = 100;
 
 fn step() -> impl Strategy<Value = Step> {
     let key = || prop_oneof![0..3u8, 0..KEYS];
@@ -27,7 +27,7 @@ fn step() -> impl Strategy<Value = Step> {
         12 => (key(), ".{0,3}").prop_map(|(key, value)| Step::PutCached(key, value)),
         2 => (key(), prop_oneof![Just(1), 0..KEYS]).prop_map(|(key, count)| Step::Delete(key..key + count)),
         4 => key().prop_map(Step::Read),
-        6 => (key(), 0..4usize).prop_map(|(key, limit)| Step::Scan(key, limit)),
+        6 => (key(), prop_oneof![0..4usize, Just(usize::MAX)]).prop_map(|(key, limit)| Step::Scan(key, limit)),
         3 => Just(Step::Settle),
         2 => Just(Step::Undo),
         1 => Just(Step::Commit),
@@ -38,7 +38,7 @@ fn step() -> impl Strategy<Value = Step> {
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(96))]
     #[test]
-    fn rows_behave_as_one_map_across_commits(steps in vec(step(), 0..200), cache in 0..4000usize, may_defer: bool) {
+    fn rows_behave_as_one_map_across_commits(steps in vec(step(), 0..200), cache in prop_oneof![0..4000usize, Just(1 << 20)], may_defer: bool) {
         let local = futures::executor::block_on(Disk::temporary(1 << 20).unwrap().claim("task"));
         let (mut model, mut rows, store) = (BTreeMap::new(), Rows::default(), Store::new("s"));
         rows.set_cache_size(cache);
@@ -49,7 +49,9 @@ proptest! {
             let settles = matches!(step, Step::Settle | Step::Commit);
             match step {
                 Step::Put(key, value) => {
-                    store.put(&mut rows, &store.row(&[key]), &value, 7).unwrap();
+                    let is_known_new = !model.contains_key(&key) && value.is_empty();
+                    let put = if is_known_new { Store::put_new } else { Store::put };
+                    put(&store, &mut rows, &store.row(&[key]), &value, 7).unwrap();
                     model.insert(key, value);
                 }
                 Step::PutCached(key, value) => {
@@ -57,7 +59,8 @@ proptest! {
                     model.insert(key, value);
                 }
                 Step::Delete(keys) => {
-                    keys.clone().for_each(|key| rows.delete(&store.row(&[key])).unwrap());
+                    let delete = if keys.start % 2 == 0 { Rows::delete } else { Rows::delete_existing };
+                    keys.clone().for_each(|key| delete(&mut rows, &store.row(&[key])).unwrap());
                     model.retain(|key, _| !keys.contains(key));
                 }
                 Step::Read(key) => {
@@ -69,6 +72,7 @@ proptest! {
                     let (start, end) = (store.row(&[key]), store.row(&[KEYS - 2]));
                     let found = rows.scan_front(&start, &end, limit).unwrap();
                     prop_assert_eq!(&found, &rows.scan(&start, &end, limit).unwrap());
+                    prop_assert_eq!(&found, &rows.scan_again(&store.row(b""), &start, &end, limit).unwrap());
                     let found = found.iter().map(|(key, row)| (key[3], store.decode::<String>(row).unwrap().0));
                     let expected = model.clone().into_iter().filter(|(it, _)| (key..KEYS - 2).contains(it));
                     prop_assert!(found.eq(expected.take(limit)));
@@ -82,7 +86,7 @@ proptest! {
                 Step::Commit => {
                     rows.committed = local.snapshot().unwrap();
                     rows.flush().unwrap();
-                    local.apply(&*rows.seal()).unwrap();
+                    local.apply(rows.seal().iter()).unwrap();
                     let stored = Rows::over(local.snapshot().unwrap()).scan(b"s", b"t", usize::MAX).unwrap();
                     let stored = stored.iter().map(|(key, row)| (key[3], store.decode::<String>(row).unwrap().0));
                     prop_assert!(stored.eq(model.clone()));
