@@ -3,6 +3,7 @@ import java.io.IOException;
 import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
 import java.time.Duration;
+import java.util.Locale;
 import java.util.Properties;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.common.serialization.StringDeserializer;
@@ -12,8 +13,10 @@ import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.StreamsConfig;
 import org.apache.kafka.streams.TopologyConfig;
 import org.apache.kafka.streams.TopologyTestDriver;
+import org.apache.kafka.streams.kstream.CogroupedKStream;
 import org.apache.kafka.streams.kstream.EmitStrategy;
 import org.apache.kafka.streams.kstream.JoinWindows;
+import org.apache.kafka.streams.kstream.Joined;
 import org.apache.kafka.streams.kstream.KGroupedStream;
 import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.KTable;
@@ -26,6 +29,7 @@ import org.apache.kafka.streams.kstream.ValueJoiner;
 import org.apache.kafka.streams.kstream.Windowed;
 import org.apache.kafka.streams.processor.StateStore;
 import org.apache.kafka.streams.state.BuiltInDslStoreSuppliers;
+import org.apache.kafka.streams.state.Stores;
 import org.apache.kafka.streams.test.TestRecord;
 
 /**
@@ -100,9 +104,37 @@ public final class Reference {
             case "streams-inner" -> builder.<String, String>stream("a").join(builder.<String, String>stream("b"), PAIR, near);
             case "streams-left" -> builder.<String, String>stream("a").leftJoin(builder.<String, String>stream("b"), PAIR, near);
             case "streams-outer" -> builder.<String, String>stream("a").outerJoin(builder.<String, String>stream("b"), PAIR, near);
+            case "foreign-inner" -> builder.<String, String>table("a")
+                .join(builder.<String, String>table("b"), value -> rowOf(null, value), PAIR).toStream();
+            case "foreign-left" -> builder.<String, String>table("a")
+                .leftJoin(builder.<String, String>table("b"), value -> value.equals("z") ? null : rowOf(null, value), PAIR).toStream();
+            case "versioned-inner" -> builder.<String, String>stream("a").join(versioned(builder, "b"), PAIR);
+            case "versioned-left" -> builder.<String, String>stream("a").leftJoin(versioned(builder, "b"), PAIR);
+            // Its grace ends a millisecond before that of its windows, and of ours.
+            case "versioned-grace" -> builder.<String, String>stream("a")
+                .join(versioned(builder, "b"), PAIR, Joined.<String, String, String>as("join").withGracePeriod(GRACE.plusMillis(1)));
+            case "versioned-latest" -> versioned(builder, "a").join(versioned(builder, "b"), PAIR).toStream();
+            case "cogroup" -> cogroup(builder).aggregate(() -> "").toStream();
+            case "cogroup-tumbling" -> cogroup(builder).windowedBy(TimeWindows.ofSizeAndGrace(Duration.ofMillis(10), GRACE))
+                .aggregate(() -> "", kept()).toStream(Reference::withWindow);
             default -> windows(builder.<String, String>stream("a").filter((key, value) -> value != null).groupByKey(), kind)
-                .toStream((key, value) -> key.key() + "@" + key.window().start() + ".." + key.window().end());
+                .toStream(Reference::withWindow);
         };
+    }
+
+    private static String withWindow(Windowed<String> key, String value) {
+        return key.key() + "@" + key.window().start() + ".." + key.window().end();
+    }
+
+    private static KTable<String, String> versioned(StreamsBuilder builder, String topic) {
+        return builder.table(topic, Materialized.<String, String>as(Stores.persistentVersionedKeyValueStore(topic, Duration.ofMillis(50))));
+    }
+
+    private static CogroupedKStream<String, String> cogroup(StreamsBuilder builder) {
+        return builder.<String, String>stream("a").filter((key, value) -> value != null).groupByKey()
+            .<String>cogroup((key, value, all) -> all + value)
+            .cogroup(builder.<String, String>stream("b").filter((key, value) -> value != null).groupByKey(),
+                (key, value, all) -> all + value.toUpperCase(Locale.ROOT));
     }
 
     private static KTable<Windowed<String>, String> windows(KGroupedStream<String, String> grouped, String kind) {

@@ -19,7 +19,8 @@ const GRACE: u64 = 5;
 
 const KINDS: &str = "count reduce regroup table-filter lookup-inner lookup-left global-inner global-left \
     tables-inner tables-left tables-outer streams-inner streams-left streams-outer tumbling tumbling-close \
-    hopping hopping-close sliding sliding-close session session-close";
+    hopping hopping-close sliding sliding-close session session-close foreign-inner foreign-left \
+    versioned-inner versioned-left versioned-grace versioned-latest cogroup cogroup-tumbling";
 
 fn pair(left: Option<String>, right: Option<String>) -> String {
     [left, right].map(|side| side.unwrap_or("-".into())).join("+")
@@ -43,6 +44,9 @@ fn results(
     );
     let (inner, left) = (|a, b| pair(Some(a), Some(b)), |a, b| pair(Some(a), b));
     let (append, is_low) = (|a: String, b: String| a + &b, |value: &String| value.as_str() < "m");
+    let versioned = |name| topology.versioned_table(name, text(url(name)), ms(50));
+    let cogroup =
+        || stream("a").cogroup(append).with(&stream("b"), |all, value| all + &value.to_uppercase());
     let near = JoinWindow::new(ms(6), ms(9)).grace(ms(GRACE));
     let windowed = |windows: Windows| {
         let windows = if kind.ends_with("-close") { windows.emit_on_close() } else { windows };
@@ -70,6 +74,24 @@ fn results(
         "streams-inner" => stream("a").join_within("s", &stream("b"), near, inner),
         "streams-left" => stream("a").left_join_within("s", &stream("b"), near, left),
         "streams-outer" => stream("a").outer_join_within("s", &stream("b"), near, pair),
+        "foreign-inner" => table("a").join_foreign("s", &table("b"), row_of, inner).to_stream(),
+        "foreign-left" => {
+            let unless_z = move |value: &String| (value != "z").then(|| row_of(value));
+            table("a").left_join_foreign("s", &table("b"), unless_z, left).to_stream()
+        }
+        "versioned-inner" => stream("a").join_as_of(&versioned("b"), inner),
+        "versioned-left" => stream("a").left_join_as_of(&versioned("b"), left),
+        "versioned-grace" => {
+            stream("a").sort_within("s", ms(GRACE)).join_as_of(&versioned("b"), inner)
+        }
+        "versioned-latest" => {
+            versioned("a").latest().join("s", &versioned("b").latest(), inner).to_stream()
+        }
+        "cogroup" => cogroup().aggregate("s", String::new()).to_stream(),
+        "cogroup-tumbling" => {
+            let windows = Windows::tumbling(ms(10)).grace(ms(GRACE));
+            Stream::clone(&cogroup().aggregate_windows("s", windows, String::new()))
+        }
         "tumbling" | "tumbling-close" => windowed(Windows::tumbling(ms(10))),
         "hopping" | "hopping-close" => windowed(Windows::hopping(ms(10), ms(4))),
         "sliding" | "sliding-close" => windowed(Windows::sliding(ms(6))),
@@ -85,7 +107,9 @@ fn results(
 type Input = (&'static str, Option<String>, Option<String>, i64);
 
 fn has_two_inputs(kind: &str) -> bool {
-    ["lookup", "global", "tables", "streams"].iter().any(|start| kind.starts_with(start))
+    ["lookup", "global", "tables", "streams", "foreign", "versioned", "cogroup"]
+        .iter()
+        .any(|start| kind.starts_with(start))
 }
 
 /// Times are so dense that many records lie on a window's edge. The last ones close all windows.
@@ -93,12 +117,14 @@ fn inputs(kind: &str, seed: u64) -> Vec<Input> {
     let (mut random, mut clock) = (fastrand::Rng::with_seed(seed), 1000);
     let has_two = has_two_inputs(kind);
     // Beyond their grace, what these make of a record depends on how Kafka Streams stores its state.
-    let is_orderly = ["streams", "sliding", "session"].iter().any(|start| kind.starts_with(start));
+    let is_orderly = ["streams", "sliding", "session", "versioned-grace", "cogroup-"]
+        .iter()
+        .any(|start| kind.starts_with(start));
     let mut inputs: Vec<Input> = Vec::new();
     for _ in 0..RECORDS {
         clock += random.i64(0..4);
         let delay = match random.u8(..20) {
-            0 if !kind.starts_with("streams") => random.i64(25..40),
+            0 if !(is_orderly && has_two) => random.i64(25..40),
             1..7 => random.i64(0..=if is_orderly { GRACE as i64 } else { 20 }),
             _ => 0,
         };
@@ -170,7 +196,8 @@ fn kafka_streams(cases: &[(&str, Vec<Input>)]) -> Vec<Vec<Vec<String>>> {
             let changes_a_row = rows.remove(&(*topic, key.clone())) || value.is_some();
             rows.extend(value.is_some().then(|| (*topic, key.clone())));
             let answer = answers.next().unwrap().split_terminator(';').map(str::to_owned);
-            if kind.starts_with("tables") && !changes_a_row {
+            let is_table_join = ["tables", "foreign"].iter().any(|start| kind.starts_with(start));
+            if is_table_join && !changes_a_row {
                 return Vec::new();
             }
             let mut results = without_idle_tombstones(answer.collect(), &mut existing);
@@ -200,11 +227,13 @@ fn before_the_end(results: impl IntoIterator<Item = String>) -> Vec<String> {
 
 #[test]
 fn every_window_and_join_agrees_with_kafka_streams() {
-    let seeded = |kind| (0..SEEDS).map(move |seed| (kind, inputs(kind, seed)));
+    // Kafka Streams has versioned stores only on RocksDB, which is slow to open.
+    let seeds = |kind: &str| 0..if kind.starts_with("versioned") { SEEDS / 4 } else { SEEDS };
+    let seeded = |kind| seeds(kind).map(move |seed| (kind, inputs(kind, seed)));
     let cases: Vec<_> = KINDS.split(' ').flat_map(seeded).collect();
     let mut differences = Vec::new();
     for ((theirs, (kind, inputs)), seed) in
-        kafka_streams(&cases).into_iter().zip(cases).zip((0..SEEDS).cycle())
+        kafka_streams(&cases).into_iter().zip(cases).zip(KINDS.split(' ').flat_map(seeds))
     {
         assert!(theirs.concat().len() >= 10, "{kind} has too few results");
         let topology = Topology::new();
@@ -214,8 +243,9 @@ fn every_window_and_join_agrees_with_kafka_streams() {
             driver.send(input.0, record(input.clone())).unwrap();
             shown(&driver.receive("out").unwrap())
         });
-        // Kafka Streams may hold an unmatched record for some time after its window has closed.
-        let first = if matches!(kind, "streams-left" | "streams-outer") {
+        // Kafka Streams may hold an unmatched record for some time after its window has closed, and only
+        // a stream's own records end its grace.
+        let first = if matches!(kind, "streams-left" | "streams-outer" | "versioned-grace") {
             difference(before_the_end(ours.flatten()), before_the_end(theirs.concat()))
         } else {
             ours.zip(theirs).enumerate().find_map(|(step, (ours, theirs))| {
@@ -243,7 +273,13 @@ fn inputs_of_shard(kind: &str, shard: u32) -> Vec<Input> {
         (*time, input)
     };
     let mut timed: Vec<_> = own.into_iter().map(with_shards_time).collect();
-    let first_in_a_tie = if kind.starts_with("lookup") { "b" } else { "a" };
+    let first_in_a_tie = if kind.starts_with("lookup")
+        || kind.starts_with("versioned") && kind != "versioned-latest"
+    {
+        "b"
+    } else {
+        "a"
+    };
     timed.sort_by_key(|(time, input)| (*time, input.0 != first_in_a_tie));
     timed.into_iter().map(|(_, input)| input).collect()
 }
@@ -262,11 +298,13 @@ fn an_application_on_several_shards_agrees_with_kafka_streams() {
         }
         _ => (0..SHARDS).map(|shard| (kind, inputs_of_shard(kind, shard))).collect(),
     };
-    let cases: Vec<_> = KINDS.split(' ').flat_map(cases_of).collect();
+    // The results of a foreign-key join on several shards depend on timing, and only its last rows do not.
+    let kinds = || KINDS.split(' ').filter(|kind| !kind.starts_with("foreign"));
+    let cases: Vec<_> = kinds().flat_map(cases_of).collect();
     let (answers, server) = (kafka_streams(&cases), redis_url());
     with(&server, async |fixture| {
         let mut differences = Vec::new();
-        for kind in KINDS.split(' ') {
+        for kind in kinds() {
             let [a, b] = [fixture.new_stream(SHARDS).await, fixture.new_stream(SHARDS).await];
             let stream_of = |name: &str| if name == "a" { &a } else { &b };
             let (mut theirs, own) = (Vec::new(), cases.iter().zip(&answers));

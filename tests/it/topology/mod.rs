@@ -1,10 +1,16 @@
 //! State, tables, windows and joins.
 
+mod calls;
 mod differential;
 mod flights;
+mod joins;
+mod keys;
+mod nexmark;
 mod operators;
 mod options;
+mod queries;
 mod state;
+mod steps;
 mod time;
 
 use std::time::Duration;

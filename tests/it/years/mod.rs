@@ -15,14 +15,14 @@ use sea_streamer_testkit::eventually;
 use crate::support::*;
 
 /// Streams and a group whose names no other test has, on one server.
-struct Site<'a> {
-    fixture: &'a Fixture,
-    server: &'a str,
-    group: String,
+pub(crate) struct Site<'a> {
+    pub(crate) fixture: &'a Fixture,
+    pub(crate) server: &'a str,
+    pub(crate) group: String,
     disk: tempfile::TempDir,
 }
 
-fn on_site(server: &str, shards: u32, test: impl AsyncFnOnce(&Site<'_>)) {
+pub(crate) fn on_site(server: &str, shards: u32, test: impl AsyncFnOnce(&Site<'_>)) {
     with(server, async |fixture| {
         let site =
             Site { fixture, server, group: unique_name("app"), disk: tempfile::tempdir().unwrap() };
@@ -32,21 +32,21 @@ fn on_site(server: &str, shards: u32, test: impl AsyncFnOnce(&Site<'_>)) {
 }
 
 impl Site<'_> {
-    fn name(&self, stream: &str) -> String {
+    pub(crate) fn name(&self, stream: &str) -> String {
         format!("{}-{stream}", self.group)
     }
 
     /// Options may follow the stream's name.
-    fn url(&self, stream: &str) -> String {
+    pub(crate) fn url(&self, stream: &str) -> String {
         format!("{}/{}", self.server, self.name(stream))
     }
 
-    fn numbers(&self) -> Source<i64> {
+    pub(crate) fn numbers(&self) -> Source<i64> {
         Source::new(self.url("in"), Json)
     }
 
     /// It runs to the end of its input.
-    fn application(&self, topology: &Topology) -> Application {
+    pub(crate) fn application(&self, topology: &Topology) -> Application {
         Application::new(topology)
             .group(&self.group)
             .guarantee(Guarantee::ExactlyOnce)
@@ -56,29 +56,29 @@ impl Site<'_> {
             .shutdown_on(CancellationToken::new())
     }
 
-    fn dead_letters(&self) -> OnFailure {
+    pub(crate) fn dead_letters(&self) -> OnFailure {
         OnFailure::DeadLetter(self.url("dead"))
     }
 
-    async fn run(&self, topology: &Topology) -> Summary {
+    pub(crate) async fn run(&self, topology: &Topology) -> Summary {
         self.application(topology).run().await.unwrap()
     }
 
-    async fn refusal(&self, topology: &Topology) -> String {
+    pub(crate) async fn refusal(&self, topology: &Topology) -> String {
         self.application(topology).run().await.unwrap_err().to_string()
     }
 
     /// Sends each `KEY=VALUE`.
-    async fn send(&self, pairs: &str) -> Vec<Receipt> {
+    pub(crate) async fn send(&self, pairs: &str) -> Vec<Receipt> {
         self.fixture.send(&self.name("in"), pairs.split(' ').map(record)).await
     }
 
-    async fn read(&self, stream: &str) -> Vec<Message> {
+    pub(crate) async fn read(&self, stream: &str) -> Vec<Message> {
         self.fixture.read_to_end(&self.name(stream), ConsumerOptions::new()).await
     }
 
     /// Each message as `KEY=VALUE`, in order for each key.
-    async fn all(&self, stream: &str) -> String {
+    pub(crate) async fn all(&self, stream: &str) -> String {
         let mut messages = self.read(stream).await;
         messages.sort_by_key(key_of);
         messages.iter().map(pair).collect::<Vec<_>>().join(" ")
@@ -92,7 +92,7 @@ impl Site<'_> {
     }
 
     /// What the dead letters name as their origins.
-    async fn rejected(&self) -> Vec<String> {
+    pub(crate) async fn rejected(&self) -> Vec<String> {
         let origin = |letter: &Message| {
             let [stream, shard, sequence] = ["stream", "shard", "sequence"]
                 .map(|part| header(letter, &format!("origin.{part}")));
@@ -101,7 +101,7 @@ impl Site<'_> {
         self.read("dead").await.iter().map(origin).collect()
     }
 
-    fn named(&self, receipt: &Receipt) -> String {
+    pub(crate) fn named(&self, receipt: &Receipt) -> String {
         format!(
             "message {} of shard {} of {:?}",
             receipt.sequence().unwrap(),
@@ -110,14 +110,14 @@ impl Site<'_> {
         )
     }
 
-    async fn grow(&self, stream: &str, shards: u32) {
+    pub(crate) async fn grow(&self, stream: &str, shards: u32) {
         self.fixture
             .alter_stream(&self.name(stream), StreamChanges::new().shards(shards))
             .await
             .unwrap();
     }
 
-    fn state(&self, arguments: &[&str]) -> std::process::Command {
+    pub(crate) fn state(&self, arguments: &[&str]) -> std::process::Command {
         sea(&[&["state", arguments[0], self.server, "--group", &self.group], &arguments[1..]]
             .concat())
     }

@@ -7,7 +7,7 @@ use sea_streamer::{
     Balance, CancellationToken, ConsumerOptions, ErrorKind, Guarantee, Health, OnFailure, Position,
     Processor, ProducerOptions, Registry, Result, Streamer, TaskOptions, Until,
     codec::Text,
-    topology::{Application, Source, Topology},
+    topology::{Application, Calls, Source, Topology},
 };
 use sea_streamer_tests::{
     history::{Event, Id},
@@ -67,7 +67,7 @@ impl Role {
 pub(crate) struct Style {
     pub(crate) shards: u32,
     pub(crate) has_transactor: bool,
-    /// Whether the topology counts in a way that needs a repartitioning's records in order.
+    /// Whether the topology makes calls, and counts in a way that needs a repartitioning's records in order.
     pub(crate) minds_order: bool,
     /// The ledger's version that is deployed. Where there is one, no other program reads.
     pub(crate) version: Option<u8>,
@@ -148,6 +148,11 @@ impl Program {
         ids.to("sim://output/seen", Text);
         let words = ids.key_by(|id: &String| word_of(id.parse().expect("an ID")));
         let counts = if self.style.minds_order {
+            let look_up = async |id| {
+                pause(0..30).await;
+                Ok(id)
+            };
+            let words = words.map_async(Calls::at_once(3), look_up);
             words.aggregate("counts", 0_u64, |count, _| count + 1)
         } else {
             words.count("counts")
