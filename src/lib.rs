@@ -26,6 +26,8 @@ pub use sea_streamer_types::{
 mod manual {
     #[doc = include_str!("../docs/backends.md")]
     mod backends {}
+    #[doc = include_str!("../docs/joins.md")]
+    mod joins {}
     #[doc = include_str!("../docs/losses.md")]
     mod losses {}
     #[doc = include_str!("../docs/messages.md")]
@@ -36,10 +38,16 @@ mod manual {
     mod pipes {}
     #[doc = include_str!("../docs/processors.md")]
     mod processors {}
+    #[doc = include_str!("../docs/queries.md")]
+    mod queries {}
     #[doc = include_str!("../docs/security.md")]
     mod security {}
     #[doc = include_str!("../docs/state.md")]
     mod state {}
+    #[doc = include_str!("../docs/steps.md")]
+    mod steps {}
+    #[doc = include_str!("../docs/time.md")]
+    mod time {}
     #[doc = include_str!("../docs/traits.md")]
     mod traits {}
     #[doc = include_str!("../docs/years.md")]
