@@ -1,7 +1,10 @@
 //! Typed keys, and the bytes that stand for them.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::value::{RawValue, to_raw_value};
 
 use crate::{Error, ErrorKind, IntoBytes, Result};
 
@@ -37,9 +40,9 @@ pub trait FromKey: Sized {
     fn from_key(key: &[u8]) -> Result<Self>;
 }
 
-/// A serde type as a key: compact JSON, or the bare text if that is a string.
+/// A serde type as a key: compact JSON with each object's members in order, or the bare text if that is a string.
 ///
-/// The order of fields is part of the key, so keep it, and use no `HashMap`.
+/// Values that print alike are one key, such as `None` and `Some("null")`. A `HashSet` has no one order, so use a `BTreeSet`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JsonKey<T>(pub T);
 
@@ -126,11 +129,28 @@ impl<T: Serialize> IntoKey for JsonKey<T> {
             Error::new(ErrorKind::InvalidData, "a key cannot be written as JSON")
                 .with_source(cause.to_string())
         };
-        let json = serde_json::to_vec(&self.0).map_err(unfit)?;
-        if json.starts_with(b"\"") {
-            return serde_json::from_slice::<String>(&json).map(Bytes::from).map_err(unfit);
-        }
-        Ok(json.into())
+        let json = to_raw_value(&self.0).map_err(unfit)?;
+        let spelt = if json.get().starts_with('"') {
+            serde_json::from_str(json.get())
+        } else {
+            sorted(&json).map(|json| String::from(Box::<str>::from(json)))
+        };
+        spelt.map(Bytes::from).map_err(unfit)
+    }
+}
+
+/// Puts each object's members in order. A `Value` would do that too, but cannot hold every number.
+fn sorted(json: &RawValue) -> serde_json::Result<Box<RawValue>> {
+    let text = json.get();
+    if text.starts_with('{') {
+        let members = serde_json::from_str::<BTreeMap<String, &RawValue>>(text)?.into_iter();
+        let members = members.map(|(name, value)| Ok((name, sorted(value)?)));
+        to_raw_value(&members.collect::<serde_json::Result<BTreeMap<_, _>>>()?)
+    } else if text.starts_with('[') && text.contains('{') {
+        let items = serde_json::from_str::<Vec<&RawValue>>(text)?.into_iter();
+        to_raw_value(&items.map(sorted).collect::<serde_json::Result<Vec<_>>>()?)
+    } else {
+        Ok(json.to_owned())
     }
 }
 
@@ -173,6 +193,14 @@ mod tests {
             prop_assert_eq!(JsonKey(row).into_key().unwrap(), row.to_string());
             prop_assert_eq!(row.into_key().unwrap(), row.to_string());
         }
+    }
+
+    #[test]
+    fn equal_maps_are_one_key() {
+        let map = std::collections::HashMap::<_, _>::from_iter(
+            ["d", "b", "e", "a", "c"].map(|name| (name, 0)),
+        );
+        assert_eq!((1, map).into_key().unwrap(), r#"[1,{"a":0,"b":0,"c":0,"d":0,"e":0}]"#);
     }
 
     #[test]
