@@ -37,14 +37,22 @@ fn bids(events: &Stream<Event>) -> Stream<Bid> {
 /// Passes the bids through.
 pub(super) fn q0(events: &Stream<Event>, output: &str) {
     bids(events)
-        .map(|bid| row! { auction: bid.auction, bidder: bid.bidder, price: bid.price, date_time: bid.date_time, extra: bid.extra })
+        .map(|bid| row! {
+            auction: bid.auction, bidder: bid.bidder, price: bid.price, date_time: bid.date_time,
+            extra: bid.extra,
+        })
         .to(output, Json);
 }
 
 /// Converts each bid to euros.
 pub(super) fn q1(events: &Stream<Event>, output: &str) {
     bids(events)
-        .map(|bid| row! { auction: bid.auction, bidder: bid.bidder, price: bid.price * 908 / 1000, date_time: bid.date_time, extra: bid.extra })
+        .map(|bid| {
+            row! {
+                auction: bid.auction, bidder: bid.bidder, price: bid.price * 908 / 1000,
+                date_time: bid.date_time, extra: bid.extra,
+            }
+        })
         .to(output, Json);
 }
 
@@ -106,8 +114,17 @@ pub(super) fn q4(events: &Stream<Event>, output: &str) {
         .top("best", 1, |(price, _)| *price)
         .map(|best| (best[0].1.category, best[0].0))
         .group_by(|&(category, _)| category)
-        .aggregate("totals", (0, 0), |(sum, count), (_, price)| (sum + price, count + 1), |(sum, count), (_, price)| (sum - price, count - 1))
-        .map_with(|category: usize, (sum, count): (usize, usize)| row! { category: category, average: sum / count.max(1) })
+        .aggregate(
+            "totals",
+            (0, 0),
+            |(sum, count), (_, price)| (sum + price, count + 1),
+            |(sum, count), (_, price)| (sum - price, count - 1),
+        )
+        .map_with(|category: usize, (sum, count): (usize, usize)| {
+            row! {
+                category: category, average: sum / count.max(1),
+            }
+        })
         .latest_to(output, Json);
 }
 
@@ -169,7 +186,9 @@ pub(super) fn q6(events: &Stream<Event>, output: &str) {
         .key_by(|(_, (_, terms))| terms.seller)
         .map(|(auction, (price, terms))| (terms.expires, auction, price))
         .top("last-sales", 10, |&(expires, auction, _)| (expires, auction))
-        .map_with(|seller: usize, sales| row! { seller: seller, average: sales.iter().map(|sale| sale.2).sum::<usize>() / sales.len() })
+        .map_with(|seller: usize, sales| row! {
+            seller: seller, average: sales.iter().map(|sale| sale.2).sum::<usize>() / sales.len(),
+        })
         .latest_to(output, Json);
 }
 
@@ -180,7 +199,10 @@ pub(super) fn q7(events: &Stream<Event>, output: &str) {
         .windowed(Windows::tumbling(TEN_SECONDS).emit_on_close())
         .top_with_ties("highest", 1, |bid| bid.price)
         .flat_map(|highest| highest)
-        .map(|bid| row! { auction: bid.auction, bidder: bid.bidder, price: bid.price, date_time: bid.date_time, extra: bid.extra })
+        .map(|bid| row! {
+            auction: bid.auction, bidder: bid.bidder, price: bid.price, date_time: bid.date_time,
+            extra: bid.extra,
+        })
         .to(output, Json);
 }
 
@@ -193,7 +215,9 @@ pub(super) fn q8(events: &Stream<Event>, output: &str) {
         .windowed(windows)
         .reduce("newcomers", |first, _| first)
         .join_windows("new-sellers", &sellers.windowed(windows).count("sellers"), |person, _| person)
-        .map_with(|meta, (id, name)| row! { id: id, name: name, start_time: meta.window().map(|window| window.start().as_millis()) })
+        .map_with(|meta, (id, name)| row! {
+            id: id, name: name, start_time: meta.window().map(|window| window.start().as_millis()),
+        })
         .to(output, Json);
 }
 
@@ -201,17 +225,21 @@ pub(super) fn q8(events: &Stream<Event>, output: &str) {
 pub(super) fn q9(events: &Stream<Event>, output: &str) {
     let auctions = auctions(events).to_table("auctions");
     let offers = bids(events).map(|bid| (bid.bidder, bid.price, bid.date_time, bid.extra));
+    let open = auctions.map(|auction| auction.date_time..=auction.expires);
     offers
         .sort_within("offers", Duration::ZERO)
-        .join(&auctions.map(|auction| auction.date_time..=auction.expires), |offer, open| (offer, open))
+        .join(&open, |offer, open| (offer, open))
         .filter_map(|(offer, open)| open.contains(&offer.2).then_some(offer))
         .top("best", 1, |&(_, price, time, _)| (price, Reverse(time)))
         .to_stream()
         .flat_map(|best| best)
-        .join(&auctions, |(bidder, price, time, extra), it| row! {
-            id: it.id, item_name: it.item_name, description: it.description, initial_bid: it.initial_bid, reserve: it.reserve,
-            date_time: it.date_time, expires: it.expires, seller: it.seller, category: it.category, extra: it.extra,
-            bidder: bidder, price: price, bid_date_time: time, bid_extra: extra,
+        .join(&auctions, |(bidder, price, time, extra), it| {
+            row! {
+                id: it.id, item_name: it.item_name, description: it.description,
+                initial_bid: it.initial_bid, reserve: it.reserve, date_time: it.date_time,
+                expires: it.expires, seller: it.seller, category: it.category, extra: it.extra,
+                bidder: bidder, price: price, bid_date_time: time, bid_extra: extra,
+            }
         })
         .latest_to(output, Json);
 }
@@ -225,18 +253,25 @@ pub(super) fn q11(events: &Stream<Event>, output: &str) {
         .emit_on_close()
         .count("sessions")
         .with_key::<usize>()
-        .map_with(|meta, (bidder, bids)| row! { bidder: bidder, bids: bids, start_time: meta.window().map(|window| window.start().as_millis()) })
+        .map_with(|meta, (bidder, bids)| {
+            row! {
+                bidder: bidder, bids: bids,
+                start_time: meta.window().map(|window| window.start().as_millis()),
+            }
+        })
         .to(output, Json);
 }
 
 /// Each bid in one category, with its auction. That is from an hour before the bid to a second after.
 pub(super) fn q20(events: &Stream<Event>, output: &str) {
     let window = JoinWindow::new(Duration::from_secs(3600), Duration::from_secs(1));
+    let auctions = auctions(events).filter(|auction| auction.category == 10);
     bids(events)
-        .join_within("bids", &auctions(events).filter(|auction| auction.category == 10), window, |bid, it| row! {
-            auction: bid.auction, bidder: bid.bidder, price: bid.price, channel: bid.channel, url: bid.url,
-            bid_date_time: bid.date_time, bid_extra: bid.extra, item_name: it.item_name, description: it.description,
-            initial_bid: it.initial_bid, reserve: it.reserve, date_time: it.date_time, expires: it.expires, seller: it.seller,
+        .join_within("bids", &auctions, window, |bid, it| row! {
+            auction: bid.auction, bidder: bid.bidder, price: bid.price, channel: bid.channel,
+            url: bid.url, bid_date_time: bid.date_time, bid_extra: bid.extra,
+            item_name: it.item_name, description: it.description, initial_bid: it.initial_bid,
+            reserve: it.reserve, date_time: it.date_time, expires: it.expires, seller: it.seller,
             category: it.category, extra: it.extra,
         })
         .to(output, Json);

@@ -10,11 +10,12 @@ use super::{
     context::{Context, DEAD_LETTERS},
     envelope::Envelope,
     event::NO_TIME,
-    pipeline::Earlier,
+    pipeline::{Earlier, Mark},
+    policy::skip,
     state::{RowKey, Store, value::Misread},
 };
 use crate::{
-    Summary,
+    OnFailure, Summary,
     attempt::panic_words,
     emitter::LARGEST_OUTPUT,
     letter::{HOLDS, REPARTITION, REPARTITION_SERVER},
@@ -88,7 +89,7 @@ pub(super) struct Savepoint {
     output: usize,
     output_bytes: usize,
     held: u64,
-    groups: u64,
+    pipeline: Mark,
     time: i64,
     summary: Summary,
 }
@@ -126,7 +127,7 @@ impl Context {
             output: self.output.len(),
             output_bytes,
             held,
-            groups: self.pipeline.groups_made,
+            pipeline: self.pipeline.mark(),
             time,
             summary,
         }
@@ -138,7 +139,7 @@ impl Context {
         self.causes.iter_mut().for_each(|causes| causes.truncate(to.output));
         self.typed_output.iter_mut().for_each(|typed| typed.truncate(to.output));
         self.held.iter_mut().flatten().for_each(|held| held.forget_after(to.held));
-        self.pipeline.forget_after(to.groups);
+        self.pipeline.forget_after(to.pipeline);
         (self.output_bytes, self.time, self.summary) = (to.output_bytes, to.time, to.summary);
         // Timers that had fired are back.
         self.next_timers.iter_mut().flatten().for_each(|next| *next = (NO_TIME, RowKey::new()));
@@ -170,6 +171,38 @@ impl Context {
             Err(error) => return self.fail(subject, savepoint, error, 0).map(|()| false),
         }
         Ok(true)
+    }
+
+    /// Does a part of an attempt that can be given up while the rest stays, and returns whether it has succeeded.
+    /// If the policy is to stop, the whole attempt fails as usual.
+    pub(super) fn attempt_part(
+        &mut self,
+        subject: Subject<'_>,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<bool> {
+        let savepoint = self.savepoint();
+        let error = match self.checked(work) {
+            Ok(()) => return Ok(true),
+            Err(error) if is_about_the_record(&error) => error,
+            Err(error) => return Err(error),
+        };
+        let whole = Cause::read(&self.cause);
+        let is_skipped = self.policy.is_skipped(whole.as_ref());
+        if self.policy.on_failure == OnFailure::Stop && !is_skipped {
+            return Err(error);
+        }
+        self.roll_back(savepoint);
+        let what = subject.cause().map_or("a result".to_owned(), |cause| cause.to_string());
+        let after = whole.map_or(String::new(), |whole| format!(", after {whole}"));
+        let error = error.context(format_args!("cannot process {what}{after}"));
+        if is_skipped {
+            skip(&error, &mut self.summary);
+            return Ok(false);
+        }
+        let (attempts, cause) = (self.attempts, self.cause.clone());
+        self.give_up(subject, error, 0)?;
+        (self.attempts, self.cause) = (attempts, cause);
+        Ok(false)
     }
 
     fn checked_and_queued(
@@ -273,6 +306,10 @@ impl Context {
         let stake = self.stake_of(subject)?;
         let letter = |addressed: &dyn Fn(Record) -> Record| match subject {
             Subject::Message(message) => addressed(message.into()),
+            Subject::Forwarded(message) if self.policy.unrepeatable.contains(message.stream()) => {
+                let holds = format!("an update on its way through {}", message.stream());
+                addressed(Envelope::without_sender(message)).with_header(HOLDS, holds)
+            }
             Subject::Forwarded(message) => {
                 let server =
                     self.policy.servers.get(message.stream()).map_or("", |(server, _)| server);

@@ -145,10 +145,12 @@ impl Context {
 
     pub(super) fn count_late(&mut self, store: &Store) {
         self.summary.late += 1;
-        self.warn_once(
-            store,
-            "gets records that are too late for its windows and their grace, or for its history",
-        );
+        self.warn_once(store, "gets records that are late for their window, even with its grace");
+    }
+
+    pub(super) fn count_too_old(&mut self, store: &Store) {
+        self.summary.late += 1;
+        self.warn_once(store, "gets records that are older than its history");
     }
 
     fn warn_once(&mut self, store: &Store, words: &'static str) {

@@ -24,8 +24,9 @@ use crate::wrong;
 /// A step's label.
 pub(super) const STEP: &str = "step";
 
-/// Ends the name of a store that serves another, and comes and goes with that. No program's name has a `#`.
+/// These end the name of a store that serves another, and comes and goes with that. No program's name has a `#`.
 pub(super) const INDEX: &str = "#index";
+pub(super) const ROUTES: &str = "#routes";
 
 type Wire = std::sync::Arc<dyn Fn(&mut Wiring) + Send + Sync>;
 
@@ -58,8 +59,10 @@ pub(super) struct Node {
     pub(super) store: Option<Store>,
     /// It makes an asynchronous call for each record.
     pub(super) makes_calls: bool,
+    /// Its repartitioning has updates of copies, which would undo later ones if they were sent again.
+    pub(super) is_unrepeatable: bool,
     /// Its store is named after another.
-    pub(super) is_index: bool,
+    pub(super) is_auxiliary: bool,
     /// How far behind event time its results may be.
     pub(super) hold: i64,
     pub(super) depends_on: Dependence,
@@ -310,7 +313,7 @@ impl Graph {
         let stores = self
             .nodes
             .iter()
-            .filter(|node| !node.is_index)
+            .filter(|node| !node.is_auxiliary)
             .filter_map(|node| Some(("store", node.store.as_ref()?.name())));
         let repartitions = self.repartitions().map(|(_, name)| ("repartitioning", name));
         let mut seen = HashSet::new();

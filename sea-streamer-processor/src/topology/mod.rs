@@ -40,6 +40,8 @@ pub use ordered_key::OrderedKey;
 pub use query::StateReader;
 pub use run::{Application, StoreInfo, StoredState, StoredValue};
 pub(crate) use run::{has_state, reset, skip};
+#[doc(no_inline)]
+pub use sea_streamer_types::{FromKey, IntoKey, JsonKey};
 pub use typed_record::TypedRecord;
 
 #[cfg(any(test, fuzzing))]

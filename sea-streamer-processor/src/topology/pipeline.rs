@@ -63,6 +63,13 @@ pub(super) struct Earlier {
     pub(super) stake: Option<Bytes>,
 }
 
+/// How much had been left to lower depths at some moment. The default is nothing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Mark {
+    groups: u64,
+    fresh: (usize, usize),
+}
+
 #[derive(Default)]
 struct Queue {
     groups: VecDeque<Group>,
@@ -80,7 +87,7 @@ pub(super) struct Pipeline {
     times: Vec<i64>,
     /// What the attempt that is under way has left so far.
     fresh: (Vec<Call>, Vec<Continuation>),
-    pub(super) groups_made: u64,
+    groups_made: u64,
     /// Present during an attempt that goes on from a greater depth.
     pub(super) resumed: Option<Earlier>,
     /// Something has failed after its input had moved on.
@@ -127,11 +134,17 @@ impl Pipeline {
         if upper.iter().any(|upper| *upper > time) { upper.to_vec() } else { Vec::new() }
     }
 
-    /// Dropping a group cancels its calls.
-    pub(super) fn forget_after(&mut self, number: u64) {
-        self.fresh = Default::default();
+    #[inline]
+    pub(super) fn mark(&self) -> Mark {
+        Mark { groups: self.groups_made, fresh: (self.fresh.0.len(), self.fresh.1.len()) }
+    }
+
+    /// That cancels the calls.
+    pub(super) fn forget_after(&mut self, mark: Mark) {
+        self.fresh.0.truncate(mark.fresh.0);
+        self.fresh.1.truncate(mark.fresh.1);
         for Queue { groups, calls, .. } in &mut self.queues {
-            while let Some(group) = groups.back().filter(|group| group.number > number) {
+            while let Some(group) = groups.back().filter(|group| group.number > mark.groups) {
                 *calls -= group.calls.len();
                 groups.pop_back();
             }

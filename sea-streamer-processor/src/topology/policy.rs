@@ -21,6 +21,8 @@ pub(super) struct Policy {
     pub(super) skips: Vec<(ShardId, Sequence)>,
     /// For each stream that is read: its server, and whether that keeps its messages.
     pub(super) servers: HashMap<StreamName, (String, bool)>,
+    /// The repartitionings whose records must not be sent again.
+    pub(super) unrepeatable: Vec<StreamName>,
     /// By node, the backends that are written.
     pub(super) outputs: Vec<Option<Arc<dyn Backend>>>,
     pub(super) dead_letters: Option<Arc<dyn Backend>>,
@@ -34,6 +36,7 @@ impl Default for Policy {
             on_failure: OnFailure::Stop,
             skips,
             servers,
+            unrepeatable: Vec::new(),
             outputs,
             dead_letters: None,
             state: None,
@@ -67,8 +70,7 @@ impl Policy {
         letter: impl FnOnce(&dyn Fn(Record) -> Record) -> Record,
     ) -> Result<Option<Record>> {
         if self.on_failure == OnFailure::Skip || self.is_skipped(cause.as_ref()) {
-            tracing::warn!("this is skipped: {error:#}");
-            summary.skipped += 1;
+            skip(&error, summary);
             return Ok(None);
         }
         let Some(backend) = &self.dead_letters else { return Err(error) };
@@ -90,6 +92,11 @@ impl Policy {
         summary.dead_lettered += 1;
         Ok(Some(letter))
     }
+}
+
+pub(super) fn skip(error: &Error, summary: &mut Summary) {
+    tracing::warn!("this is skipped: {error:#}");
+    summary.skipped += 1;
 }
 
 /// A server refuses a commit as a whole. So the task goes back to its checkpoint and commits less at a

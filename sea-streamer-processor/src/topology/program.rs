@@ -231,6 +231,11 @@ fn descend<V: Value>(
 }
 
 impl Program {
+    /// Whether event time closes or deletes anything.
+    pub(super) fn uses_time(&self) -> bool {
+        !self.timed.is_empty() || !self.expiring.is_empty()
+    }
+
     /// Has the nodes write what they hold.
     pub(super) fn release_held(&self, cx: &mut Context) -> Result<()> {
         self.before_commit.iter().try_for_each(|release| release(cx))

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use super::{
     Data, Topology,
     change::Change,
-    graph::{INDEX, Migrations},
+    graph::{INDEX, Migrations, ROUTES},
     state::value::migration,
 };
 
 const MOST_VERSIONS: u32 = 255;
+
+fn with_auxiliaries(store: &str) -> [String; 3] {
+    ["", INDEX, ROUTES].map(|suffix| format!("{store}{suffix}"))
+}
 
 /// Each of these must come before the store that it is about.
 impl Topology {
@@ -24,14 +28,14 @@ impl Topology {
     /// stays, so the topology that had it can run again.
     pub fn retire(&self, name: &str) {
         let stored = self.stored_name(name);
-        self.declare(&[], |graph| graph.retired.extend([format!("{stored}{INDEX}"), stored]));
+        self.declare(&[], |graph| graph.retired.extend(with_auxiliaries(&stored)));
     }
 
     /// [Retires](Self::retire) a store, and deletes its rows. No topology with that store can run again.
     pub fn purge(&self, name: &str) {
         let stored = self.stored_name(name);
         self.retire(name);
-        self.declare(&[], |graph| graph.purged.extend([format!("{stored}{INDEX}"), stored]));
+        self.declare(&[], |graph| graph.purged.extend(with_auxiliaries(&stored)));
     }
 
     /// Says how the values of a store, or of a repartitioning, get from `version - 1` of their type to

@@ -145,6 +145,104 @@ fn one_bad_pair_among_many_keeps_no_other_from_its_update() {
 }
 
 #[test]
+fn a_failed_result_leaves_the_index_true_and_is_not_sent_again() {
+    for shards in [1, 2] {
+        on_site(&sqlite_url(), shards, async |site| {
+            site.fixture
+                .create_stream(&site.name("customers"), StreamOptions::new())
+                .await
+                .unwrap();
+            site.fixture.create_stream(&site.name("out"), StreamOptions::new()).await.unwrap();
+            let topology = Topology::new();
+            let customers =
+                topology.table("customers", Source::<i64>::new(site.url("customers"), Json));
+            // An order's tens are its customer. The join fails where its units equal the customer's value.
+            let orders = topology.table("orders", site.numbers());
+            let join =
+                |order: i64, value| if order % 10 == value { panic!("a bad pair") } else { value };
+            let checked = |value: i64| if value == 13 { panic!("unlucky") } else { value };
+            orders
+                .join_foreign("joined", &customers, |order| order / 10, join)
+                .map(checked)
+                .to(site.url("out"), Json);
+            let mut tables = Tables::default();
+            let mut after = async |table, changes: &[(i64, i64)]| {
+                tables
+                    .change(site, table, changes.iter().map(|&(key, value)| (key, Some(value))))
+                    .await;
+                let summary = site
+                    .application(&topology)
+                    .on_failure(site.dead_letters())
+                    .run()
+                    .await
+                    .unwrap();
+                (site.last("out").await, summary.dead_lettered)
+            };
+            after(0, &[(1, 11), (2, 12)]).await;
+            assert_eq!(after(1, &[(1, 2), (2, 3)]).await, ("1=2".into(), 1));
+            assert_eq!(after(0, &[(5, 15), (1, 23)]).await, ("1=2 5=2".into(), 1));
+            assert_eq!(after(1, &[(1, 13)]).await, ("1=2 5=2".into(), 2));
+            let expected = ("1=50 2=40 5=40".to_owned(), 0);
+            assert_eq!(after(1, &[(1, 40), (2, 50)]).await, expected);
+            assert!(
+                site.read("dead")
+                    .await
+                    .iter()
+                    .all(|letter| letter.header("sea-streamer.holds").is_some())
+            );
+        });
+    }
+}
+
+#[test]
+fn no_copy_of_a_row_outlives_it_after_a_failure_or_a_change_of_function() {
+    on_site(&sqlite_url(), 2, async |site| {
+        site.fixture.create_stream(&site.name("customers"), StreamOptions::new()).await.unwrap();
+        let version = |factor: i64| {
+            let topology = Topology::new();
+            let customers =
+                topology.table("customers", Source::<i64>::new(site.url("customers"), Json));
+            let orders = topology.table("orders", site.numbers());
+            orders
+                .left_join_foreign("joined", &customers, move |_| Some(factor), |a, _| a)
+                .to(site.url("joined"), Json);
+            let checked = |top: Vec<i64>| if top.contains(&13) { panic!("unlucky") } else { top };
+            orders
+                .top("top", 1, move |_| factor, move |n| n * factor)
+                .to_stream()
+                .map(checked)
+                .to(site.url("top"), Json);
+            topology
+        };
+        let mut tables = Tables::default();
+        for (factor, table, changes) in [
+            (1, 0, &[(1, Some(20))][..]),
+            (1, 0, &[(2, Some(13)), (3, Some(5))]),
+            (1, 0, &[(1, None)]),
+            (2, 0, &[(2, None), (3, Some(6))]),
+            (2, 0, &[(3, None)]),
+            (2, 1, &[(1, Some(1)), (2, Some(2))]),
+        ] {
+            tables.change(site, table, changes.iter().copied()).await;
+            site.application(&version(factor)).on_failure(OnFailure::Skip).run().await.unwrap();
+        }
+        for store in
+            StoredState::new(&SeaStreamer::connect(site.server).await.unwrap(), &site.group)
+                .stores()
+                .await
+                .unwrap()
+        {
+            assert_eq!(
+                store.rows,
+                if ["customers", "joined#index"].contains(&&*store.name) { 2 } else { 0 },
+                "{}",
+                store.name
+            );
+        }
+    });
+}
+
+#[test]
 fn an_as_of_join_waits_for_updates_and_counts_what_is_too_old() {
     let topology = Topology::new();
     let rates = topology.versioned_table("rates", text("stdio:///rates"), ms(100));

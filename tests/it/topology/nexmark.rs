@@ -90,7 +90,7 @@ impl Database {
     #[track_caller]
     fn check(&self, query: u8, results: &[Message]) {
         let mut statement = self.0.prepare(&sql(query)).unwrap();
-        let names: Vec<_> = statement.column_names().into_iter().map(str::to_owned).collect();
+        let names: Vec<_> = statement.column_names().map(str::to_owned).collect();
         let as_json = |row: &rusqlite::Row| {
             let column = |name: &String| {
                 let number = row.get::<_, i64>(&**name).map(Value::from);

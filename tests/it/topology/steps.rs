@@ -212,7 +212,7 @@ impl Step<String> for Reporter {
         let mut last = None;
         while let Some((key, state)) = tick.states(last.as_deref(), 1)?.pop() {
             tick.send(TypedRecord::new(format!("report {state}")).with_key(key.clone()));
-            tick.remove_state(key.clone())?;
+            tick.remove_state(&key)?;
             last = Some(key);
         }
         Ok(())

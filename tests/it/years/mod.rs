@@ -85,7 +85,7 @@ impl Site<'_> {
     }
 
     /// Each key's last message as `KEY=VALUE`.
-    async fn last(&self, stream: &str) -> String {
+    pub(crate) async fn last(&self, stream: &str) -> String {
         let last: BTreeMap<_, _> =
             self.read(stream).await.iter().map(|it| (key_of(it), pair(it))).collect();
         Vec::from_iter(last.into_values()).join(" ")

@@ -6,9 +6,7 @@ use super::{
     Stream, Table,
     fold::{Fold, aggregating, counting, reducing},
 };
-use crate::topology::{
-    Data, Meta, Value, change::Change, event::Event, graph::Emits, state::Store,
-};
+use crate::topology::{Data, Meta, change::Change, event::Event, graph::Emits, state::Store};
 
 /// A table's rows under new keys. When a row changes, its old value is subtracted from its old group
 /// before the new one is added. A group that has become empty stays.
@@ -21,18 +19,8 @@ impl<V: Data> Table<V> {
         &self,
         key: impl Fn(&V) -> K + Send + Sync + 'static,
     ) -> GroupedTable<V> {
-        GroupedTable(self.changes.regroup(key), self.store.clone())
-    }
-}
-
-impl<V: Value> Stream<Change<V>> {
-    /// A row that moves to another group is removed from one and added to the other.
-    pub(super) fn regroup<K: IntoKey>(
-        &self,
-        key: impl Fn(&V) -> K + Send + Sync + 'static,
-    ) -> Self {
-        self.then(
-            self.node("group-by").emitting(Emits::DerivedRows),
+        let grouped = self.changes.then(
+            self.changes.node("group-by").emitting(Emits::DerivedRows),
             move |cx, Event { meta, value }, scope| {
                 let (old, new) = Change::parts(value);
                 let regroup = |row: &Option<V>| {
@@ -46,7 +34,8 @@ impl<V: Value> Stream<Change<V>> {
                 Change::emit(&scope.out, cx, from, old, None)?;
                 Change::emit(&scope.out, cx, to, None, new)
             },
-        )
+        );
+        GroupedTable(grouped, self.store.clone())
     }
 }
 

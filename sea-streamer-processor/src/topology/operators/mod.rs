@@ -11,6 +11,7 @@ mod join;
 mod keys;
 mod lookup;
 mod panes;
+mod routes;
 mod session;
 mod sink;
 mod sliding;
@@ -51,4 +52,8 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(Aggregated<V, A>, Cogroup<V, A>, VersionedTable<V>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, ListState<V>, MapState<K, V>, StepSetup<>, Tick<S, O>, Sessions<V>, Sink<V>, Source<V>, Stream<V>, Table<V>, Windowed<V>);
+opaque_debug! {
+    Aggregated<V, A>, Cogroup<V, A>, GlobalTable<V>, GroupedTable<V>, Keyed<S, O>, ListState<V>,
+    MapState<K, V>, Sessions<V>, Sink<V>, Source<V>, StepSetup<>, Stream<V>, Table<V>, Tick<S, O>,
+    VersionedTable<V>, Windowed<V>
+}

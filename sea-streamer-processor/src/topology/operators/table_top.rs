@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use sea_streamer_types::{Bytes, IntoKey};
 
-use super::{Stream, Table};
+use super::{Table, routes::Routed};
 use crate::topology::{
     Data, Meta, OrderedKey,
-    change::Change,
+    attempt::Subject,
     event::Event,
     graph::Emits,
     ordered_key::Spelling,
@@ -27,41 +27,43 @@ impl<V: Data> Table<V> {
         let topology = &self.changes.topology;
         let (count, index) =
             (topology.top_count(name, count), Store::new(&topology.stored_name(name)));
-        let keyed: Stream<Change<(Bytes, V)>> = self.changes.then(
-            self.changes.node("with-key").emitting(Emits::DerivedRows),
-            |cx, Event { meta, value }, scope| {
-                let key = meta.key.clone().unwrap_or_default();
-                scope.out.emit(cx, meta, value.map(|change| change.map(|row| (key.clone(), row))))
-            },
-        );
-        let grouped = keyed.regroup(move |(_, row)| group(row));
+        let route = move |_: &Bytes, row: &V| group(row).into_key().map(|group| (group, ()));
         let grouped =
-            grouped.repartition_with(&topology.unused_repartition_name(index.name()), Vec::new());
+            self.routed(index.name(), index.name(), route, |_, Routed { key, from, to }| {
+                let left = from.filter(|from| to.as_ref().is_none_or(|(to, ..)| to != from));
+                let left = left.map(|from| (from, (key.clone(), None)));
+                left.into_iter().chain(to.map(|(to, (), row)| (to, (key, Some(row))))).collect()
+            });
         let store = index.clone();
         let tops = grouped.then(
             grouped.node("rank").emitting(Emits::DerivedRows),
             move |cx, Event { meta, value }, scope| {
-                let (group, (old, new)) = (meta.key().unwrap_or_default(), Change::parts(value));
-                let [old, new] = [old, new].map(|side| {
-                    let (key, value): (Bytes, V) = side?;
-                    Some((
-                        store.with_tail(
-                            Tag::Member,
-                            group,
-                            &[&Reverse(rank(&value)).spelt(), &key[..]].concat(),
-                        ),
-                        value,
-                    ))
-                });
-                old.iter().try_for_each(|(row, _)| cx.rows.delete(row))?;
-                new.iter()
-                    .try_for_each(|(row, value)| store.put(&mut cx.rows, row, value, meta.time))?;
+                let (Some(group), Some((key, new))): (_, Option<(Bytes, Option<V>)>) =
+                    (meta.key(), value)
+                else {
+                    return Ok(());
+                };
+                // The note has the rank that the row was stored with, even if that was by another function.
+                let note = store.with_tail(Tag::Note, group, &key);
+                let member =
+                    |rank: &[u8]| store.with_tail(Tag::Member, group, &[rank, &key].concat());
+                let old = store.get::<Bytes>(&cx.rows, &note)?.map(|(rank, _)| member(&rank));
+                old.iter().try_for_each(|row| cx.rows.delete_existing(row))?;
+                let new = match new {
+                    Some(value) => {
+                        let rank = Bytes::from(Reverse(rank(&value)).spelt());
+                        store.put(&mut cx.rows, &note, &rank, meta.time)?;
+                        store.put(&mut cx.rows, &member(&rank), &value, meta.time)?;
+                        Some(member(&rank))
+                    }
+                    None => cx.rows.delete(&note).map(|()| None)?,
+                };
                 let first = store.with_tail(Tag::Member, group, b"");
                 let top = cx.rows.scan_front(&first, &beyond(&first), count)?;
                 let is_below = |row: &[u8]| {
                     top.len() == count && top.last().is_some_and(|(last, _)| row > last)
                 };
-                if old.iter().chain(&new).all(|(row, _)| is_below(row)) {
+                if old.iter().chain(&new).all(|row| is_below(row)) {
                     return Ok(());
                 }
                 let (mut values, mut time) = (Vec::<V>::new(), meta.time);
@@ -70,7 +72,14 @@ impl<V: Data> Table<V> {
                     values.push(value);
                     time = time.max(written);
                 }
-                scope.out.emit(cx, Meta { time, ..meta }, (!values.is_empty()).then_some(values))
+                // A result that fails must not take the index's copy of a row back with it.
+                let (result, row) = (Meta { time, ..meta.clone() }, store.row(group));
+                let subject =
+                    Subject::Stored { what: "a result of", store: &store, key: group, row: &row };
+                cx.attempt_part(subject, |cx| {
+                    scope.out.emit(cx, result, (!values.is_empty()).then_some(values))
+                })
+                .map(drop)
             },
         );
         let table = tops.upsert(&format!("top by {}", K::describe()), name, |_, _, top| Some(top));

@@ -115,7 +115,7 @@ impl<V: Data> Stream<V> {
         topology.handle::<V, V>(port, stream.port, move |cx, Event { meta, value }, scope| {
             let Some(key) = cx.key_for(&added.store, &meta) else { return Ok(()) };
             if meta.time + added.history < scope.now(cx, &meta) {
-                cx.count_late(&added.store);
+                cx.count_too_old(&added.store);
                 return Ok(());
             }
             match added.add(cx, key, value.as_ref(), meta.time)? {
@@ -178,7 +178,7 @@ impl<V: Data> Stream<V> {
                         .as_ref()
                         .is_none_or(|(_, row)| is_deletion(row) || read_ordered(row) > meta.time)
                 {
-                    cx.count_late(&versions.store);
+                    cx.count_too_old(&versions.store);
                     found = None;
                 }
                 let found = found

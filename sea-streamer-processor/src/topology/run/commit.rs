@@ -14,9 +14,10 @@ use super::{
     elsewhere::send_elsewhere,
     layout::OriginKind,
     lineage::Lineage,
-    machine::{Machine, Sealed},
+    machine::Machine,
     restore::{CHECKPOINT, stamp},
     stage::Stage,
+    turn::Sealed,
 };
 use crate::{
     Summary,
@@ -162,7 +163,7 @@ async fn transact(
 /// Whether the batch has moved time on while shards were waiting that this run does not know of. If the
 /// input's server does not say, the batch is no worse off than one without timers.
 async fn has_missed_new_shards(run: &Run, stage: &Stage) -> bool {
-    if run.program.timed.is_empty()
+    if !run.program.uses_time()
         || run.precedes_split
         || stage.plan.is_global
         || !run.layout.can_redo()

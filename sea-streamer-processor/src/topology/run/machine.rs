@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use sea_streamer_types::{Error, ErrorKind, Record, Result, ShardId, Timestamp, backend::Cursor};
+use sea_streamer_types::{Error, ErrorKind, Result, ShardId, Timestamp, backend::Cursor};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +15,7 @@ use super::{
     layout::{GLOBAL_TASK, StagePlan},
     lineage::Lineage,
     restore::{Checkpoint, Place},
+    turn::{Ahead, Pause, Sealed, Turn},
     upkeep::Upkeep,
     watermark::{Combined, Combiner},
 };
@@ -26,10 +27,9 @@ use crate::{
         context::Context,
         envelope::Envelope,
         event::NO_TIME,
-        graph::NodeId,
         policy::Trial,
-        senders::{Activity, Standing, Watermark},
-        state::{Batch, Local, Rows, Snapshot},
+        senders::{Activity, Watermark},
+        state::{Local, Rows, Snapshot},
     },
 };
 
@@ -40,79 +40,6 @@ pub(super) const TICK: Duration = Duration::from_millis(200);
 /// When a commit takes longer than that, the work ahead looks this often whether it has ended.
 const LEAST_TURN: Duration = Duration::from_millis(20);
 const RECORDS_PER_CLOCK: u32 = 64;
-
-pub(super) enum Pause {
-    /// There is more to do at once.
-    Full,
-    /// More is on its way.
-    Waiting,
-    /// All that there is has been processed.
-    Dry,
-    Ended,
-    Stopped,
-    /// What came before the cause is good.
-    Failed(Error),
-    /// An input has been replaced or rolled back, and the work since the last commit is void.
-    Rewound(Error),
-    /// A row or a result that was held until the commit cannot be written, so that work is void too.
-    Refused(Box<Trial>, Error),
-}
-
-impl Pause {
-    /// Whether the task is given up after the commit that follows.
-    fn is_last(&self) -> bool {
-        self.standing() != Standing::Running
-    }
-
-    pub(super) fn standing(&self) -> Standing {
-        match self {
-            Self::Ended => Standing::Ended,
-            Self::Stopped | Self::Failed(_) | Self::Rewound(_) | Self::Refused(..) => {
-                Standing::GivenUp
-            }
-            Self::Full | Self::Waiting | Self::Dry => Standing::Running,
-        }
-    }
-}
-
-/// What a task can do for its next batch while the last is being committed.
-#[derive(Clone, Copy)]
-pub(super) enum Ahead {
-    Work,
-    Wait,
-    Stop,
-}
-
-impl Ahead {
-    pub(super) fn after(pause: &Pause) -> Self {
-        match pause {
-            Pause::Full => Self::Work,
-            Pause::Waiting | Pause::Dry => Self::Wait,
-            _ => Self::Stop,
-        }
-    }
-}
-
-/// What a task has to do after some work.
-pub(super) struct Turn {
-    pub(super) pause: Pause,
-    pub(super) sealed: Option<Sealed>,
-    /// For the next stages, once all that is sealed has been committed.
-    pub(super) watermark: Option<Watermark>,
-}
-
-/// One commit.
-pub(super) struct Sealed {
-    pub(super) records: Vec<(NodeId, Record)>,
-    /// One for each record, or none.
-    pub(super) causes: Vec<Box<[u8]>>,
-    pub(super) trial: Box<Trial>,
-    pub(super) changes: Arc<Batch>,
-    pub(super) checkpoint: String,
-    /// To be shown as the groups' positions.
-    pub(super) positions: Vec<(ShardId, Cursor)>,
-    pub(super) summary: Summary,
-}
 
 /// What a task's checkpoint has said, beyond what its context and its inputs have taken.
 pub(super) struct Restored {
@@ -164,7 +91,7 @@ impl Machine {
         local: Local,
     ) -> Self {
         let plan = &run.stages[stage].plan;
-        let is_timed = !run.program.timed.is_empty() && plan.needs_watermarks && !plan.is_global;
+        let is_timed = run.program.uses_time() && plan.needs_watermarks && !plan.is_global;
         Self {
             gauges: is_timed.then(|| Gauges::new(run.application.label(), plan, cx.shard)),
             combiner: Combiner::new(run.application.idle, Instant::now()),
@@ -246,7 +173,7 @@ impl Machine {
         match self.cx.pipeline.culprit {
             Some(identity) => Ok(Pause::Refused(Box::new(Trial::blaming(identity)), error)),
             None if self.inputs.iter().all(is_unmarked) => {
-                self.cx.pipeline.forget_after(0);
+                self.cx.pipeline.forget_after(Default::default());
                 Ok(Pause::Failed(error))
             }
             None => Err(error),

@@ -38,6 +38,7 @@ mod stage;
 mod start;
 mod stored;
 mod task;
+mod turn;
 mod upgrade;
 mod upkeep;
 mod value_check;

@@ -92,7 +92,7 @@ impl Scrutiny {
                 format!("{}, which is more than max_ahead={limit:?} ahead of the clock", dated());
             return Err(Error::new(ErrorKind::InvalidData, problem).with_stream(message.stream()));
         }
-        if !run.program.timed.is_empty() && !std::mem::replace(&mut self.has_warned_of_time, true) {
+        if run.program.uses_time() && !std::mem::replace(&mut self.has_warned_of_time, true) {
             tracing::warn!(
                 "{}, far ahead of the clock, so the messages behind it will be late. If that is a \
                  mistake, set max_ahead=1h and a failure policy, and {}",

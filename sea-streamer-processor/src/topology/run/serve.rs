@@ -212,10 +212,13 @@ fn policy(
         let server = (origin.streamer.server(), origin.kind == OriginKind::Log);
         servers.extend(origin.subscription.streams.iter().map(|it| (it.clone(), server.clone())));
     }
+    let copies =
+        layout.repartitions().filter(|origin| graph.nodes[origin.nodes[0]].is_unrepeatable);
     Policy {
         on_failure: application.on_failure.clone(),
         skips: manifest.skips(),
         servers,
+        unrepeatable: copies.map(|origin| origin.stream.clone()).collect(),
         outputs: (0..graph.nodes.len()).map(backend).collect(),
         dead_letters: backend(DEAD_LETTERS),
         state: layout.state_server.as_ref().map(|server| server.streamer.backend()),

@@ -17,11 +17,12 @@ use super::{
     commit::{Abandoned, Holder},
     input::{Input, Settings},
     lineage::Lineage,
-    machine::{Ahead, Machine, Pause, Restored, TICK, Turn},
+    machine::{Machine, Restored, TICK},
     restore::{Checkpoint, Place, restore},
     serve::RESTORES_AT_ONCE,
     silence::Silence,
     start::{check_is_new, start},
+    turn::{Ahead, Pause, Turn},
 };
 use crate::{
     Summary, checkpoint,

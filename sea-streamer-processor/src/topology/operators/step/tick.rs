@@ -2,7 +2,7 @@
 
 use std::{marker::PhantomData, panic::AssertUnwindSafe};
 
-use sea_streamer_types::{Bytes, IntoKey, Result, Timestamp};
+use sea_streamer_types::{Bytes, Result, Timestamp};
 
 use super::keyed::Loan;
 use crate::topology::{
@@ -52,8 +52,8 @@ impl<S: Data, O> Tick<S, O> {
     ///
     /// # Errors
     /// As for [`states`](Self::states).
-    pub fn remove_state(&mut self, key: impl IntoKey) -> Result<()> {
-        self.loan.access(|loan| loan.rows.delete(&self.store.row(&key.into_key()?)))
+    pub fn remove_state(&mut self, key: &[u8]) -> Result<()> {
+        self.loan.access(|loan| loan.rows.delete(&self.store.row(key)))
     }
 
     /// Emits a record. By default it has no key, and the task's event time or else the clock's.
