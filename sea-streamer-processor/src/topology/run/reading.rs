@@ -219,11 +219,16 @@ async fn watch_ends(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
 /// finishes. The shard's end would not do: a dead instance's open transaction can hold that back.
 async fn end_repartition(run: &Run, origin: &Origin, feed: &Feed) -> Result<()> {
     let OriginKind::Repartition { from, .. } = origin.kind else { return Ok(()) };
-    run.stages[from].done.cancelled().await;
+    let (done, sources) = (&run.stages[from].done, &run.connections.sources);
+    // A producer can take half a second to be ready, which a finite run would wait for at each stage.
+    if sources.iter().all(|source| source.subscription.until.is_none()) {
+        done.cancelled().await;
+    }
     let producer = retry_for("ending a repartitioning", Duration::MAX, || {
         origin.streamer.producer(&origin.stream, ProducerOptions::new())
     })
     .await?;
+    done.cancelled().await;
     let mark_end = async |shard| loop {
         if let Some(sequence) = producer.send(Envelope::End.record(shard)?).await?.await?.sequence()
         {
