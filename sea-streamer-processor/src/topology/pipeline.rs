@@ -120,6 +120,10 @@ impl Pipeline {
         self.queues.iter().all(|queue| queue.groups.is_empty())
     }
 
+    pub(super) fn has_calls(&self) -> bool {
+        self.queues.iter().any(|queue| queue.calls > 0)
+    }
+
     /// Whether the current depth has to wait for calls.
     #[inline]
     pub(super) fn is_saturated(&self) -> bool {

@@ -272,12 +272,10 @@ impl Machine {
         let is_stopping = |inputs: &[Input]| {
             stop.is_cancelled() && inputs.iter().all(|input| !input.is_pipe() || input.has_ended())
         };
+        cx.resume(program)?;
         if is_stopping(inputs) {
             return wind_down(run, cx);
         }
-        // When only calls are in the way, there is no need for a commit.
-        let held_up = |cx: &Context| if cx.needs_commit() { Pause::Full } else { Pause::Waiting };
-        cx.resume(program)?;
         if let Some(upkeep) = upkeep
             && !upkeep.catch_up(run, cx)?
         {
@@ -333,7 +331,7 @@ impl Machine {
         let has_ended = cx.fire_clock_timers(program, cx.wall_clock.min(latest))?
             && cx.pipeline.is_empty()
             && (!run.layout.finishes || cx.finish(program)?);
-        Ok(if has_ended { Pause::Ended } else { Pause::Full })
+        Ok(if has_ended { Pause::Ended } else { held_up(cx) })
     }
 
     /// `None` if nothing has happened since the last commit.
@@ -441,7 +439,12 @@ impl Machine {
     }
 }
 
+/// When only calls are in the way, there is no need for a commit, and no use in trying again at once.
+fn held_up(cx: &Context) -> Pause {
+    if cx.pipeline.has_calls() && !cx.needs_commit() { Pause::Waiting } else { Pause::Full }
+}
+
 fn wind_down(run: &Run, cx: &mut Context) -> Result<Pause> {
     let has_more = run.layout.finishes_at_stop && !cx.finish(&run.program)?;
-    Ok(if has_more { Pause::Full } else { Pause::Stopped })
+    Ok(if has_more { held_up(cx) } else { Pause::Stopped })
 }
