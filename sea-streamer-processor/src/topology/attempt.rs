@@ -247,7 +247,7 @@ impl Context {
             }
         }
         for (key, value) in self.rows.large_since(rows) {
-            let row = Record::new(value.clone().unwrap_or_default()).with_key(key.clone());
+            let row = Record::new(value.clone().unwrap_or_default()).with_key(key);
             let checked = self.policy.state.iter().try_for_each(|state| state.check_record(&row));
             checked
                 .map_err(|error| error.context("a row cannot be stored").with_bad_record(true))?;

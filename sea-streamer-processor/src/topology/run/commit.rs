@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sea_streamer_types::{
-    Error, Record, Result, Task,
+    Bytes, Error, Record, Result, Task,
     internal::{Session, SharedClaim},
 };
 use tokio::time::{Instant, timeout};
@@ -116,7 +116,16 @@ impl<'a> Holder<'a> {
         run.count(if stage.plan.is_global { Summary { processed: 0, ..summary } } else { summary });
         if !changes.is_empty() || !stamped.is_empty() {
             let local = self.local.clone();
-            run.threads.run(move || local.apply(changes.iter().chain(&stamped))).await?;
+            let apply = move || {
+                let stamped = stamped.iter().map(|(key, value)| (&key[..], value.as_ref()));
+                local.write(
+                    changes
+                        .iter()
+                        .chain(stamped)
+                        .map(|(key, value)| (key, value.map(|it| &it[..]))),
+                )
+            };
+            run.threads.run(apply).await?;
         }
         if self.keeps_state() {
             stage.positions.lock().committed.extend(positions);
@@ -150,10 +159,13 @@ async fn transact(
     for (node, record) in records {
         transaction.send(&run.layout.destinations[&node].stream, record)?;
     }
+    // One allocation for all keys.
+    let mut keys = Bytes::from(changes.iter().map(|(key, _)| key).collect::<Vec<_>>().concat());
     for (key, value) in changes.iter() {
+        let key = keys.split_to(key.len());
         match value {
-            Some(value) => transaction.put(key.clone(), value.clone())?,
-            None => transaction.delete(key.clone())?,
+            Some(value) => transaction.put(key, value.clone())?,
+            None => transaction.delete(key)?,
         }
     }
     transaction.put(CHECKPOINT, checkpoint)?;

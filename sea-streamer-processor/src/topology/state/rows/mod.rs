@@ -31,6 +31,9 @@ const MOST_UNWRITTEN: u32 = 15;
 /// A deleted row has no value.
 pub(crate) type Changes = BTreeMap<Bytes, Option<Bytes>>;
 
+/// Within the map's nodes, so that a search follows no pointers, and a row that comes and goes allocates less.
+type ChangedKey = smallvec::SmallVec<[u8; 48]>;
+
 #[derive(Clone)]
 struct Change {
     value: Option<Bytes>,
@@ -40,15 +43,15 @@ struct Change {
 
 /// The changes of one commit.
 #[derive(Default)]
-pub(crate) struct Batch(BTreeMap<Bytes, Change>);
+pub(crate) struct Batch(BTreeMap<ChangedKey, Change>);
 
 impl Batch {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
-        self.0.iter().map(|(key, change)| (key, &change.value))
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&[u8], Option<&Bytes>)> {
+        self.0.iter().map(|(key, change)| (&key[..], change.value.as_ref()))
     }
 }
 
@@ -63,7 +66,7 @@ pub(crate) struct Rows {
     /// The snapshot may or may not have them yet.
     sealed: Option<Arc<Batch>>,
     /// They have every key that has changed, but the cache may have a later value.
-    changes: BTreeMap<Bytes, Change>,
+    changes: BTreeMap<ChangedKey, Change>,
     changed_bytes: usize,
     /// How many times the changes have been sealed.
     seals: u64,
@@ -273,7 +276,7 @@ impl Rows {
             size: size as u32,
         });
         let entry = self.cache.set(key, entry);
-        let (replaced, freed) = match self.changes.entry(Bytes::copy_from_slice(key)) {
+        let (replaced, freed) = match self.changes.entry(ChangedKey::from_slice(key)) {
             btree_map::Entry::Occupied(mut slot) => {
                 let old = slot.insert(Change { value, existed: slot.get().existed });
                 let freed = weight(key, &old.value);
@@ -318,7 +321,7 @@ impl Rows {
                 Replaced::Untouched => None,
                 Replaced::Nothing => self.changes.remove(key),
                 Replaced::Change(change) => {
-                    self.changes.insert(Bytes::copy_from_slice(key), change)
+                    self.changes.insert(ChangedKey::from_slice(key), change)
                 }
             };
         }
@@ -326,13 +329,10 @@ impl Rows {
 
     /// The rows changed since `mark` that a server might find too large.
     #[inline]
-    pub(crate) fn large_since(
-        &self,
-        mark: usize,
-    ) -> impl Iterator<Item = (&Bytes, &Option<Bytes>)> {
+    pub(crate) fn large_since(&self, mark: usize) -> impl Iterator<Item = (&[u8], &Option<Bytes>)> {
         let large = self.undo[mark..].iter().filter(|undo| undo.is_large);
         let changes =
             large.filter_map(|undo| self.changes.get_key_value(&self.undo_keys[undo.key.clone()]));
-        changes.map(|(key, change)| (key, &change.value))
+        changes.map(|(key, change)| (&key[..], &change.value))
     }
 }

@@ -11,7 +11,7 @@ use sea_streamer_types::{Bytes, Result};
 
 use super::{
     super::{RowKey, after, beyond},
-    Change, Row, Rows, weight,
+    Change, ChangedKey, Row, Rows, weight,
 };
 
 /// A scan that passes so many deleted rows before it finds one spares the next scan that.
@@ -68,7 +68,7 @@ struct Overlay<I: Iterator> {
     deleted: usize,
 }
 
-impl<'a, I: Iterator<Item = (&'a Bytes, &'a Change)>> Overlay<I> {
+impl<'a, I: Iterator<Item = (&'a ChangedKey, &'a Change)>> Overlay<I> {
     fn new(changes: I, rows: Vec<Row>, limit: usize) -> Self {
         Self { changes: changes.peekable(), rows, limit, deleted: 0 }
     }
@@ -80,9 +80,9 @@ impl<'a, I: Iterator<Item = (&'a Bytes, &'a Change)>> Overlay<I> {
             && let Some((changed, change)) =
                 self.changes.next_if(|(changed, _)| key.is_none_or(|key| &changed[..] <= key))
         {
-            is_replaced = key == Some(changed);
+            is_replaced = key == Some(&changed[..]);
             match &change.value {
-                Some(value) => self.rows.push((changed.clone(), value.clone())),
+                Some(value) => self.rows.push((Bytes::copy_from_slice(changed), value.clone())),
                 None => self.deleted += 1,
             }
         }
@@ -101,7 +101,10 @@ impl<'a, I: Iterator<Item = (&'a Bytes, &'a Change)>> Overlay<I> {
 impl Rows {
     /// The keys from `start` to before `end` whose changes are not sealed.
     pub(crate) fn changed_keys(&self, start: &[u8], end: &[u8]) -> Vec<Bytes> {
-        self.changes.range::<[u8], _>(within(start, end)).map(|(key, _)| key.clone()).collect()
+        self.changes
+            .range::<[u8], _>(within(start, end))
+            .map(|(key, _)| Bytes::copy_from_slice(key))
+            .collect()
     }
 
     /// Up to `limit` rows from `start` to before `end`, in order.

@@ -86,7 +86,7 @@ proptest! {
                 Step::Commit => {
                     rows.committed = local.snapshot().unwrap();
                     rows.flush().unwrap();
-                    local.apply(rows.seal().iter()).unwrap();
+                    local.write(rows.seal().iter().map(|(key, value)| (key, value.map(|it| &it[..])))).unwrap();
                     let stored = Rows::over(local.snapshot().unwrap()).scan(b"s", b"t", usize::MAX).unwrap();
                     let stored = stored.iter().map(|(key, row)| (key[3], store.decode::<String>(row).unwrap().0));
                     prop_assert!(stored.eq(model.clone()));
