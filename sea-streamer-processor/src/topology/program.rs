@@ -73,6 +73,8 @@ impl<V, U> Scope<V, U> {
 pub(super) enum Naming {
     /// The row that the timer ends, and that goes even if the timer fails.
     Ending,
+    /// The same, for a left row. The right one with the same key and tail goes too.
+    EndingPair,
     /// A row that outlives it.
     Row,
     /// A step's key.

@@ -8,7 +8,7 @@ use super::{
     event::NO_TIME,
     graph::NodeId,
     program::{Naming, Program, Timed},
-    state::{Clock, RowKey, Store, key_in, ordered, read_ordered},
+    state::{Clock, RowKey, Store, Tag, key_in, ordered, read_ordered},
 };
 
 const TIMERS_AT_ONCE: usize = 256;
@@ -127,8 +127,11 @@ impl Context {
         })?;
         if !has_fired {
             self.rows.delete(timer)?;
-            if *naming == Naming::Ending {
+            if matches!(naming, Naming::Ending | Naming::EndingPair) {
                 self.rows.delete(&row)?;
+            }
+            if let (Naming::EndingPair, [_, rest @ ..]) = (naming, name) {
+                self.rows.delete(&store.whole(&[&[Tag::Right as u8], rest].concat()))?;
             }
         }
         Ok(())

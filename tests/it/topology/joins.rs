@@ -350,3 +350,27 @@ fn windows_are_joined_at_their_close_or_at_each_update() {
         );
     }
 }
+
+#[test]
+fn a_join_of_windows_that_fails_leaves_no_row_behind() {
+    let server = sqlite_url();
+    with(&server, async |fixture| {
+        let (input, out) = (fixture.new_stream(1).await, fixture.new_stream(1).await);
+        fixture.send(&input, [at("k", "", 5), at("k", "", 15), at("k", "", 16)]).await;
+        let (topology, windows) = (Topology::new(), Windows::tumbling(ms(10)).emit_on_close());
+        let url = format!("{server}/{input}?until=end&finish=true&on_failure=skip");
+        let windowed = topology.stream(text(url)).windowed(windows);
+        windowed
+            .count("left")
+            .join_windows("both", &windowed.count("right"), |left, right| left + right)
+            .try_map(|sum| if sum == 2 { Err("too few") } else { Ok(sum) })
+            .to(format!("{server}/{out}"), Json);
+        let (group, disk) = (unique_name("app"), tempfile::tempdir().unwrap());
+        assert_eq!(super::application(&topology, &group, &disk).run().await.unwrap().skipped, 1);
+
+        let results = fixture.read_to_end(&out, ConsumerOptions::new()).await;
+        assert_eq!(texts(&results), ["4"]);
+        let state = StoredState::new(&SeaStreamer::connect(&server).await.unwrap(), &group);
+        assert!(state.get("both", b"k").await.unwrap().is_empty());
+    });
+}

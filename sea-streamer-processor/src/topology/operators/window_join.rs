@@ -142,7 +142,9 @@ impl<V, A: Data> Aggregated<V, A> {
                 wiring.connect(sides[1].0, move |cx, event: Event<B>| {
                     right.receive(cx, Tag::Right, event)
                 });
-                wiring.on_timer(&store, Naming::Ending, move |cx, _, _, name| this.close(cx, name));
+                wiring.on_timer(&store, Naming::EndingPair, move |cx, _, _, name| {
+                    this.close(cx, name)
+                });
             });
         }
         Stream::at(topology, port, false)
