@@ -13,6 +13,9 @@ pub(super) enum Envelope {
     /// The sending task and its event time; the record's time, its shard's, and its window.
     #[serde(rename = "r")]
     Record(u32, i64, i64, i64, Option<(i64, i64)>),
+    /// The same four for a [tally](super::tally), dated at its latest record. Then its earliest time, and its count.
+    #[serde(rename = "t")]
+    Tally(u32, i64, i64, i64, i64, u64),
     /// From a task that has transactions of its own.
     #[serde(rename = "m")]
     Watermark(u32, Watermark),

@@ -23,6 +23,7 @@ mod repartition;
 mod run;
 mod senders;
 mod state;
+mod tally;
 mod timers;
 mod typed_record;
 mod upgrades;

@@ -15,6 +15,7 @@ use super::{
     event::{Event, Meta, Value},
     port::{NodeId, Port},
     state::{Clock, Store},
+    tally::Grouping,
 };
 
 type Handler<V> = Arc<dyn Fn(&mut Context, Event<V>) -> Result<()> + Send + Sync>;
@@ -39,6 +40,10 @@ pub(super) struct Decoded {
 pub(super) struct Outlet<V>(Vec<Handler<V>>);
 
 impl<V: Value> Outlet<V> {
+    pub(super) fn is_unused(&self) -> bool {
+        self.0.is_empty()
+    }
+
     #[inline]
     pub(super) fn emit(&self, cx: &mut Context, meta: Meta, value: Option<V>) -> Result<()> {
         let Some((last, others)) = self.0.split_last() else { return Ok(()) };
@@ -126,6 +131,8 @@ pub(super) struct Wiring {
     pub(super) program: Program,
     pub(super) destinations: Destinations,
     pub(super) delays: Arc<[i64]>,
+    /// The repartitionings that may send [tallies](super::tally), which come out of their port for late records.
+    pub(super) tallied: HashMap<NodeId, Grouping>,
     /// The depth at which each node takes its input.
     input_depths: Vec<usize>,
     handlers: HashMap<Port, Vec<Box<dyn Any>>>,
@@ -145,6 +152,7 @@ impl Wiring {
             program,
             destinations,
             delays: delays.into(),
+            tallied: HashMap::new(),
             input_depths,
             handlers: HashMap::new(),
         }

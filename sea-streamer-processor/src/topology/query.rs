@@ -15,7 +15,7 @@ use super::{
     Data, Window,
     graph::Graph,
     location::{Location, Owners},
-    state::{Disk, Rows, Store, Tag, split_key},
+    state::{Disk, Rows, Store, Tag, split_key, unpack_counts},
 };
 
 pub(super) fn get<V: Data>(rows: &Rows, store: &Store, key: &[u8]) -> Result<Option<V>> {
@@ -46,6 +46,13 @@ pub(super) fn windows<V: Data>(
         let (start, end) = store.times(tag, key, first, last);
         for (row, result) in rows.scan(&start, &end, usize::MAX)? {
             found.push((split_key(store.name_in(&row)).1, store.decode(&result)?.0));
+        }
+    }
+    let packed = store.with_tail(Tag::Packed, key, b"");
+    let packed = rows.read(&packed, |row| unpack_counts(store.name(), row))?.transpose()?;
+    for (window, row) in packed.into_iter().flatten() {
+        if (first..=last).contains(&window.start) {
+            found.push((window, store.decode(&row)?.0));
         }
     }
     found.sort_by_key(|(window, _)| *window);

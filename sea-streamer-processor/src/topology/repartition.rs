@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Message, Record};
+use sea_streamer_types::{Error, ErrorKind, Message, Record, Result};
 
 use super::{
     envelope::Envelope,
     event::{Data, Event, Meta, Window},
     program::{Decoded, Outlet, Wiring},
     state::Store,
+    tally::{Tallies, Tally},
 };
 
 pub(super) fn wire<V: Data>(wiring: &mut Wiring, from: super::graph::Port, values: &Store) {
@@ -17,7 +18,20 @@ pub(super) fn wire<V: Data>(wiring: &mut Wiring, from: super::graph::Port, value
     if !wiring.destinations.contains_key(&node) {
         return wiring.connect(from, move |cx, event| out.emit(cx, event.meta, event.value));
     }
+    let (grouping, tallies) = (wiring.tallied.remove(&node), Arc::new(wiring.outlet(true)));
+    if grouping.is_some() {
+        wiring
+            .program
+            .before_commit
+            .push(Box::new(move |cx| Tallies::send(cx, node).map(|()| cx.held[node] = None)));
+    }
     wiring.connect(from, move |cx, Event::<V> { meta, value }| {
+        if let Some(grouping) = grouping {
+            if value.is_some() && Tallies::add(cx, node, grouping, &meta) {
+                return Ok(());
+            }
+            Tallies::send(cx, node)?;
+        }
         let window = meta.window.map(|window| (window.start, window.end));
         let mut payload =
             Envelope::Record(cx.shard, cx.time, meta.time, meta.seen, window).payload(&cx.cause)?;
@@ -28,6 +42,9 @@ pub(super) fn wire<V: Data>(wiring: &mut Wiring, from: super::graph::Port, value
     });
     let inlet = move |message: &Message| {
         let (mut meta, (envelope, bytes)) = (Meta::of(message), Envelope::open(message)?);
+        if let Envelope::Tally(_, _, time, seen, earliest, count) = envelope {
+            return open_tally(&tallies, Meta { time, seen, ..meta }, Tally { earliest, count });
+        }
         if let Envelope::Record(_, _, time, seen, window) = envelope {
             (meta.time, meta.seen, meta.window) =
                 (time, seen, window.map(|(start, end)| Window { start, end }));
@@ -37,4 +54,14 @@ pub(super) fn wire<V: Data>(wiring: &mut Wiring, from: super::graph::Port, value
         Ok(Decoded { time: None, deliver: Box::new(move |cx, _| out.emit(cx, meta, value)) })
     };
     wiring.program.inlets.insert(node, Box::new(inlet));
+}
+
+fn open_tally(out: &Arc<Outlet<Tally>>, meta: Meta, tally: Tally) -> Result<Decoded> {
+    if out.is_unused() {
+        let problem = "a repartitioning has counts that an earlier topology has yet to add up; \
+            stop the input, and let that finish what is on its way";
+        return Err(Error::new(ErrorKind::Unsupported, problem));
+    }
+    let out = out.clone();
+    Ok(Decoded { time: None, deliver: Box::new(move |cx, _| out.emit(cx, meta, Some(tally))) })
 }

@@ -1,6 +1,7 @@
 //! State, tables, windows and joins.
 
 mod calls;
+mod counts;
 mod differential;
 mod flights;
 mod joins;

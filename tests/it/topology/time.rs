@@ -329,7 +329,7 @@ fn a_record_from_the_far_future_is_named_or_else_fails_and_moves_no_time() {
 }
 
 /// How many entries a stream on Redis has had, trimmed or not.
-fn ever_added(server: &str, stream: &str, shards: u32) -> u32 {
+pub(super) fn ever_added(server: &str, stream: &str, shards: u32) -> u32 {
     let added = |shard| {
         let info = redis_cli(server, &["XINFO", "STREAM", &format!("{stream}:{shard}")]);
         let count = info.lines().skip_while(|line| *line != "entries-added").nth(1);

@@ -7,6 +7,7 @@ mod deduplicate;
 mod fold;
 mod foreign;
 mod grouped;
+mod hopping_count;
 mod join;
 mod keys;
 mod lookup;

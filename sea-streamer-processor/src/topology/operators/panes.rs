@@ -16,19 +16,24 @@ use crate::topology::{
     graph::{Node, NodeId, Port},
     program::{Naming, Outlet, Scope},
     state::{Clock, Store, Tag, ordered, split_key},
+    tally::{Cut, Grouping, Tally},
 };
 
 pub(super) type Ignores<V, A> = Arc<dyn Fn(&A, &V) -> bool + Send + Sync>;
+
+type AddTally<V, A> = fn(&Panes<V, A>, &mut Arrival<V, A>, Tally) -> Result<bool>;
 
 /// One windowed aggregation.
 pub(super) struct Panes<V, A> {
     pub(super) windows: Windows,
     pub(super) store: Store,
-    /// The same store, for the records of a sliding window, which no migration is about.
+    /// The same store, for the records of a sliding window and for packed counts, which no migration is about.
     pub(super) records: Store,
     pub(super) fold: Fold<V, A>,
     /// Says of a value that it would not change a result, which is then left as it is.
     pub(super) ignores: Option<Ignores<V, A>>,
+    /// For a count. It says whether the records were on time.
+    pub(super) add_tally: Option<AddTally<V, A>>,
 }
 
 /// A record on its way into windows.
@@ -37,13 +42,19 @@ pub(super) struct Arrival<'a, V, A> {
     pub(super) scope: &'a Scope<V, A>,
     pub(super) meta: &'a Meta,
     pub(super) key: &'a [u8],
-    pub(super) value: &'a V,
     pub(super) now: i64,
 }
 
 impl<V: Data, A: Data> Panes<V, A> {
     pub(super) fn new(windows: Windows, store: Store, fold: Fold<V, A>) -> Self {
-        Self { windows, records: Store::new(store.name()), store, fold, ignores: None }
+        Self {
+            windows,
+            records: Store::new(store.name()),
+            store,
+            fold,
+            ignores: None,
+            add_tally: None,
+        }
     }
 
     pub(super) fn closing(&self, window: Window) -> i64 {
@@ -92,9 +103,10 @@ impl<V: Data, A: Data> Panes<V, A> {
         arrival: &mut Arrival<V, A>,
         place: (Window, &[u8]),
         so_far: Option<(A, i64)>,
+        value: &V,
     ) -> Result<()> {
         if let (Some(ignores), Some((so_far, _))) = (&self.ignores, &so_far)
-            && ignores(so_far, arrival.value)
+            && ignores(so_far, value)
         {
             return Ok(());
         }
@@ -104,14 +116,19 @@ impl<V: Data, A: Data> Panes<V, A> {
         self.save(
             arrival,
             place,
-            (self.fold)(so_far.map(|(so_far, _)| so_far), arrival.value.clone()),
+            (self.fold)(so_far.map(|(so_far, _)| so_far), value.clone()),
             time,
             is_new,
         )
     }
 
     /// Returns whether the record was in time for all its windows.
-    pub(super) fn hop(&self, arrival: &mut Arrival<V, A>, size: i64, advance: i64) -> Result<bool> {
+    pub(super) fn hop(
+        &self,
+        arrival: &mut Arrival<V, A>,
+        (size, advance): (i64, i64),
+        value: &V,
+    ) -> Result<bool> {
         let (time, mut is_on_time) = (arrival.meta.time, true);
         for number in hops(time, size, advance) {
             let window = Window { start: number * advance, end: number * advance + size };
@@ -120,7 +137,7 @@ impl<V: Data, A: Data> Panes<V, A> {
             } else {
                 let row = self.store.window(arrival.key, window);
                 let so_far = self.store.get_cached(&mut arrival.cx.rows, &row)?;
-                self.add(arrival, (window, &row), so_far)?;
+                self.add(arrival, (window, &row), so_far, value)?;
             }
         }
         Ok(is_on_time)
@@ -131,8 +148,9 @@ impl<V: Data, A: Data> Panes<V, A> {
         self,
         stream: &Stream<V>,
         label: String,
-        place: impl Fn(&Self, &mut Arrival<V, A>) -> Result<bool> + Send + Sync + 'static,
+        place: impl Fn(&Self, &mut Arrival<V, A>, &V) -> Result<bool> + Send + Sync + 'static,
     ) -> Aggregated<V, A> {
+        let is_repartitioned = stream.is_rekeyed;
         let (stream, panes) = (stream.by_key(self.store.name()), Arc::new(self));
         let (windows, hold) = (panes.windows, panes.windows.hold());
         // Stored timers have the grace in them.
@@ -148,12 +166,13 @@ impl<V: Data, A: Data> Panes<V, A> {
             node = node.holding::<A>(Tag::Closed as u8, &panes.store);
         }
         let (node, closer) = (Node { hold, ..node }, panes.clone());
+        let counter = is_repartitioned.then(|| panes.clone());
         let results = stream.then(node, move |cx, Event { meta, value }, scope| {
             let (Some(key), Some(value)) = (cx.key_for(&panes.store, &meta), value) else {
                 return Ok(());
             };
             let now = scope.now(cx, &meta);
-            if place(&panes, &mut Arrival { cx, scope, meta: &meta, key, value: &value, now })? {
+            if place(&panes, &mut Arrival { cx, scope, meta: &meta, key, now }, &value)? {
                 return Ok(());
             }
             cx.count_late(&panes.store);
@@ -167,8 +186,40 @@ impl<V: Data, A: Data> Panes<V, A> {
             });
             wiring.on_expiry(&closer.store, |cx, _, row| cx.rows.delete(row));
         });
+        if let Some(panes) = counter {
+            panes.take_tallies(&stream, results.port);
+        }
         let late = Stream::at(&stream.topology, Port { is_late: true, ..results.port }, false);
         Aggregated { results, late, windows }
+    }
+
+    /// Has the repartitioning before a count send tallies, if nothing needs the records one by one. It may
+    /// have some from an earlier topology in any case.
+    fn take_tallies(self: Arc<Self>, repartition: &Stream<V>, at: Port) {
+        let (Some(add), windows, from) = (self.add_tally, self.windows, repartition.port) else {
+            return;
+        };
+        let cut = match windows.shape {
+            Shape::Hopping { size, advance } => Cut::Hops { size, advance },
+            Shape::Session { gap } => Cut::Gaps(gap),
+            Shape::Sliding { .. } => return,
+        };
+        repartition.topology.wire(at, move |wiring| {
+            let (panes, scope) = (self.clone(), wiring.scope::<V, A>());
+            if windows.emits_on_close && scope.late.is_unused() {
+                let lag = windows.grace.saturating_add(wiring.delays[at.node]);
+                wiring.tallied.insert(from.node, Grouping { cut, lag });
+            }
+            wiring.connect(Port { is_late: true, ..from }, move |cx, Event { meta, value }| {
+                let (Some(key), Some(tally)) = (meta.key(), value) else { return Ok(()) };
+                let (now, scope) = (scope.now(cx, &meta), &scope);
+                if !add(&panes, &mut Arrival { cx, scope, meta: &meta, key, now }, tally)? {
+                    cx.count_late(&panes.store);
+                    cx.summary.late += tally.count.saturating_sub(1);
+                }
+                Ok(())
+            });
+        });
     }
 
     fn close(
@@ -180,6 +231,9 @@ impl<V: Data, A: Data> Panes<V, A> {
         out: &Outlet<A>,
     ) -> Result<()> {
         let (Self { store, windows, .. }, (key, window)) = (self, split_key(name));
+        if name.first() == Some(&(Tag::Packed as u8)) {
+            return self.unpack(cx, node, key, due);
+        }
         let (row, is_window) = (store.whole(name), name.first() == Some(&(Tag::Window as u8)));
         let is_wanted = is_window && (windows.emits_on_close || windows.retention > 0);
         let last = if is_wanted { store.get_once::<A>(&cx.rows, &row)? } else { None };

@@ -14,6 +14,7 @@ use crate::topology::{
     Data, Window,
     event::{NO_TIME, millis},
     state::{Clock, Tag, split_key},
+    tally::Tally,
 };
 
 /// A stream whose records are to be aggregated by key and session. Tombstones are ignored.
@@ -55,7 +56,10 @@ impl<V: Data> Sessions<V> {
 
     /// The number of values in each session, in the store `name`.
     pub fn count(&self, name: &str) -> Aggregated<V, u64> {
-        self.fold("count", name, counting(), reducing(|earlier, later| earlier + later))
+        let panes = Panes { add_tally: Some(add_tally), ..self.panes(name, counting()) };
+        panes.attach(&self.stream, self.label("count"), |panes, arrival, _| {
+            add_tally(panes, arrival, Tally { earliest: arrival.meta.time, count: 1 })
+        })
     }
 
     /// Each session's values, combined by `add`, in the store `name`. It merges sessions too.
@@ -86,31 +90,56 @@ impl<V: Data> Sessions<V> {
         fold: Fold<V, A>,
         merge: Fold<A, A>,
     ) -> Aggregated<V, A> {
-        let (gap, panes) =
-            (self.gap, Panes::new(self.windows, self.stream.topology.store(name), fold));
-        let label = format!("{verb} in sessions with a gap of {gap} ms");
-        panes.attach(&self.stream, label, move |panes, arrival| place(panes, arrival, gap, &merge))
+        self.panes(name, fold).attach(
+            &self.stream,
+            self.label(verb),
+            move |panes, arrival, value| {
+                let add = |so_far| (panes.fold)(so_far, value.clone());
+                place(panes, arrival, arrival.meta.time, &*merge, add)
+            },
+        )
+    }
+
+    fn panes<A: Data>(&self, name: &str, fold: Fold<V, A>) -> Panes<V, A> {
+        Panes::new(self.windows, self.stream.topology.store(name), fold)
+    }
+
+    fn label(&self, verb: &str) -> String {
+        format!("{verb} in sessions with a gap of {} ms", self.gap)
     }
 }
 
-/// Returns whether the session that the record ends up in is open.
+fn add_tally<V: Data>(
+    panes: &Panes<V, u64>,
+    arrival: &mut Arrival<V, u64>,
+    tally: Tally,
+) -> Result<bool> {
+    let sum = |so_far: Option<u64>, count| so_far.unwrap_or(0) + count;
+    place(panes, arrival, tally.earliest, sum, |so_far| sum(so_far, tally.count))
+}
+
+/// Adds records from `earliest` to the arrival's time, and returns whether the session that they end up in is open.
 fn place<V: Data, A: Data>(
     panes: &Panes<V, A>,
     arrival: &mut Arrival<V, A>,
-    gap: i64,
-    merge: &Fold<A, A>,
+    earliest: i64,
+    merge: impl Fn(Option<A>, A) -> A,
+    add: impl FnOnce(Option<A>) -> A,
 ) -> Result<bool> {
+    let Shape::Session { gap } = panes.windows.shape else { return Ok(false) };
     let (store, time) = (&panes.store, arrival.meta.time);
     let open = store
         .between(&mut arrival.cx.rows, Tag::Window, arrival.key, NO_TIME, time + gap)?
         .into_iter();
     let open = open.map(|(row, result)| (split_key(store.name_in(&row)).1, row, result));
     let touched: Vec<_> = open
-        .filter(|(window, ..)| window.end >= time - gap && arrival.now < panes.closing(*window))
+        .filter(|(window, ..)| window.end >= earliest - gap && arrival.now < panes.closing(*window))
         .collect();
-    let merged = touched.iter().fold(Window { start: time, end: time }, |merged, (window, ..)| {
-        Window { start: merged.start.min(window.start), end: merged.end.max(window.end) }
-    });
+    let merged =
+        touched.iter().fold(Window { start: earliest, end: time }, |merged, (window, ..)| Window {
+            start: merged.start.min(window.start),
+            end: merged.end.max(window.end),
+        });
     if arrival.now >= panes.closing(merged) {
         return Ok(false);
     }
@@ -129,12 +158,6 @@ fn place<V: Data, A: Data>(
         }
     }
     let row = store.window(arrival.key, merged);
-    panes.save(
-        arrival,
-        (merged, &row),
-        (panes.fold)(so_far, arrival.value.clone()),
-        merged.end,
-        is_new,
-    )?;
+    panes.save(arrival, (merged, &row), add(so_far), merged.end, is_new)?;
     Ok(true)
 }

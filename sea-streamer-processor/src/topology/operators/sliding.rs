@@ -16,6 +16,7 @@ pub(super) fn place<V: Data, A: Data>(
     panes: &Panes<V, A>,
     arrival: &mut Arrival<V, A>,
     difference: i64,
+    value: &V,
 ) -> Result<bool> {
     let (store, time, key, now) = (&panes.store, arrival.meta.time, arrival.key, arrival.now);
     let from = |start| Window { start, end: start + difference };
@@ -24,7 +25,7 @@ pub(super) fn place<V: Data, A: Data>(
         return Ok(false);
     }
     let row = store.tagged(Tag::Left, key, time, arrival.cx.next_serial());
-    panes.records.put_new(&mut arrival.cx.rows, &row, arrival.value, time)?;
+    panes.records.put_new(&mut arrival.cx.rows, &row, value, time)?;
     arrival.cx.end_row_at(arrival.scope.node, store, panes.closing(from(time + 1)), &row);
 
     let existing =
@@ -53,7 +54,9 @@ pub(super) fn place<V: Data, A: Data>(
         let row = store.window(key, window);
         match so_far {
             Some(_) if window.start > time => {}
-            Some(so_far) => panes.add(arrival, (window, &row), Some(store.decode(&so_far)?))?,
+            Some(so_far) => {
+                panes.add(arrival, (window, &row), Some(store.decode(&so_far)?), value)?
+            }
             None => {
                 let (mut result, mut latest) = (None, window.start);
                 for (_, record) in near.iter().filter(|(_, record)| {

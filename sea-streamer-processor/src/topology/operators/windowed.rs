@@ -3,6 +3,7 @@
 use super::{
     Aggregated, Stream,
     fold::{Fold, aggregating, counting, reducing},
+    hopping_count,
     panes::{Ignores, Panes},
     sliding,
     windows::{Shape, Windows},
@@ -36,10 +37,20 @@ impl<V: Data> Stream<V> {
 impl<V: Data> Windowed<V> {
     /// The number of values in each window, in the store `name`.
     pub fn count(&self, name: &str) -> Aggregated<V, u64> {
-        let counts = self.fold("count", name, counting());
-        if let Shape::Hopping { .. } = self.windows.shape {
-            self.stream.topology.depends_only_on(counts.results.port, Dependence::EventTime);
-        }
+        let Shape::Hopping { size, advance } = self.windows.shape else {
+            return self.fold("count", name, counting());
+        };
+        let panes = Panes {
+            add_tally: Some(|panes, arrival, tally| {
+                hopping_count::place(panes, arrival, tally.count)
+            }),
+            ..Panes::new(self.windows, self.stream.topology.store(name), counting())
+        };
+        let label = hopping_label("count", size, advance);
+        let counts = panes.attach(&self.stream, label, |panes, arrival, _| {
+            hopping_count::place(panes, arrival, 1)
+        });
+        self.stream.topology.depends_only_on(counts.results.port, Dependence::EventTime);
         counts
     }
 
@@ -77,17 +88,21 @@ impl<V: Data> Windowed<V> {
             Panes { ignores, ..Panes::new(self.windows, self.stream.topology.store(name), fold) };
         match self.windows.shape {
             Shape::Hopping { size, advance } => {
-                let label = format!("{verb} over {size} ms every {advance} ms");
-                panes.attach(&self.stream, label, move |panes, arrival| {
-                    panes.hop(arrival, size, advance)
+                let label = hopping_label(verb, size, advance);
+                panes.attach(&self.stream, label, move |panes, arrival, value| {
+                    panes.hop(arrival, (size, advance), value)
                 })
             }
             Shape::Sliding { difference } | Shape::Session { gap: difference } => {
                 let label = format!("{verb} sliding over {difference} ms");
-                panes.attach(&self.stream, label, move |panes, arrival| {
-                    sliding::place(panes, arrival, difference)
+                panes.attach(&self.stream, label, move |panes, arrival, value| {
+                    sliding::place(panes, arrival, difference, value)
                 })
             }
         }
     }
+}
+
+fn hopping_label(verb: &str, size: i64, advance: i64) -> String {
+    format!("{verb} over {size} ms every {advance} ms")
 }

@@ -301,10 +301,12 @@ impl Leader<'_> {
             while let messages = scan.next().await?
                 && !messages.is_empty()
             {
-                if messages
-                    .iter()
-                    .any(|it| matches!(Envelope::open(it), Ok((Envelope::Record(..), _))))
-                {
+                if messages.iter().any(|it| {
+                    matches!(
+                        Envelope::open(it),
+                        Ok((Envelope::Record(..) | Envelope::Tally(..), _))
+                    )
+                }) {
                     return Err(overtaken());
                 }
             }

@@ -474,7 +474,7 @@ impl Input {
             Envelope::Cohorts(cohorts) => {
                 cohorts.into_iter().for_each(|cohort| self.senders.hear_cohort(cohort))
             }
-            Envelope::Record(sender, time, ..) => {
+            Envelope::Record(sender, time, ..) | Envelope::Tally(sender, time, ..) => {
                 self.has_passed_an_end = false;
                 self.senders.hear_record(sender, time);
                 match &mut self.reorder_buffer {

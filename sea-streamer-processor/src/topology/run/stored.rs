@@ -18,7 +18,8 @@ use crate::topology::{
     Window,
     query::no_such_store,
     state::{
-        Disk, Local, Store, is_value, key_in, read_ordered, somes, split_key, split_store, value,
+        Disk, Local, Store, Tag, is_value, key_in, read_ordered, somes, split_key, split_store,
+        unpack_counts, value,
     },
 };
 
@@ -181,17 +182,28 @@ impl StoredState {
             }));
         }
         let live = found.iter().filter_map(|(key, row)| Some((store.name_in(key), row.as_ref()?)));
-        live.map(|(name, row)| show(name, row)).collect()
+        let mut values = Vec::new();
+        for (own, row) in live {
+            if own.first() == Some(&(Tag::Packed as u8)) {
+                for (window, row) in unpack_counts(name, row)? {
+                    values.push(show(Some(window), &row)?);
+                }
+            } else {
+                values.push(show(matches!(own, [b'w' | b'z', ..]).then(|| split_key(own).1), row)?);
+            }
+        }
+        values.sort_by_key(|value| value.window);
+        Ok(values)
     }
 }
 
-fn show(name: &[u8], row: &[u8]) -> Result<StoredValue> {
+fn show(window: Option<Window>, row: &[u8]) -> Result<StoredValue> {
     // A versioned table's deletion has no value, and is shown as nil.
     let (version, mut packed) =
         value::split(row.get(8..).filter(|it| !it.is_empty()).unwrap_or(&[0xc0]));
     let damaged = |cause| Error::new(ErrorKind::InvalidData, "a row is damaged").with_source(cause);
     Ok(StoredValue {
-        window: matches!(name, [b'w' | b'z', ..]).then(|| split_key(name).1),
+        window,
         timestamp: Timestamp::from_millis(read_ordered(row)),
         version: version.into(),
         json: to_json(rmpv::decode::read_value_with_max_depth(&mut packed, 256).map_err(damaged)?)

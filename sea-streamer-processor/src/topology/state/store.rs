@@ -44,6 +44,8 @@ pub(super) fn encode_row(version: u8, value: &impl Serialize, time: i64) -> Resu
 pub(crate) enum Tag {
     /// The tail is its start and its end.
     Window = b'w' as isize,
+    /// Some of a key's [counts](super::packed). It has no tail.
+    Packed = b'p' as isize,
     /// A window that has closed, and is kept for queries.
     Closed = b'z' as isize,
     /// A record that waits, such as one of a join's left side. The tail is its time and its serial number.
@@ -67,7 +69,7 @@ pub(crate) enum Clock {
 
 /// Whether a row with this name has a value of the user's.
 pub(crate) fn is_value(name: &[u8]) -> bool {
-    matches!(name, [b'k' | b'w' | b'z' | b'l' | b'r' | b'm' | b'v', ..])
+    matches!(name, [b'k' | b'w' | b'p' | b'z' | b'l' | b'r' | b'm' | b'v', ..])
 }
 
 /// The first key after all that begin with `prefix`, which has a store's name.
