@@ -1,5 +1,6 @@
 use std::{path::PathBuf, time::Duration};
 
+use sea_streamer_net::tls::TlsOptions;
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, StreamUrl};
 
 use crate::entry::RESERVED_FIELD;
@@ -57,15 +58,6 @@ impl std::fmt::Debug for Credentials {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct TlsOptions {
-    pub(crate) ca: Option<PathBuf>,
-    pub(crate) certificate: Option<PathBuf>,
-    pub(crate) key: Option<PathBuf>,
-    pub(crate) server_name: Option<String>,
-    pub(crate) verify: bool,
-}
-
 impl Default for RedisOptions {
     fn default() -> Self {
         Self {
@@ -80,13 +72,7 @@ impl Default for RedisOptions {
             credentials: Credentials::default(),
             sentinel: None,
             sentinel_credentials: Credentials::default(),
-            tls: TlsOptions {
-                ca: None,
-                certificate: None,
-                key: None,
-                server_name: None,
-                verify: true,
-            },
+            tls: TlsOptions::default(),
         }
     }
 }
@@ -228,7 +214,6 @@ impl RedisOptions {
     }
 
     pub(crate) fn overridden_by(self, url: &StreamUrl, has_tls: bool) -> Result<Self> {
-        let path = |name| Ok::<_, Error>(url.option::<String>(name)?.map(PathBuf::from));
         let options = Self {
             connect_timeout: url.option("connect_timeout")?.unwrap_or(self.connect_timeout),
             response_timeout: url.option("response_timeout")?.unwrap_or(self.response_timeout),
@@ -247,13 +232,7 @@ impl RedisOptions {
                 user: url.option("sentinel_user")?.or(self.sentinel_credentials.user),
                 password: url.secret("sentinel_password")?.or(self.sentinel_credentials.password),
             },
-            tls: TlsOptions {
-                ca: path("tls_ca")?.or(self.tls.ca),
-                certificate: path("tls_cert")?.or(self.tls.certificate),
-                key: path("tls_key")?.or(self.tls.key),
-                server_name: url.option("tls_server_name")?.or(self.tls.server_name),
-                verify: url.option("tls_verify")?.unwrap_or(self.tls.verify),
-            },
+            tls: self.tls.overridden_by(url)?,
         };
         let has = |prefix| url.options().any(|(name, _)| name.starts_with(prefix));
         let problem = if options.field.is_empty() || options.field == RESERVED_FIELD {

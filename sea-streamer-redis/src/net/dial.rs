@@ -4,6 +4,7 @@ use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use redis::{ProtocolVersion, RedisConnectionInfo, RedisError};
+use sea_streamer_net::tls::{self, Tls};
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, backend::off_runtime};
 use tokio::net::TcpStream;
 
@@ -12,7 +13,6 @@ use super::{
     connection::{Connection, Parser},
     routes::{Routing, unavailable},
     socket::{Socket, Transport},
-    tls::{self, Tls},
 };
 use crate::{
     RedisOptions,
@@ -43,7 +43,7 @@ impl Dialer {
                 None => Socket::new(socket),
                 Some(tls) => {
                     is_shaking_hands = true;
-                    let socket = tls.wrap(&node.host, socket).await?;
+                    let socket = tls.wrap(&node.host, socket, "redis").await?;
                     is_shaking_hands = false;
                     Socket::new(Box::new(socket))
                 }

@@ -13,7 +13,6 @@ mod sentinel;
 mod server;
 mod sieving;
 mod socket;
-mod tls;
 mod topology;
 mod watcher;
 

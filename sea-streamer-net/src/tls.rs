@@ -1,8 +1,13 @@
-//! `rediss://`: whom to trust, who we are, and why a handshake failed.
+//! Whom to trust, who we are, and why a handshake failed.
 
-use std::{io, path::Path, sync::Arc};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use sea_streamer_types::{Error, ErrorKind, Result};
+use sea_streamer_types::{Error, ErrorKind, Result, StreamUrl};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{
     TlsConnector,
     client::TlsStream,
@@ -10,53 +15,95 @@ use tokio_rustls::{
         self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore,
         SignatureScheme,
         client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        crypto::{self, WebPkiSupportedAlgorithms},
+        crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     },
 };
 
-use super::socket::Transport;
-use crate::options::TlsOptions;
+use crate::{read_file, wrong};
 
-/// Several times the size of a system's whole bundle of roots.
-const LARGEST_PEM_FILE: u64 = 4 << 20;
+#[derive(Clone, Debug, PartialEq)]
+pub struct TlsOptions {
+    pub ca: Option<PathBuf>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub server_name: Option<String>,
+    pub verify: bool,
+}
 
-pub(super) struct Tls {
+impl Default for TlsOptions {
+    fn default() -> Self {
+        Self { ca: None, certificate: None, key: None, server_name: None, verify: true }
+    }
+}
+
+impl TlsOptions {
+    pub fn overridden_by(self, url: &StreamUrl) -> Result<Self> {
+        let path = |name| Ok::<_, Error>(url.option::<String>(name)?.map(PathBuf::from));
+        Ok(Self {
+            ca: path("tls_ca")?.or(self.ca),
+            certificate: path("tls_cert")?.or(self.certificate),
+            key: path("tls_key")?.or(self.key),
+            server_name: url.option("tls_server_name")?.or(self.server_name),
+            verify: url.option("tls_verify")?.unwrap_or(self.verify),
+        })
+    }
+
+    /// Our own chain of certificates, and the PEM text of its key.
+    pub(crate) fn identity(&self) -> Result<Option<(Vec<CertificateDer<'static>>, Vec<u8>)>> {
+        match (&self.certificate, &self.key) {
+            (None, None) => Ok(None),
+            (None, Some(_)) => Err(wrong("tls_key= needs tls_cert=")),
+            (Some(certificate), key) => Ok(Some((
+                certificates("tls_cert", certificate)?,
+                read_file("tls_key", key.as_ref().unwrap_or(certificate))?,
+            ))),
+        }
+    }
+
+    pub(crate) fn roots(&self) -> Result<Vec<CertificateDer<'static>>> {
+        match &self.ca {
+            Some(file) => certificates("tls_ca", file),
+            None => Ok(rustls_native_certs::load_native_certs().certs),
+        }
+    }
+}
+
+/// The parser's own error may quote a line of the key.
+pub(crate) fn no_key<E>(_: E) -> Error {
+    wrong("tls_key= must name a PEM file with an unencrypted private key")
+}
+
+/// The program may have installed one, such as one with post-quantum key exchange.
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "ring is by far the lightest to build")]
+    let ring = || Arc::new(crypto::ring::default_provider());
+    CryptoProvider::get_default().cloned().unwrap_or_else(ring)
+}
+
+pub struct Tls {
     connector: TlsConnector,
     server_name: Option<String>,
 }
 
-fn wrong(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Config, message)
-}
-
 impl Tls {
     /// Reads files, so it blocks.
-    pub(super) fn load(options: &TlsOptions) -> Result<Self> {
-        // The program may have installed another, such as one with post-quantum key exchange.
-        #[allow(deprecated, reason = "ring is by far the lightest to build")]
-        let ring = || Arc::new(crypto::ring::default_provider());
-        let provider = crypto::CryptoProvider::get_default().cloned().unwrap_or_else(ring);
+    pub fn load(options: &TlsOptions) -> Result<Self> {
+        let provider = provider();
         let algorithms = provider.signature_verification_algorithms;
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|cause| wrong("cannot set up TLS").with_source(cause.to_string()))?;
         let builder = if options.verify {
-            builder.with_root_certificates(roots(options.ca.as_deref())?)
+            builder.with_root_certificates(root_store(options)?)
         } else {
             tracing::warn!("with tls_verify=false, anybody on the way can pose as the server");
             builder.dangerous().with_custom_certificate_verifier(Arc::new(Unverified(algorithms)))
         };
-        let config = match (&options.certificate, &options.key) {
-            (None, None) => builder.with_no_client_auth(),
-            (None, Some(_)) => return Err(wrong("tls_key= needs tls_cert=")),
-            (Some(certificate), key) => {
-                let chain = certificates("tls_cert", certificate)?;
-                let pem = read_pem("tls_key", key.as_ref().unwrap_or(certificate))?;
-                // The parser's own error may quote a line of the key.
-                let key = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| {
-                    wrong("tls_key= must name a PEM file with an unencrypted private key")
-                })?;
+        let config = match options.identity()? {
+            None => builder.with_no_client_auth(),
+            Some((chain, pem)) => {
+                let key = PrivateKeyDer::from_pem_slice(&pem).map_err(no_key)?;
                 (builder.with_client_auth_cert(chain, key)).map_err(|cause| {
                     wrong("tls_key= does not go with tls_cert=").with_source(cause.to_string())
                 })?
@@ -65,12 +112,19 @@ impl Tls {
         Ok(Self { connector: Arc::new(config).into(), server_name: options.server_name.clone() })
     }
 
-    pub(super) async fn wrap<T: Transport>(&self, host: &str, socket: T) -> Result<TlsStream<T>> {
+    /// `plain` is the scheme for a server without TLS.
+    pub async fn wrap<T: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        host: &str,
+        socket: T,
+        plain: &str,
+    ) -> Result<TlsStream<T>> {
         let name = self.server_name.as_deref().unwrap_or(host);
         let name = ServerName::try_from(name.to_owned())
             .map_err(|_| wrong(format!("{name:?} is not a name that a certificate can have")))?;
         self.connector.connect(name, socket).await.map_err(|cause| {
-            let advice = "the TLS handshake failed; if the server has no TLS, use redis://";
+            let advice =
+                format!("the TLS handshake failed; if the server has no TLS, use {plain}://");
             refusal(&cause)
                 .unwrap_or(Error::new(ErrorKind::Unavailable, advice))
                 .with_source(cause.to_string())
@@ -79,7 +133,7 @@ impl Tls {
 }
 
 /// The error for a certificate that either side has refused, if that is what `cause` is.
-pub(super) fn refusal(cause: &io::Error) -> Option<Error> {
+pub fn refusal(cause: &io::Error) -> Option<Error> {
     let advice = match cause.get_ref()?.downcast_ref()? {
         rustls::Error::InvalidCertificate(
             CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
@@ -98,12 +152,9 @@ pub(super) fn refusal(cause: &io::Error) -> Option<Error> {
     Some(Error::new(ErrorKind::Unauthorized, advice))
 }
 
-fn roots(file: Option<&Path>) -> Result<RootCertStore> {
+fn root_store(options: &TlsOptions) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match file {
-        Some(file) => certificates("tls_ca", file)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
+    roots.add_parsable_certificates(options.roots()?);
     if roots.is_empty() {
         return Err(wrong("found no root certificate to trust; name a PEM file with tls_ca="));
     }
@@ -112,25 +163,9 @@ fn roots(file: Option<&Path>) -> Result<RootCertStore> {
 
 fn certificates(option: &str, file: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let all =
-        CertificateDer::pem_slice_iter(&read_pem(option, file)?).collect::<Result<Vec<_>, _>>();
+        CertificateDer::pem_slice_iter(&read_file(option, file)?).collect::<Result<Vec<_>, _>>();
     (all.ok().filter(|all| !all.is_empty()))
         .ok_or_else(|| wrong(format!("{option}= must name a PEM file with a certificate")))
-}
-
-fn read_pem(option: &str, file: &Path) -> Result<Vec<u8>> {
-    let mut pem = Vec::new();
-    std::fs::File::open(file)
-        .and_then(|file| {
-            io::Read::read_to_end(&mut io::Read::take(file, LARGEST_PEM_FILE), &mut pem)
-        })
-        .map_err(|cause| {
-            wrong(format!("cannot read the file that {option}= names"))
-                .with_source(cause.to_string())
-        })?;
-    if pem.len() as u64 == LARGEST_PEM_FILE {
-        return Err(wrong(format!("the file that {option}= names is over 4 MiB")));
-    }
-    Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec())
 }
 
 /// Accepts any certificate whose key the server holds.
