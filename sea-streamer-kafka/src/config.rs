@@ -4,15 +4,15 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError};
 use sea_streamer_types::{
-    Error, ErrorKind, Result, StreamUrl,
-    backend::{Address, Subscription, WriterSettings, nearest},
+    Error, ErrorKind, Result, Secret, StreamUrl,
+    backend::{Address, Subscription, WriterSettings, nearest, off_runtime},
     internal::{Threads, advertised_by},
 };
 
 use crate::{
     KafkaOptions,
     oauth::{self, Tokens},
-    security,
+    security, settings_file,
 };
 
 /// How many of a connection's questions to the cluster are under way at once.
@@ -29,7 +29,7 @@ const MEMBERSHIP_ONLY: &[&str] = &[
 ];
 
 /// Settings that would undo a guarantee, with what to use in their place.
-const RESERVED: &[(&str, &str)] = &[
+pub(crate) const RESERVED: &[(&str, &str)] = &[
     ("auto.offset.reset", "from="),
     ("bootstrap.servers", "the URL's hosts"),
     ("enable.auto.commit", "ack=auto"),
@@ -67,8 +67,26 @@ pub(crate) struct Config {
     pub(crate) threads: Threads,
 }
 
-fn wrong(message: impl Into<String>) -> Error {
+pub(crate) fn wrong(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
+}
+
+/// Where librdkafka has two names for a setting, it would be chance which of two values wins.
+pub(crate) fn usual_name(name: &str) -> String {
+    let aliases = [
+        ("compression.codec", "compression.type"),
+        ("max.in.flight.requests.per.connection", "max.in.flight"),
+        ("message.send.max.retries", "retries"),
+        ("queue.buffering.max.ms", "linger.ms"),
+        ("request.required.acks", "acks"),
+        ("sasl.mechanisms", "sasl.mechanism"),
+    ];
+    aliases.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual).to_owned()
+}
+
+pub(crate) fn is_known(name: &str) -> bool {
+    let tried = ClientConfig::new().set(name, "").create_native_config();
+    !matches!(tried, Err(KafkaError::ClientConfig(_, problem, ..)) if problem.contains("No such"))
 }
 
 /// Turns on parts of librdkafka's debug log, beside those that the user has.
@@ -84,22 +102,37 @@ fn millis(duration: Duration) -> String {
 
 impl Config {
     pub(crate) async fn new(url: StreamUrl, options: KafkaOptions) -> Result<Self> {
-        if url.scheme() != "kafka" || url.hosts().is_empty() {
-            return Err(wrong(
-                "a Kafka URL names its brokers, as in kafka://localhost:9092/orders",
-            ));
+        let no_brokers =
+            || wrong("a Kafka URL names its brokers, as in kafka://localhost:9092/orders");
+        if !matches!(url.scheme(), "kafka" | "kafka+ssl") {
+            return Err(no_brokers());
         }
         let is_property = |name: &str| name.contains('.') || UNDOTTED.contains(&name);
-        let address =
-            Address::new(url, 0, &[&["connect_timeout"], security::NAMES].concat(), is_property)?;
-        let url = address.url();
+        let own = [&["config", "connect_timeout"], security::NAMES].concat();
+        let address = Address::new(url, 0, &own, is_property)?;
+        let url = &address.url().clone();
 
-        let mut given = options.properties;
+        let mut in_url = BTreeMap::new();
         for (option, _) in url.options().filter(|(name, _)| is_property(name)) {
             let name = security::property_of(option);
-            given.extend(url.secret(name)?.map(|value| (name.to_owned(), value)));
+            in_url.extend(url.secret(name)?.map(|value| (usual_name(name), value)));
         }
-        security::log_in(url, &mut given)?;
+        security::log_in(url, &mut in_url)?;
+        let given = options.properties.into_iter().map(|(name, value)| (usual_name(&name), value));
+        let (mut given, mut hosts) = (BTreeMap::from_iter(given), url.hosts().to_vec());
+        if let Some(file) = url.option::<String>("config")?.map(Into::into).or(options.config) {
+            let overridden = settings_file::overridden_by(url, in_url.keys());
+            let file = off_runtime(move || settings_file::read(&file, &overridden)).await?;
+            file.warn_of_unused();
+            hosts = if hosts.is_empty() { file.hosts } else { hosts };
+            given.extend(file.properties.into_iter().map(|(name, it)| (name, Secret::text(it))));
+        }
+        given.extend(in_url);
+        if hosts.is_empty() {
+            return Err(no_brokers());
+        }
+        let brokers = Vec::from_iter(hosts.iter().map(ToString::to_string)).join(",");
+        let address = address.with_server(format!("kafka://{brokers}"));
         let mut properties = BTreeMap::new();
         for (name, value) in given {
             properties.insert(name, value.reveal().await?);
@@ -109,19 +142,22 @@ impl Config {
         {
             return Err(wrong(format!("option {name} is managed by this library; use {remedy}")));
         }
-        let tokens = url.secret("oauth_token")?.map(oauth::source_of).or(options.tokens);
+        if url.scheme() == "kafka+ssl" {
+            security::insist_on_tls(&mut properties)?;
+        }
+        let timeout = url.option("connect_timeout")?.unwrap_or(options.connect_timeout);
+        let timeout = timeout.min(Duration::from_secs(3600));
+        let issuer = oauth::issuer_in(&mut properties, timeout)?;
+        let tokens = url.secret("oauth_token")?.map(oauth::source_of).or(issuer).or(options.tokens);
         let secured = security::check(&mut properties, tokens.is_some());
         // A misspelt name is the likelier cause, unless TLS and its names are not compiled in.
         if !secured.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
             properties.iter().try_for_each(|(name, value)| check_property(name, value))?;
         }
         secured?;
-        let brokers: Vec<_> = url.hosts().iter().map(ToString::to_string).collect();
-        properties.insert("bootstrap.servers".into(), brokers.join(","));
+        properties.insert("bootstrap.servers".into(), brokers);
 
         let limit = properties.get("message.max.bytes").and_then(|limit| limit.parse().ok());
-        let timeout = url.option("connect_timeout")?.unwrap_or(options.connect_timeout);
-        let timeout = timeout.min(Duration::from_secs(3600));
         let tokens = match tokens {
             Some(source) => Some(Tokens::start(source, timeout).await?),
             None => None,
@@ -192,13 +228,13 @@ impl Config {
             .remove("delivery.timeout.ms")
             .set("transactional.id", id);
         // A commit hands over all its messages at once, so waiting for more gains nothing.
-        for (names, value) in [
-            (&["transaction.timeout.ms"][..], millis(settings.delivery_timeout)),
-            (&["linger.ms", "queue.buffering.max.ms"], "1".into()),
-            (&["retry.backoff.ms"], "10".into()),
+        for (name, value) in [
+            ("transaction.timeout.ms", millis(settings.delivery_timeout)),
+            ("linger.ms", "1".into()),
+            ("retry.backoff.ms", "10".into()),
         ] {
-            if !names.iter().any(|name| self.properties.contains_key(*name)) {
-                config.set(names[0], value);
+            if !self.properties.contains_key(name) {
+                config.set(name, value);
             }
         }
         config

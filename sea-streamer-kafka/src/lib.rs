@@ -1,9 +1,11 @@
-//! The `kafka://` backend, on librdkafka.
+//! The `kafka://` and `kafka+ssl://` backend, on librdkafka.
 
 mod admin;
 mod assignment;
 mod check;
 mod client;
+#[cfg(feature = "tls")]
+mod client_credentials;
 mod commits;
 mod config;
 mod denial;
@@ -23,6 +25,7 @@ mod queue;
 mod reader;
 mod seam;
 mod security;
+mod settings_file;
 mod statistics;
 mod suspects;
 mod tasks;

@@ -12,11 +12,15 @@ use std::{
 use parking_lot::Mutex;
 use sea_streamer_types::{BoxError, Error, ErrorKind, Result, Secret, backend::off_runtime};
 
+use crate::security::Properties;
+
+pub(crate) const ENDPOINT: &str = "sasl.oauthbearer.token.endpoint.url";
+
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// A token in a file says nothing of its end, so the file is read again when half of this has passed.
-const ASSUMED_LIFETIME: Duration = Duration::from_secs(60);
+pub(crate) const ASSUMED_LIFETIME: Duration = Duration::from_secs(60);
 
 /// A bearer token for SASL OAUTHBEARER.
 #[derive(Clone)]
@@ -57,6 +61,21 @@ pub(crate) fn source_of(secret: Secret) -> TokenSource {
             async move { Ok(OAuthToken::new(secret.reveal().await?.trim(), ASSUMED_LIFETIME)) },
         )
     })
+}
+
+/// Takes the settings for an OAuth server out of `properties`, if they name one.
+pub(crate) fn issuer_in(
+    properties: &mut Properties,
+    timeout: Duration,
+) -> Result<Option<TokenSource>> {
+    let Some(endpoint) = properties.remove(ENDPOINT) else { return Ok(None) };
+    #[cfg(feature = "tls")]
+    return crate::client_credentials::source(&endpoint, properties, timeout).map(Some);
+    #[cfg(not(feature = "tls"))]
+    {
+        _ = (endpoint, timeout);
+        Err(Error::new(ErrorKind::Unsupported, crate::security::NEEDS_TLS_FEATURE))
+    }
 }
 
 pub(crate) struct Tokens(Mutex<(OAuthToken, Vec<Weak<dyn Native>>)>);

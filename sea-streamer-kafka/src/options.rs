@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use sea_streamer_types::{BoxError, Secret};
 
@@ -8,13 +8,19 @@ use crate::oauth::{OAuthToken, TokenSource};
 #[derive(Clone)]
 pub struct KafkaOptions {
     pub(crate) connect_timeout: Duration,
+    pub(crate) config: Option<PathBuf>,
     pub(crate) properties: BTreeMap<String, Secret>,
     pub(crate) tokens: Option<TokenSource>,
 }
 
 impl Default for KafkaOptions {
     fn default() -> Self {
-        Self { connect_timeout: Duration::from_secs(10), properties: BTreeMap::new(), tokens: None }
+        Self {
+            connect_timeout: Duration::from_secs(10),
+            config: None,
+            properties: BTreeMap::new(),
+            tokens: None,
+        }
     }
 }
 
@@ -28,6 +34,14 @@ impl KafkaOptions {
     #[must_use]
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout;
+        self
+    }
+
+    /// `config=`: takes settings from a properties file for Java's clients or for librdkafka. They override
+    /// those given here.
+    #[must_use]
+    pub fn config(mut self, file: impl Into<PathBuf>) -> Self {
+        self.config = Some(file.into());
         self
     }
 

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, StreamUrl};
 
+use crate::config::wrong;
+
 pub(crate) const NAMES: &[&str] =
     &["oauth_token", "oauth_token_env", "oauth_token_file", "password_env", "password_file"];
 
 pub(crate) const NEEDS_TLS_FEATURE: &str =
     "TLS, SCRAM and OAuth are not compiled in; enable the cargo feature \"kafka-tls\"";
 
-type Properties = BTreeMap<String, String>;
-
-fn wrong(message: &str) -> Error {
-    Error::new(ErrorKind::Config, message)
-}
+pub(crate) type Properties = BTreeMap<String, String>;
 
 /// The property that an option gives the value of, perhaps through a file or a variable.
 pub(crate) fn property_of(option: &str) -> &str {
@@ -33,16 +31,27 @@ pub(crate) fn log_in(url: &StreamUrl, properties: &mut BTreeMap<String, Secret>)
     Ok(())
 }
 
+/// For `kafka+ssl://`.
+pub(crate) fn insist_on_tls(properties: &mut Properties) -> Result<()> {
+    let logs_in = properties.keys().any(|name| name.starts_with("sasl."));
+    let implied = if logs_in { "sasl_ssl" } else { "ssl" };
+    let protocol = properties.entry("security.protocol".into()).or_insert(implied.into());
+    match protocol.to_lowercase().ends_with("ssl") {
+        true => Ok(()),
+        false => Err(wrong("kafka+ssl:// is encrypted, and its security.protocol is not")),
+    }
+}
+
 /// Refuses settings that librdkafka would pass over in silence, and so connect with less security
 /// than was meant.
 pub(crate) fn check(properties: &mut Properties, has_tokens: bool) -> Result<()> {
-    if has_tokens && !properties.contains_key("sasl.mechanisms") {
+    if has_tokens {
         properties.entry("sasl.mechanism".into()).or_insert("OAUTHBEARER".into());
     }
     let protocol =
         properties.get("security.protocol").map(|p| p.to_lowercase()).unwrap_or_default();
     let has = |prefix| properties.keys().any(|name| name.starts_with(prefix));
-    let mechanism = properties.get("sasl.mechanism").or(properties.get("sasl.mechanisms"));
+    let mechanism = properties.get("sasl.mechanism");
     let is_oauth = mechanism.is_some_and(|mechanism| mechanism == "OAUTHBEARER");
     let needs_tls =
         is_oauth || protocol.ends_with("ssl") || mechanism.is_some_and(|m| m.starts_with("SCRAM"));
@@ -62,7 +71,8 @@ pub(crate) fn check(properties: &mut Properties, has_tokens: bool) -> Result<()>
         wrong("ssl. options have no effect without security.protocol=ssl or sasl_ssl")
     } else if is_oauth != has_tokens && (has_tokens || !has("enable.sasl.oauthbearer")) {
         wrong(
-            "sasl.mechanism=OAUTHBEARER goes with a token, from oauth_token_file=, oauth_token_env= or a callback",
+            "sasl.mechanism=OAUTHBEARER goes with a token, from sasl.oauthbearer.token.endpoint.url=, \
+             oauth_token_file=, oauth_token_env= or a callback",
         )
     } else {
         return Ok(());

@@ -12,6 +12,7 @@ use crate::{SeaStreamer, pair::Pair};
 /// Each built-in scheme, and the cargo feature that compiles it in.
 const FEATURES: &[(&str, &str)] = &[
     ("kafka", "kafka"),
+    ("kafka+ssl", "kafka"),
     ("memory", "sqlite"),
     ("redis", "redis"),
     ("redis+unix", "redis"),
@@ -23,7 +24,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("valkeys", "redis"),
 ];
 
-#[cfg(any(feature = "redis", feature = "sqlite"))]
+#[cfg(any(feature = "kafka", feature = "redis", feature = "sqlite"))]
 fn schemes_of(feature: &str) -> impl Iterator<Item = &'static str> {
     FEATURES.iter().filter(move |(_, of)| *of == feature).map(|(scheme, _)| *scheme)
 }
@@ -38,8 +39,10 @@ impl Default for Registry {
     fn default() -> Self {
         let registry = Self::empty();
         #[cfg(feature = "kafka")]
-        let registry = registry.register("kafka", |url| {
-            sea_streamer_kafka::KafkaStreamer::connect_with(url, Default::default())
+        let registry = schemes_of("kafka").fold(registry, |registry, scheme| {
+            registry.register(scheme, |url| {
+                sea_streamer_kafka::KafkaStreamer::connect_with(url, Default::default())
+            })
         });
         #[cfg(feature = "redis")]
         let registry = schemes_of("redis").fold(registry, |registry, scheme| {

@@ -28,7 +28,8 @@ pub(super) fn url(text: &str) -> Result<StreamUrl> {
         .filter(|(scheme, _)| is_scheme(scheme))
         .ok_or_else(|| malformed("it must start with a scheme, as in redis://localhost/orders"))?;
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let rest = without_repeats(scheme, rest)?;
+    let (authority, path) = rest.split_once('/').unwrap_or((&rest, ""));
 
     // `redis://user:12/34@host` would otherwise connect to, and print, half of a password.
     let mut option_names = query.split('&').filter_map(|option| option.split('=').next());
@@ -55,6 +56,25 @@ pub(super) fn url(text: &str) -> Result<StreamUrl> {
         },
         options: options(query)?,
     })
+}
+
+/// Some providers list whole URLs, as in `kafka+ssl://a:9096,kafka+ssl://b:9096`.
+fn without_repeats(scheme: &str, mut rest: &str) -> Result<String> {
+    let mut hosts = String::new();
+    while let Some((before, after)) = rest.split_once("://")
+        && !before.contains('/')
+        && let Some((host, next)) = before.rsplit_once(',')
+    {
+        if !next.trim().eq_ignore_ascii_case(scheme)
+            || after.split('/').take(1).any(|it| it.contains('@'))
+        {
+            return Err(malformed(
+                "in a list of URLs, all need one scheme, and only the first a user",
+            ));
+        }
+        (hosts, rest) = (hosts + host + ",", after);
+    }
+    Ok(hosts + rest)
 }
 
 fn is_scheme(text: &str) -> bool {

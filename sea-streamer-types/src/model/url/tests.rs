@@ -93,3 +93,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_list_may_repeat_its_scheme() {
+    let url: StreamUrl =
+        "kafka+ssl://a:1,kafka+ssl://b:2, KAFKA+SSL://c:3/x,y?group=g".parse().unwrap();
+    assert_eq!(url.to_string(), "kafka+ssl://a:1,b:2,c:3/x,y?group=g");
+    for mixed in ["kafka+ssl://a:1,kafka://b:2", "kafka://u:p@a:1,kafka://u:p@b:2"] {
+        assert!(mixed.parse::<StreamUrl>().unwrap_err().to_string().contains("one scheme"));
+    }
+}
