@@ -114,7 +114,7 @@ pub(crate) struct Reading {
     /// [default: earliest with --group or --until, otherwise latest]
     #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
     from: Option<Position>,
-    /// Finish at end, an RFC 3339 time or a time ago (-15m)
+    /// Finish at end, or before a sequence, an RFC 3339 time or a time ago (-15m)
     #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
     until: Option<Until>,
     /// The same as --until end

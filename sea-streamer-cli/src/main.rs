@@ -2,6 +2,7 @@
 
 mod args;
 mod consume;
+mod extent;
 mod failures;
 mod groups;
 mod help;

@@ -6,10 +6,9 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use sea_streamer::{
-    Capability, ConsumerOptions, Mode, Position, Result, ShardId, Streamer, Until,
-    backend::Subscription,
-};
+use sea_streamer::{Capability, ConsumerOptions, Mode, Result, Streamer, backend::Subscription};
+
+use crate::extent::{end_of, shards_of};
 
 const MESSAGES: &str = "{wide_bar} {human_pos}/{human_len} messages, {rate}/s, {eta} left";
 const BYTES: &str = "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
@@ -88,18 +87,11 @@ pub(crate) async fn follow_reading(
 
 async fn unread(streamer: &impl Streamer, options: &ConsumerOptions) -> Result<Option<u64>> {
     let backend = streamer.backend();
-    let Subscription { streams, mode, group, from, until, assign, .. } =
-        Subscription::of(&*backend, options.clone())?;
-    let end = match until.filter(|_| streamer.capabilities().has(Capability::Replay)) {
-        Some(Until::End) => Position::Latest,
-        Some(Until::Time(time)) if time.remaining().is_zero() => Position::Time(time),
-        _ => return Ok(None),
-    };
-    let counts = backend.shard_counts(&streams, backend.address().url().option("shards")?).await?;
-    let shards: Vec<_> = (streams.iter().zip(counts))
-        .flat_map(|(stream, count)| ShardId::all(stream, count.unwrap_or(0)))
-        .filter(|shard| assign.as_ref().is_none_or(|chosen| chosen.contains(&shard.index())))
-        .collect();
+    let subscription = Subscription::of(&*backend, options.clone())?;
+    let end = end_of(&subscription).filter(|_| streamer.capabilities().has(Capability::Replay));
+    let Some(end) = end else { return Ok(None) };
+    let shards = shards_of(&*backend, &subscription).await?;
+    let Subscription { mode, group, from, .. } = subscription;
     if shards.is_empty() {
         return Ok(None);
     }

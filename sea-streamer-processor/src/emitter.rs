@@ -1,9 +1,11 @@
 use std::{fmt, sync::Arc};
 
+use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Error, ErrorKind, Header, Record, Result, StreamName,
-    backend::Backend,
+    Capability, Error, ErrorKind, Header, Record, Result, StreamName, Streamer,
+    backend::{Backend, Subscription},
     codec::{Encoder, encode},
+    internal::{Pattern, check_stream},
 };
 
 /// Half of what a transaction may hold.
@@ -13,11 +15,60 @@ pub(crate) const LARGEST_OUTPUT: usize = 128 << 20;
 pub(crate) struct Output {
     /// `None` for the dead-letter stream, which handlers cannot name.
     pub(crate) name: Option<String>,
-    pub(crate) stream: StreamName,
+    /// `None` for a server, where each record names its stream.
+    pub(crate) stream: Option<StreamName>,
     pub(crate) backend: Arc<dyn Backend>,
+    /// Those by which the processor reads from the same server.
+    patterns: Vec<Pattern>,
 }
 
-/// Records, each with the index of its output.
+impl Output {
+    pub(crate) fn new(
+        name: Option<String>,
+        stream: Option<StreamName>,
+        server: &SeaStreamer,
+        inputs: &[(SeaStreamer, Subscription)],
+    ) -> Result<Self> {
+        let is_read_back = |input: &SeaStreamer| {
+            input.server() == server.server() && server.capabilities().has(Capability::Replay)
+        };
+        let inputs = inputs.iter().filter(|(input, _)| is_read_back(input));
+        let patterns = inputs.filter_map(|(_, it)| it.pattern().cloned()).collect();
+        let output = Self { name, stream, backend: server.backend(), patterns };
+        output.stream.iter().try_for_each(|stream| output.check_is_no_input(stream))?;
+        Ok(output)
+    }
+
+    fn check_is_no_input(&self, stream: &StreamName) -> Result<()> {
+        let Some(pattern) = self.patterns.iter().find(|it| it.matches(stream)) else {
+            return Ok(());
+        };
+        let problem = format!(
+            "an output is also an input, by match={pattern}, so its messages would go round for ever"
+        );
+        Err(crate::wrong(problem).with_stream(stream))
+    }
+
+    /// The name may come from a message.
+    fn check_named(&self, stream: &StreamName) -> Result<()> {
+        if stream.starts_with("__") {
+            return Err(
+                crate::wrong("names that start with \"__\" are a server's own").with_stream(stream)
+            );
+        }
+        check_stream(&*self.backend, stream).and_then(|()| self.check_is_no_input(stream))
+    }
+
+    pub(crate) fn own_stream(&self) -> Result<&StreamName> {
+        self.stream.as_ref().ok_or_else(|| {
+            crate::wrong(
+                "the first output names no stream; add one to its URL, or use send_to_stream",
+            )
+        })
+    }
+}
+
+/// Records, each with the index of its output. One that names a stream goes there, on that output's server.
 pub(crate) type Emitted = Vec<(usize, Record)>;
 
 /// The memory that holding a record takes, roughly.
@@ -50,12 +101,23 @@ impl Emitter {
     /// Sends a record to the first output or, if the record names a stream, to the output of that name.
     pub fn send(&mut self, record: impl Into<Record>) {
         let record = record.into();
-        self.push(self.find(record.stream().map(StreamName::as_str)), record);
+        self.push_to(self.find(record.stream().map(StreamName::as_str)), record);
     }
 
     /// Sends a record to the output called `output`.
     pub fn send_to(&mut self, output: &str, record: impl Into<Record>) {
-        self.push(self.find(Some(output)), record.into());
+        self.push_to(self.find(Some(output)), record.into());
+    }
+
+    /// Sends a record to any stream on the first output's server, as for routing and replies. That output's
+    /// URL need name no stream. One that is missing is created, so check a name that comes from a message.
+    pub fn send_to_stream(&mut self, stream: impl Into<StreamName>, record: impl Into<Record>) {
+        let stream = stream.into();
+        let output = self.find(None).and_then(|first| {
+            let checked = self.outputs[first].check_named(&stream);
+            checked.map(|()| first).map_err(|error| error.with_bad_record(true))
+        });
+        self.push(output, record.into().with_stream(stream));
     }
 
     /// Sends a value to the first output. To give it a key or headers, use [`encode`](Self::encode).
@@ -77,7 +139,7 @@ impl Emitter {
     /// # Errors
     /// The value cannot be encoded, or there is no output.
     pub async fn encode<T: ?Sized>(&self, codec: &impl Encoder<T>, value: &T) -> Result<Record> {
-        encode(codec, value, &self.outputs[self.find(None)?].stream).await
+        encode(codec, value, self.outputs[self.find(None)?].own_stream()?).await
     }
 
     /// The record for a value that is meant for the output called `output`, where
@@ -91,7 +153,7 @@ impl Emitter {
         codec: &impl Encoder<T>,
         value: &T,
     ) -> Result<Record> {
-        let stream = &self.outputs[self.find(Some(output))?].stream;
+        let stream = self.outputs[self.find(Some(output))?].own_stream()?;
         Ok(encode(codec, value, stream).await?.with_stream(output))
     }
 
@@ -108,6 +170,16 @@ impl Emitter {
         )
     }
 
+    #[inline]
+    fn push_to(&mut self, output: Result<usize>, record: Record) {
+        // An output's name need not be its stream's.
+        let stream = output.as_ref().ok().and_then(|&index| self.outputs[index].stream.as_ref());
+        match stream.filter(|_| record.stream().is_some()) {
+            Some(stream) => self.push(output, record.with_stream(stream)),
+            None => self.push(output, record),
+        }
+    }
+
     fn push(&mut self, output: Result<usize>, mut record: Record) {
         if !self.trace_context.is_empty() {
             record = crate::trace::inherit(record, &self.trace_context);
@@ -120,8 +192,9 @@ impl Emitter {
                     "one call of a handler may emit 128 MiB at most",
                 ));
             }
-            let Output { stream, backend, .. } = &self.outputs[index];
-            backend
+            let output = &self.outputs[index];
+            let stream = record.stream().map_or_else(|| output.own_stream(), Ok)?;
+            (output.backend)
                 .check_record(&record)
                 .map(|()| index)
                 .map_err(|error| error.with_stream(stream).with_bad_record(true))

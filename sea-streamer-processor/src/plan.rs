@@ -58,6 +58,13 @@ impl Plan {
         let (mut outputs, mut output_streamers) = (Vec::<Output>::new(), Vec::new());
         for (name, url) in &processor.outputs {
             let streamer = registry.connect(url).await?;
+            let backend = streamer.backend();
+            if name.is_none() && backend.address().streams().is_empty() && outputs.is_empty() {
+                let name = Some(streamer.server());
+                outputs.push(Output::new(name, None, &streamer, &inputs)?);
+                output_streamers.push(streamer);
+                continue;
+            }
             let streams = if name.is_some() {
                 vec![streamer.url_stream()?]
             } else {
@@ -72,7 +79,7 @@ impl Plan {
                         "two outputs are called {name:?}; tell them apart with named_output"
                     )));
                 }
-                outputs.push(Output { name, stream, backend: streamer.backend() });
+                outputs.push(Output::new(name, Some(stream), &streamer, &inputs)?);
                 output_streamers.push(streamer.clone());
             }
         }
@@ -92,18 +99,19 @@ impl Plan {
                 inputs.insert(place, (streamer.clone(), options.for_streams(&[&stream])?));
                 if let Some(&delay) = wanted.get(place) {
                     delays.push((outputs.len(), delay.min(LONGEST_WAIT)));
-                    outputs.push(Output { name: None, stream, backend: streamer.backend() });
+                    outputs.push(Output::new(None, Some(stream), &streamer, &inputs)?);
                     output_streamers.push(streamer.clone());
                 }
             }
         }
         if let OnFailure::DeadLetter(url) = &on_failure {
             let streamer = registry.connect(url).await?;
-            outputs.push(Output {
-                name: None,
-                stream: streamer.url_stream()?,
-                backend: streamer.backend(),
-            });
+            let (stream, server) = (streamer.url_stream()?, streamer.server());
+            if streamer.capabilities().has(Capability::Replay) {
+                let read = inputs.iter().map(|(streamer, it)| (streamer.server(), &it.streams[..]));
+                check_is_no_input(&server, &stream, read)?;
+            }
+            outputs.push(Output::new(None, Some(stream), &streamer, &inputs)?);
             output_streamers.push(streamer);
         }
         let (guarantee, outputs) =
@@ -119,19 +127,7 @@ impl Plan {
             retry_inputs: inputs.len() - own_inputs,
             inputs: servers,
         });
-        let plan = Self { guarantee, inputs, policy, outputs, output_streamers };
-        if let Some(letters) =
-            plan.outputs.last().filter(|_| plan.policy.is_dead_letters(plan.outputs.len() - 1))
-        {
-            let inputs =
-                plan.inputs.iter().map(|(streamer, it)| (streamer.server(), &it.streams[..]));
-            check_is_no_input(
-                letters.backend.address().server(),
-                &letters.stream,
-                inputs.filter(|_| letters.backend.capabilities().has(Capability::Replay)),
-            )?;
-        }
-        Ok(plan)
+        Ok(Self { guarantee, inputs, policy, outputs, output_streamers })
     }
 
     pub(crate) fn retry_inputs(&self) -> &[(SeaStreamer, Subscription)] {
@@ -177,7 +173,7 @@ impl Plan {
                 tracing::warn!(
                     "{:?} is read without a group, so no position is stored and a restart skips \
                      messages or repeats them; add group=NAME",
-                    subscription.streams
+                    subscription.label()
                 );
             }
         }
@@ -185,16 +181,15 @@ impl Plan {
     }
 
     fn obstacle_to_exactly_once(&self) -> Option<String> {
-        let mut tasks = std::collections::HashSet::new();
-        for (streamer, subscription) in &self.inputs {
+        for (place, (streamer, subscription)) in self.inputs.iter().enumerate() {
+            let mut earlier = self.inputs[..place].iter().map(|(_, it)| it);
             if let Some(obstacle) = obstacle_in_input(streamer) {
                 return Some(obstacle);
             } else if subscription.mode == Mode::RealTime {
                 return Some("needs a group, which names its checkpoints; add group=NAME".into());
             } else if subscription.work_queue {
                 return Some("needs each shard read in order, which balance=messages gives up; use balance=shards".into());
-            } else if let Some(stream) =
-                subscription.streams.iter().find(|&s| !tasks.insert((&subscription.group, s)))
+            } else if let Some(stream) = earlier.find_map(|other| name_in_both(other, subscription))
             {
                 return Some(format!(
                     "cannot tell two inputs called {stream:?} apart; give them different groups"
@@ -225,14 +220,24 @@ impl Plan {
     /// Each output with its `shards=`.
     fn written_streams(&self) -> Result<Vec<(StreamName, Option<u32>)>> {
         let with_shards = |output: &Output| {
-            Ok((output.stream.clone(), output.backend.address().url().option("shards")?))
+            let (stream, shards) =
+                (output.stream.clone()?, output.backend.address().url().option("shards"));
+            Some(shards.map(|shards| (stream, shards)))
         };
-        self.outputs.iter().map(with_shards).collect()
+        self.outputs.iter().filter_map(with_shards).collect()
     }
 
     pub(crate) fn task_options(&self) -> Result<TaskOptions> {
         self.written_streams().map(task_options)
     }
+}
+
+/// A stream's name, or a pattern, by which two inputs of one group could have the same task.
+fn name_in_both(one: &Subscription, other: &Subscription) -> Option<String> {
+    let mut named = one.streams.iter().chain(&other.streams);
+    let shared = named.find(|stream| one.includes(stream) && other.includes(stream));
+    let pattern = || one.pattern().and(other.pattern()).map(ToString::to_string);
+    shared.map(ToString::to_string).or_else(pattern).filter(|_| one.group == other.group)
 }
 
 fn retry_settings(

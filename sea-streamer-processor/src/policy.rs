@@ -119,9 +119,12 @@ impl Policy {
         let letter = |message: &Message| match (messages, refused) {
             // Nobody can tell which message of a batch it came from.
             ([_, _, ..], Some(result)) => {
-                let (origin, stream) = (self.origin(input, message), &self.outputs[output].stream);
-                letter::write(result, Some(&origin), 1, &error)
-                    .with_header(HOLDS, format!("a result for {stream}"))
+                let stream = result.stream().or(self.outputs[output].stream.as_ref());
+                let holds = format!("a result for {}", stream.map_or("", |stream| stream));
+                let letters = self.outputs.last().and_then(|letters| letters.stream.as_ref());
+                let result = letters.into_iter().fold(result, Record::with_stream);
+                letter::write(result, Some(&self.origin(input, message)), 1, &error)
+                    .with_header(HOLDS, holds)
             }
             _ => self.letter(input, message, 1, &error),
         };

@@ -40,14 +40,15 @@ impl Processor {
         Self::default()
     }
 
-    /// Adds the streams of a URL as input.
+    /// Adds the streams of a URL as input, or those that its `match=` does.
     pub fn input(mut self, url: impl Into<String>) -> Self {
         self.inputs.push(url.into());
         self
     }
 
     /// Adds the streams of a URL as outputs, each under its stream's name. The first output of all
-    /// is where [`Emitter::send`](crate::Emitter::send) goes.
+    /// is where [`Emitter::send`](crate::Emitter::send) goes. It may be just a server, for
+    /// [`send_to_stream`](crate::Emitter::send_to_stream).
     pub fn output(mut self, url: impl Into<String>) -> Self {
         self.outputs.push((None, url.into()));
         self

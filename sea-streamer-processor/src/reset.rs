@@ -2,13 +2,12 @@
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Capability, Mode, Position, Result, Streamer, TaskOptions, backend::Subscription,
-    internal::only_assigned,
+    Capability, Mode, Position, Result, Streamer, TaskOptions,
+    backend::Subscription,
+    internal::{existing_shards, only_assigned},
 };
 
-use crate::{
-    Processor, checkpoint, plan::Plan, sink::existing_shards, tables::clear_tables, wrong,
-};
+use crate::{Processor, checkpoint, plan::Plan, tables::clear_tables, wrong};
 
 pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> {
     let plan = Plan::make(&processor).await?;
@@ -40,7 +39,7 @@ pub(crate) async fn reset(
             moves.push((backend, group, false, Vec::new()));
             continue;
         }
-        let shards = existing_shards(&*backend).await?;
+        let shards = existing_shards(&*backend, subscription).await?;
         if let Some(missing) = subscription
             .streams
             .iter()

@@ -5,8 +5,8 @@ use std::{collections::HashMap, sync::Arc};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Error, Health, Position, Producer, ProducerOptions, Result, ShardId, Status, Streamer, Task,
-    backend::{Backend, Cursor},
-    internal::{HealthReporter, Session},
+    backend::Cursor,
+    internal::{HealthReporter, Session, existing_shards},
 };
 
 use crate::{Guarantee, checkpoint, lookups::Lookups, plan::Plan};
@@ -43,9 +43,11 @@ impl Sink {
         // Under either guarantee, this finds a bad name or shard count before any input is taken.
         let mut producers = Vec::new();
         for (streamer, output) in plan.output_streamers.iter().zip(&*plan.outputs) {
-            producers.push(
-                streamer.producer(&output.stream, ProducerOptions::new().health(health)).await?,
-            );
+            let options = ProducerOptions::new().health(health);
+            producers.push(match &output.stream {
+                Some(stream) => streamer.producer(stream, options).await?,
+                None => streamer.unanchored_producer(options).await?,
+            });
         }
         let (Guarantee::ExactlyOnce, Some(server)) =
             (plan.guarantee, plan.output_streamers.first())
@@ -56,7 +58,7 @@ impl Sink {
         let (mut inputs, mut sessions) = (Vec::new(), HashMap::new());
         for (streamer, subscription) in &plan.inputs {
             let (backend, group) = (streamer.backend(), subscription.group.clone());
-            let shards = existing_shards(&*backend).await?;
+            let shards = existing_shards(&*backend, subscription).await?;
             let positions = shards.iter().zip(backend.positions(&group, &shards).await?);
             let stored = positions.filter_map(|(shard, at)| Some((shard.clone(), at?))).collect();
             let new_session = || Arc::new(Session::new(server.backend(), &group, options.clone()));
@@ -128,12 +130,4 @@ impl Transactions {
         let (server, group) = (self.server.backend(), &self.inputs[input].group);
         checkpoint::missing(server.address(), group, shard, "name that as the output")
     }
-}
-
-/// The shards of those streams in the backend's URL that exist.
-pub(crate) async fn existing_shards(backend: &dyn Backend) -> Result<Vec<ShardId>> {
-    let address = backend.address();
-    let counts = backend.shard_counts(address.streams(), address.url().option("shards")?).await?;
-    let streams = address.streams().iter().zip(counts);
-    Ok(streams.flat_map(|(stream, count)| ShardId::all(stream, count.unwrap_or(0))).collect())
 }

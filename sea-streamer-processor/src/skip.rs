@@ -2,13 +2,14 @@
 
 use sea_streamer_types::{
     Capability, Error, ErrorKind, Mode, Result, Sequence, ShardId, Streamer, backend::Cursor,
+    internal::existing_shards,
 };
 
-use crate::{Processor, checkpoint, plan::Plan, scan::message_at, sink::existing_shards, wrong};
+use crate::{Processor, checkpoint, plan::Plan, scan::message_at, wrong};
 
 pub(crate) async fn run(processor: Processor, shard: ShardId, sequence: Sequence) -> Result<()> {
     let plan = Plan::make(&processor).await?;
-    let input = plan.inputs.iter().find(|(_, it)| it.streams.contains(shard.stream()));
+    let input = plan.inputs.iter().find(|(_, it)| it.includes(shard.stream()));
     let (streamer, subscription) =
         input.ok_or_else(|| wrong("it is no input").with_stream(shard.stream()))?;
     if subscription.mode == Mode::RealTime || subscription.work_queue {
@@ -19,7 +20,7 @@ pub(crate) async fn run(processor: Processor, shard: ShardId, sequence: Sequence
     let (backend, group, options) = (streamer.backend(), &subscription.group, plan.task_options()?);
     let server =
         plan.output_streamers.first().filter(|it| it.capabilities().has(Capability::Transactions));
-    existing_shards(&*backend).await?;
+    existing_shards(&*backend, subscription).await?;
     #[cfg(feature = "topology")]
     if let Some(server) = server
         && crate::topology::skip(server, group, &options, &*backend, &shard, sequence).await?

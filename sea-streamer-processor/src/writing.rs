@@ -177,7 +177,8 @@ async fn transact(
 ) -> Result<()> {
     let mut transaction = task.begin();
     for (output, record) in records {
-        transaction.send(&policy.outputs[*output].stream, record.clone())?;
+        let stream = record.stream().map_or_else(|| policy.outputs[*output].own_stream(), Ok)?;
+        transaction.send(stream, record.clone())?;
     }
     if let Some(position) = position {
         transaction.put(checkpoint::KEY, checkpoint::encode(identity, position))?;
@@ -194,10 +195,6 @@ async fn send(
     let mut sent = Vec::with_capacity(records.len());
     for (output, record) in records {
         let producer = &producers[output];
-        let record = match (record.stream(), producer.stream()) {
-            (Some(_), Some(stream)) => record.with_stream(stream),
-            _ => record,
-        };
         let copy = (keeps_all || policy.is_dead_letters(output)).then(|| Box::new(record.clone()));
         sent.push((output, producer.send(record).await?, copy));
     }

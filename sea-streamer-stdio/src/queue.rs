@@ -31,6 +31,8 @@ pub(crate) struct LineQueue {
 struct Sieve {
     options: StdioOptions,
     subscription: Subscription,
+    /// The stream of a line that names none.
+    unnamed: StreamName,
     decoder: Decoder,
     /// The sequence for a line that has none.
     lines_seen: u64,
@@ -49,6 +51,7 @@ impl LineQueue {
     ) -> Self {
         let team = (subscription.mode == Mode::Balanced).then(|| {
             let mut streams = subscription.streams.clone();
+            streams.extend(subscription.pattern().map(|pattern| pattern.to_string().into()));
             streams.sort();
             (subscription.group.clone(), streams)
         });
@@ -61,6 +64,7 @@ impl LineQueue {
             sieve: Mutex::new(Sieve {
                 options: options.clone(),
                 subscription: subscription.clone(),
+                unnamed: subscription.streams.first().cloned().unwrap_or("stdin".into()),
                 decoder: Decoder::new(options.format).expecting(&subscription.streams),
                 lines_seen: 0,
                 last_count: 0,
@@ -138,12 +142,14 @@ impl Sieve {
         let place = self.lines_seen;
         self.lines_seen += 1;
 
-        let streams = &self.subscription.streams;
-        let Some(stream) = record.stream().or(streams.first()) else { return Ok(()) };
-        if !self.options.any_stream && !streams.contains(stream) {
-            self.warn_of_skipping(&stream.clone());
+        if let Some(stream) = record.stream()
+            && !self.options.any_stream
+            && !self.subscription.includes(stream)
+        {
+            self.warn_of_skipping(stream);
             return Ok(());
         }
+        let stream = record.stream().unwrap_or(&self.unnamed);
         let rank = match record.key() {
             _ if share.of == 1 => 0,
             Some(key) => shard_for_key(key, share.of),
@@ -171,7 +177,11 @@ impl Sieve {
             Position::Time(first) => time >= *first,
             _ => true,
         };
-        let is_over = matches!(until, Some(Until::Time(end)) if time >= *end);
+        let is_over = match until {
+            Some(Until::Time(end)) => time >= *end,
+            Some(Until::Sequence(end)) => sequence >= *end,
+            _ => false,
+        };
         has_begun && !is_over && assign.as_ref().is_none_or(|shards| shards.contains(&shard))
     }
 
@@ -183,7 +193,7 @@ impl Sieve {
             };
             tracing::warn!(
                 "skipping lines for stream {stream:?}, because this consumer reads {:?}; {advice}",
-                self.subscription.streams
+                self.subscription.label()
             );
         }
     }

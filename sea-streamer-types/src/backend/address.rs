@@ -2,7 +2,8 @@ use std::collections::BTreeSet;
 
 use crate::{
     ConsumerOptions, Error, ErrorKind, Loss, ProducerOptions, Result, ShardId, StreamName,
-    StreamUrl, model::limits::check_name,
+    StreamUrl,
+    model::{limits::check_name, pattern::Pattern},
 };
 
 /// A URL as its backend understands it: a server, some streams and options that are all known.
@@ -49,6 +50,11 @@ impl Address {
         ProducerOptions::new().overridden_by(&url)?;
         let names = url.names_after(server_segments);
         names.iter().try_for_each(|name| check_name("stream", name))?;
+        if url.option::<Pattern>("match")?.is_some() && !names.is_empty() {
+            return Err(Error::config(
+                "the URL has both streams and match=; add them to the pattern, with commas",
+            ));
+        }
         Ok(Self {
             server: url.server(server_segments),
             streams: names.into_iter().map(|name| StreamName::from(name).kept()).collect(),
@@ -108,6 +114,9 @@ impl Address {
 
     pub(crate) fn required_streams(&self) -> Result<&[StreamName]> {
         match self.streams() {
+            [] if self.url.options().any(|(name, _)| name == "match") => Err(Error::config(
+                "match= is for consumers and the inputs of processors; here the URL must name its stream",
+            )),
             [] => Err(Error::config(format!(
                 "the URL {0} names no stream; add one, as in {0}/orders",
                 self.server

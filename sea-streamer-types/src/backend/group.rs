@@ -3,7 +3,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::Cursor;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, model::pattern::Pattern};
 use crate::{Message, Mode, Position, Result, Sequence, ShardId, StreamName, Until};
 
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
@@ -12,8 +12,9 @@ pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Subscription {
-    /// The streams, without repeats.
+    /// The streams, without repeats. There are none under `match=`.
     pub streams: Vec<StreamName>,
+    pub(crate) pattern: Option<Pattern>,
     /// The mode.
     pub mode: Mode,
     /// The group; empty in real-time mode.
@@ -60,6 +61,26 @@ impl Limits {
 }
 
 impl Subscription {
+    /// Whether it is for this stream, by its name or by `match=`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn includes(&self, stream: &StreamName) -> bool {
+        self.streams.contains(stream) || self.pattern.as_ref().is_some_and(|it| it.matches(stream))
+    }
+
+    /// `match=`.
+    #[doc(hidden)]
+    pub fn pattern(&self) -> Option<&Pattern> {
+        self.pattern.as_ref()
+    }
+
+    /// Its streams or its pattern, for logs and metrics.
+    #[doc(hidden)]
+    pub fn label(&self) -> String {
+        let listed = || crate::telemetry::listed(&self.streams);
+        self.pattern.as_ref().map_or_else(listed, Pattern::to_string)
+    }
+
     /// How soon a dead member's work moves on.
     pub fn lease_or_default(&self) -> Duration {
         self.lease.unwrap_or(DEFAULT_LEASE)

@@ -9,6 +9,7 @@ pub(crate) mod limits;
 pub(crate) mod loss;
 pub(crate) mod message;
 pub(crate) mod mode;
+pub(crate) mod pattern;
 pub(crate) mod position;
 pub(crate) mod record;
 pub(crate) mod row;

@@ -47,9 +47,11 @@ pub enum Until {
     /// Before each shard's first message at or after this time, by the clock of
     /// [`Position::Time`]. A time in the future is waited for.
     Time(Timestamp),
+    /// Before this sequence in each shard, or at the shard's end as of subscribing if that is sooner.
+    Sequence(Sequence),
 }
 
-/// Reads `end`, an RFC 3339 time, or a time ago such as `-15m`.
+/// Reads `end`, a sequence, an RFC 3339 time, or a time ago such as `-15m`.
 impl FromStr for Until {
     type Err = Error;
 
@@ -57,12 +59,14 @@ impl FromStr for Until {
         if text.eq_ignore_ascii_case("end") {
             return Ok(Self::End);
         }
-        time(text).map(Self::Time).ok_or_else(|| {
-            Error::config(format!(
-                "{text:?} is not a place to finish; use end, \
+        time(text).map(Self::Time).or_else(|| text.parse().ok().map(Self::Sequence)).ok_or_else(
+            || {
+                Error::config(format!(
+                    "{text:?} is not a place to finish; use end, a sequence, \
                  a time such as 2026-01-31T09:30:00Z, or a time ago such as -15m"
-            ))
-        })
+                ))
+            },
+        )
     }
 }
 

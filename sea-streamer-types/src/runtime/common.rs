@@ -6,7 +6,8 @@ use crate::{Result, StreamName, backend::Backend, model::limits::check_name};
 
 pub(crate) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) fn check_stream(backend: &dyn Backend, stream: &StreamName) -> Result<()> {
+/// Refuses a name that is illegal, anywhere or on this backend.
+pub fn check_stream(backend: &dyn Backend, stream: &StreamName) -> Result<()> {
     check_name("stream", stream)?;
     backend.check_stream(stream)
 }

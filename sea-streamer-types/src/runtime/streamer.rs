@@ -82,9 +82,14 @@ pub trait Streamer: Debug + Send + Sync {
         Producer::open(self.backend(), Some(self.url_stream()?), options).await
     }
 
-    /// A [`consumer`](Self::consumer) of the streams that the URL names.
+    /// A [`consumer`](Self::consumer) of the streams that the URL names, or that its `match=` does.
     async fn url_consumer(&self, options: ConsumerOptions) -> Result<Consumer> {
-        Consumer::open(self.backend(), self.url_streams()?, options).await
+        let backend = self.backend();
+        let streams = match options.has_pattern(backend.address().url()) {
+            true => backend.address().streams().to_vec(),
+            false => self.url_streams()?,
+        };
+        Consumer::open(backend, streams, options).await
     }
 
     /// Takes over a task of an application, to read its table and make transactions. Whoever held
@@ -101,12 +106,10 @@ pub trait Streamer: Debug + Send + Sync {
         admin::create_stream(&*self.backend(), &stream.into(), options).await
     }
 
-    /// The names of all streams, in order.
+    /// The names of all streams, or of those that the URL's `match=` does, in order.
     async fn list_streams(&self) -> Result<Vec<StreamName>> {
-        let mut streams = admin::of(&*self.backend())?.list_streams().await?;
-        streams.sort();
-        streams.dedup();
-        Ok(streams)
+        let backend = self.backend();
+        admin::list_streams(&*backend, admin::url_pattern(&*backend)?.as_ref()).await
     }
 
     /// Gives a stream more shards, or other limits. Messages stay in their shards, so with more shards

@@ -234,7 +234,9 @@ impl Leader<'_> {
             .filter(|it| !it.is_global)
             .flat_map(|stage| &mut stage.origins);
         for origin in origins.filter(|origin| origin.kind == OriginKind::Log) {
-            if let Some(Until::Time(_)) = origin.subscription.until.replace(Until::End) {
+            if let Some(Until::Time(_) | Until::Sequence(_)) =
+                origin.subscription.until.replace(Until::End)
+            {
                 return Err(wrong(
                     "an input has more shards, and the split has to read the old ones to their ends; run it with until=end",
                 ));

@@ -76,6 +76,9 @@ pub(super) async fn open(
         Some(Until::Time(time)) => {
             feed.finish_at(backend.locate(&shards, Position::Time(time)).await?)
         }
+        Some(Until::Sequence(end)) => {
+            feed.finish_at(backend.locate(&shards, Position::Sequence(end)).await?)
+        }
         Some(_) => feed.finish_at(backend.locate(&shards, Position::Latest).await?),
         None => {}
     }

@@ -21,6 +21,7 @@ pub(crate) const CONSUMER_OPTIONS: &[&str] = &[
     "handover",
     "idle",
     "lease",
+    "match",
     "max_ahead",
     "max_unacked",
     "mode",

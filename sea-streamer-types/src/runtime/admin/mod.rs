@@ -8,8 +8,10 @@ pub use info::{
 
 use crate::{
     Capability, Error, ErrorKind, Position, Result, ShardId, StreamName,
+    backend::Subscription,
     backend::{Admin, Backend, Cursor, describe_members},
     model::limits::{check_name, check_shard_count},
+    model::pattern::Pattern,
     runtime::common::check_stream,
 };
 
@@ -159,20 +161,55 @@ pub(crate) async fn delete_stream(backend: &dyn Backend, stream: StreamName) -> 
     of(backend)?.delete_stream(&stream, shards.len() as u32).await
 }
 
-/// The group's positions in `streams`, or in all streams if none are given.
+pub(crate) fn url_pattern(backend: &dyn Backend) -> Result<Option<Pattern>> {
+    backend.address().url().option("match")
+}
+
+/// In order.
+pub(crate) async fn list_streams(
+    backend: &dyn Backend,
+    pattern: Option<&Pattern>,
+) -> Result<Vec<StreamName>> {
+    let mut streams = of(backend)?.list_streams().await?;
+    streams.retain(|stream| pattern.is_none_or(|pattern| pattern.matches(stream)));
+    streams.sort();
+    streams.dedup();
+    Ok(streams)
+}
+
+/// Streams that are missing have none.
+async fn shards_if_any(
+    backend: &dyn Backend,
+    streams: &[StreamName],
+    assumed: Option<u32>,
+) -> Result<Vec<ShardId>> {
+    let counted = streams.iter().zip(backend.shard_counts(streams, assumed).await?);
+    Ok(counted.flat_map(|(stream, count)| ShardId::all(stream, count.unwrap_or(0))).collect())
+}
+
+/// The shards of those of the subscription's streams that exist, assigned or not.
+pub async fn existing_shards(
+    backend: &dyn Backend,
+    subscription: &Subscription,
+) -> Result<Vec<ShardId>> {
+    let assumed = backend.address().url().option("shards")?;
+    match subscription.pattern() {
+        None => shards_if_any(backend, &subscription.streams, assumed).await,
+        pattern => shards_if_any(backend, &list_streams(backend, pattern).await?, assumed).await,
+    }
+}
+
+/// The group's positions in `streams`. If none are given, in all that match `pattern`, or else in all.
 async fn stored_positions(
     backend: &dyn Backend,
     group: &str,
     streams: &[StreamName],
+    pattern: Option<Pattern>,
 ) -> Result<Vec<(ShardId, Cursor)>> {
     check_name("group", group)?;
     let shards = if streams.is_empty() {
-        let mut streams = of(backend)?.list_streams().await?;
-        streams.sort();
         // Streams may be deleted meanwhile, which is no fault of this group.
-        let counts = backend.shard_counts(&streams, None).await?;
-        let counted = streams.iter().zip(counts);
-        counted.flat_map(|(stream, count)| ShardId::all(stream, count.unwrap_or(0))).collect()
+        shards_if_any(backend, &list_streams(backend, pattern.as_ref()).await?, None).await?
     } else {
         shards_of(backend, streams).await?
     };
@@ -213,7 +250,9 @@ fn no_such_group(backend: &dyn Backend, group: &str) -> Error {
 }
 
 pub(crate) async fn describe_group(backend: &dyn Backend, group: &str) -> Result<GroupInfo> {
-    let stored = stored_positions(backend, group, backend.address().streams()).await?;
+    let stored =
+        stored_positions(backend, group, backend.address().streams(), url_pattern(backend)?)
+            .await?;
     let shards: Vec<_> = stored.iter().map(|(shard, _)| shard.clone()).collect();
     let mut members = members(backend, group, &shards).await?;
     members.sort_by(|a, b| a.name.cmp(&b.name));
@@ -254,7 +293,7 @@ pub(crate) async fn reset_group(
     streams: &[StreamName],
     to: Position,
 ) -> Result<()> {
-    let stored = stored_positions(backend, group, streams).await?;
+    let stored = stored_positions(backend, group, streams, url_pattern(backend)?).await?;
     check_is_no_mirror(backend, group, &stored)?;
     let shards = match streams {
         [] => stored.into_iter().map(|(shard, _)| shard).collect(),
@@ -268,11 +307,13 @@ pub(crate) async fn reset_group(
 }
 
 pub(crate) async fn delete_group(backend: &dyn Backend, group: &str) -> Result<()> {
-    let stored = stored_positions(backend, group, &[]).await?;
-    let named = backend.address().streams();
-    if let Some((other, _)) =
-        stored.iter().find(|(shard, _)| !named.is_empty() && !named.contains(shard.stream()))
-    {
+    let stored = stored_positions(backend, group, &[], None).await?;
+    let (named, pattern) = (backend.address().streams(), url_pattern(backend)?);
+    let is_left_out = |stream: &StreamName| match &pattern {
+        Some(pattern) => !pattern.matches(stream),
+        None => !named.is_empty() && !named.contains(stream),
+    };
+    if let Some((other, _)) = stored.iter().find(|(shard, _)| is_left_out(shard.stream())) {
         return Err(Error::config(format!(
             "a group is deleted from all streams at once, and {group:?} also reads {:?}; name the server alone",
             other.stream()

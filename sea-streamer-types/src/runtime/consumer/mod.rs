@@ -64,6 +64,7 @@ pub struct Acker(Arc<Shared>);
 
 impl Consumer {
     /// The streams that it reads.
+    /// Under `match=` there are none; see [`assignment`](Self::assignment).
     pub fn streams(&self) -> &[StreamName] {
         &self.subscription.streams
     }

@@ -2,9 +2,10 @@ use std::time::Duration;
 
 use crate::{
     Capability, Error, Health, Mode, Position, Result, StreamName, StreamUrl, Until,
-    backend::{Backend, OptionValue, Subscription, group::Limits},
+    backend::{Backend, OptionValue, Subscription, address::AddressExt, group::Limits},
     model::{
         limits::{check_name, check_shard_count},
+        pattern::Pattern,
         url::choice,
     },
     runtime::common::{DEFAULT_CLOSE_TIMEOUT, check_stream},
@@ -61,6 +62,7 @@ impl OptionValue for AckMode {
 #[derive(Clone, Debug)]
 pub struct ConsumerOptions {
     group: Option<String>,
+    pattern: Option<String>,
     mode: Option<Mode>,
     from: Option<Position>,
     until: Option<Until>,
@@ -82,6 +84,7 @@ impl Default for ConsumerOptions {
     fn default() -> Self {
         Self {
             group: None,
+            pattern: None,
             mode: None,
             from: None,
             until: None,
@@ -111,6 +114,13 @@ impl ConsumerOptions {
     #[must_use]
     pub fn group(mut self, group: impl Into<String>) -> Self {
         self.group = Some(group.into());
+        self
+    }
+
+    /// `match=`: reads all streams whose names match this glob, now or later. Name no stream then.
+    #[must_use]
+    pub fn matching(mut self, pattern: impl Into<String>) -> Self {
+        self.pattern = Some(pattern.into());
         self
     }
 
@@ -228,6 +238,7 @@ impl ConsumerOptions {
     pub(crate) fn overridden_by(self, url: &StreamUrl) -> Result<Self> {
         Ok(Self {
             group: url.option("group")?.or(self.group),
+            pattern: url.option("match")?.or(self.pattern),
             mode: url.option("mode")?.or(self.mode),
             from: url.option("from")?.or(self.from),
             until: url.option("until")?.or(self.until),
@@ -246,6 +257,10 @@ impl ConsumerOptions {
         })
     }
 
+    pub(crate) fn has_pattern(&self, url: &StreamUrl) -> bool {
+        self.pattern.is_some() || url.options().any(|(name, _)| name == "match")
+    }
+
     /// Fills in the defaults, and refuses what is contradictory or beyond the backend.
     pub(crate) fn subscription(
         &self,
@@ -259,6 +274,10 @@ impl ConsumerOptions {
             return Err(backend.address().cannot(
                 "do balance=messages; use balance=shards, with at least as many shards as members",
             ));
+        }
+        if self.pattern.is_some() && backend.admin().is_none() && backend.address().pipe().is_none()
+        {
+            return Err(backend.address().cannot("list its streams; name them in place of match="));
         }
         if self.group.is_some() && can.has(Capability::Replay) && !can.has(Capability::Positions) {
             return Err(backend.address().cannot("store positions; remove group="));
@@ -279,8 +298,14 @@ impl ConsumerOptions {
     fn filled_in(&self, mut streams: Vec<StreamName>) -> Result<Subscription> {
         let mut seen = std::collections::HashSet::new();
         streams.retain(|stream| seen.insert(stream.clone()));
-        if streams.is_empty() {
-            return Err(Error::config("a consumer needs at least one stream"));
+        let pattern = self.pattern.as_deref().map(Pattern::parse).transpose();
+        let pattern = pattern.map_err(|error| error.context("option match"))?;
+        match (streams.is_empty(), &pattern) {
+            (true, None) => return Err(Error::config("a consumer needs at least one stream")),
+            (false, Some(_)) => {
+                return Err(Error::config("a consumer has streams or match=, not both"));
+            }
+            _ => {}
         }
         self.group.iter().try_for_each(|group| check_name("group", group))?;
         self.shards.map_or(Ok(()), check_shard_count)?;
@@ -293,6 +318,7 @@ impl ConsumerOptions {
         let reads_the_past = grouped || self.until.is_some();
         Ok(Subscription {
             streams: streams.iter().map(StreamName::kept).collect(),
+            pattern,
             mode,
             group: self.group.clone().unwrap_or_default(),
             health: std::panic::AssertUnwindSafe(self.health.clone()).into(),
@@ -365,9 +391,11 @@ impl Subscription {
     #[doc(hidden)]
     pub fn of(backend: &dyn Backend, options: ConsumerOptions) -> Result<Self> {
         let address = backend.address();
-        options
-            .overridden_by(address.url())?
-            .subscription(backend, address.required_streams()?.to_vec())
+        let streams = match options.has_pattern(address.url()) {
+            true => address.streams(),
+            false => address.required_streams()?,
+        };
+        options.overridden_by(address.url())?.subscription(backend, streams.to_vec())
     }
 
     /// The options that ask a streamer underneath for the same. Acknowledging is left to this layer.
@@ -375,6 +403,7 @@ impl Subscription {
     pub fn options(&self) -> ConsumerOptions {
         ConsumerOptions {
             group: (self.mode != Mode::RealTime).then(|| self.group.clone()),
+            pattern: self.pattern.as_ref().map(Pattern::to_string),
             mode: Some(self.mode),
             from: Some(self.from),
             until: self.until,

@@ -22,7 +22,7 @@ use crate::{
     model::url::PRODUCER_OPTIONS,
     runtime::health::HealthReporter,
     runtime::retry::retry_for,
-    telemetry::{self, Traffic},
+    telemetry::Traffic,
 };
 
 /// Longer than a Kafka group takes to form, or to drop a dead member at our default lease.
@@ -45,8 +45,7 @@ impl Consumer {
             return Err(Error::config(message));
         }
 
-        let (server, stream) =
-            (backend.address().server(), telemetry::listed(&subscription.streams));
+        let (server, stream) = (backend.address().server(), subscription.label());
         let span = tracing::info_span!(parent: None, "consumer", server, stream, group = subscription.group);
         Self::start(backend, subscription, options).instrument(span).await
     }

@@ -39,8 +39,7 @@ impl Watch {
     }
 
     async fn sample(&self) {
-        let (server, streams) =
-            (self.backend.address().server(), telemetry::listed(&self.subscription.streams));
+        let (server, streams) = (self.backend.address().server(), self.subscription.label());
         let labels =
             [("server", server), ("stream", &streams), ("group", &self.subscription.group)];
         let levels =
@@ -96,7 +95,8 @@ impl Watch {
                 shared.into_iter().zip(stored).filter_map(|(shard, at)| Some((shard, at?))),
             );
         } else if positions.is_empty() {
-            self.backend.shard_counts(&self.subscription.streams[..1], self.assumed).await?;
+            let streams = &self.subscription.streams;
+            self.backend.shard_counts(&streams[..streams.len().min(1)], self.assumed).await?;
         }
         let lags = lags(&*self.backend, &positions).await?;
         Ok(positions

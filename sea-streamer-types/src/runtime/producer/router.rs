@@ -61,6 +61,7 @@ impl Router {
         let mut refused_streams: HashMap<StreamName, Error> = HashMap::new();
         for run in records.chunk_by_mut(|a, b| a.0.stream() == b.0.stream()) {
             let (stream, count) = (run[0].0.stream().clone(), run.len());
+            self.doubt_if_exceeded(&stream, run);
             let mut route = match refused_streams.get(&stream) {
                 Some(error) => Err(error.clone()),
                 None => self.prepared(writer, &stream).await,
@@ -79,6 +80,16 @@ impl Router {
             }
         }
         Ok(refused)
+    }
+
+    /// A record that names a shard beyond the known ones may be for one that has just been added.
+    fn doubt_if_exceeded(&mut self, stream: &StreamName, run: &[(ShardId, Record)]) {
+        let Some(highest) = run.iter().filter_map(|(_, record)| record.shard()).max() else {
+            return;
+        };
+        if !self.any_shard && self.routes.get(stream).is_some_and(|route| highest >= route.shards) {
+            self.routes.remove(stream);
+        }
     }
 
     async fn prepared(
