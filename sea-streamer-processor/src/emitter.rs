@@ -195,7 +195,7 @@ impl Emitter {
             let output = &self.outputs[index];
             let stream = record.stream().map_or_else(|| output.own_stream(), Ok)?;
             (output.backend)
-                .check_record(&record)
+                .check_message(stream, &record)
                 .map(|()| index)
                 .map_err(|error| error.with_stream(stream).with_bad_record(true))
         });

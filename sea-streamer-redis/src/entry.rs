@@ -6,11 +6,15 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, Bytes};
 use sea_streamer_types::{
-    Error, ErrorKind, Header, Message, Record, Result, Sequence, ShardId, Timestamp,
+    Error, ErrorKind, Header, Message, Record, Result, Sequence, ShardId, StreamName, Timestamp,
     internal::Annex,
 };
 
-use crate::wire::{self, Reply, Token, lossy, parse_id, unexpected};
+use crate::{
+    RedisOptions,
+    plain::Fields,
+    wire::{self, Reply, Token, lossy, parse_id, unexpected},
+};
 
 pub(crate) const RESERVED_FIELD: &str = "sea-streamer";
 const VERSION: u64 = 1;
@@ -37,6 +41,33 @@ impl Encoder {
         write_extras(record, &mut self.extras);
         (self.field.as_bytes(), record.payload().unwrap_or_default(), &self.extras)
     }
+}
+
+/// The ID and the fields of an entry that is not in our own form: a mirror's, or a plain one.
+#[inline]
+pub(crate) fn spelt_out<'a>(
+    options: &'a RedisOptions,
+    stream: &StreamName,
+    record: &'a Record,
+) -> Result<Option<(&'a [u8], Fields<'a>)>> {
+    let plain = options.plain.filter(|plain| plain.applies_to(stream, record));
+    match (plain, record.original()) {
+        (Some(plain), _) => Ok(Some((b"*", plain.fields(&options.field, record)?))),
+        (None, Some(original)) => {
+            let mut texts = texts(original);
+            Ok(texts.next().map(|id| (id, texts.map(Into::into).collect())))
+        }
+        (None, None) => Ok(None),
+    }
+}
+
+/// An entry's ID, and then its names and values.
+fn texts(encoded: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut scanner = wire::Scanner { rest: encoded };
+    std::iter::from_fn(move || scanner.token().ok()).filter_map(|token| match token {
+        Token::Text(text) => Some(text),
+        _ => None,
+    })
 }
 
 fn write_extras(record: &Record, out: &mut Vec<u8>) {
@@ -110,7 +141,7 @@ impl Scanner {
 
 /// An entry as the server sent it: `[id, [name, value, …]]`.
 pub(crate) struct AsWritten {
-    encoded: Bytes,
+    pub(crate) encoded: Bytes,
     pub(crate) delivery_count: Option<u64>,
 }
 
@@ -118,13 +149,7 @@ impl Annex for AsWritten {}
 
 impl AsWritten {
     pub(crate) fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        let mut scanner = wire::Scanner { rest: &self.encoded };
-        let texts =
-            std::iter::from_fn(move || scanner.token().ok()).filter_map(|token| match token {
-                Token::Text(text) => Some(text),
-                _ => None,
-            });
-        let mut fields = texts.skip(1);
+        let mut fields = texts(&self.encoded).skip(1);
         std::iter::from_fn(move || fields.next().zip(fields.next()))
     }
 }

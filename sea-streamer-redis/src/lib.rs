@@ -15,6 +15,7 @@ mod net;
 mod options;
 mod own_types;
 mod page;
+mod plain;
 mod queue;
 mod reader;
 mod slot;
@@ -33,8 +34,9 @@ use std::{
 pub use options::RedisOptions;
 pub use own_types::{PendingEntry, RedisConsumer, RedisMessage, RedisProducer};
 use parking_lot::{Mutex, RwLock};
+pub use plain::Plain;
 use sea_streamer_types::{
-    Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
+    Capabilities, Capability, Error, ErrorKind, Loss, Message, Position, Record, Result, ShardId,
     StreamName, StreamUrl, Streamer,
     backend::{
         Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, SessionStore, Subscription,
@@ -47,6 +49,9 @@ pub use wire::Refusal;
 
 /// Redis's default `proto-max-bulk-len`. Over it, the server just drops the connection.
 const MAX_MESSAGE_BYTES: usize = 512 << 20;
+
+/// A script can pass about twice so many arguments to a command.
+const MOST_FIELDS: usize = 3000;
 
 /// A [`Streamer`] on a Redis server.
 #[derive(Clone, Debug)]
@@ -85,6 +90,19 @@ impl RedisStreamer {
             lacks_scripts: false.into(),
         });
         Ok(Self(Redis { client, keeps_entries: false }))
+    }
+
+    /// For a mirror: its consumers' messages have their [`original`](Self::original).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn keeping_entries(&self) -> Self {
+        Self(Redis { keeps_entries: true, ..self.0.clone() })
+    }
+
+    /// What to give [`Record::with_original`] for an entry with the same ID and fields.
+    #[doc(hidden)]
+    pub fn original(message: &Message) -> Option<bytes::Bytes> {
+        message.annex::<entry::AsWritten>().map(|entry| entry.encoded.clone())
     }
 }
 
@@ -164,6 +182,16 @@ impl Backend for Redis {
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         Ok(())
+    }
+
+    fn check_message(&self, stream: &StreamName, record: &Record) -> Result<()> {
+        self.check_record(record)?;
+        match entry::spelt_out(&self.server.options, stream, record)? {
+            Some((_, fields)) if fields.len() > 2 * MOST_FIELDS => {
+                Err(Error::new(ErrorKind::TooLarge, "an entry may have 3,000 fields at most"))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn shard_counts(

@@ -3,7 +3,7 @@ use std::{path::PathBuf, time::Duration};
 use sea_streamer_net::tls::TlsOptions;
 use sea_streamer_types::{Error, ErrorKind, Result, Secret, StreamUrl};
 
-use crate::entry::RESERVED_FIELD;
+use crate::{Plain, entry::RESERVED_FIELD};
 
 pub(crate) const NAMES: &[&str] = &[
     "connect_timeout",
@@ -11,6 +11,7 @@ pub(crate) const NAMES: &[&str] = &[
     "idempotent",
     "password_env",
     "password_file",
+    "plain",
     "proxy",
     "resp3",
     "response_timeout",
@@ -34,6 +35,7 @@ pub struct RedisOptions {
     pub(crate) connect_timeout: Duration,
     pub(crate) response_timeout: Duration,
     pub(crate) field: String,
+    pub(crate) plain: Option<Plain>,
     pub(crate) idempotent: bool,
     pub(crate) proxy: bool,
     pub(crate) resp3: bool,
@@ -64,6 +66,7 @@ impl Default for RedisOptions {
             connect_timeout: Duration::from_secs(10),
             response_timeout: Duration::from_secs(15),
             field: "msg".into(),
+            plain: None,
             idempotent: true,
             proxy: false,
             resp3: false,
@@ -102,6 +105,14 @@ impl RedisOptions {
     #[must_use]
     pub fn field(mut self, name: impl Into<String>) -> Self {
         self.field = name.into();
+        self
+    }
+
+    /// Writes entries with nothing of ours in them, for other programs. Default: a key, headers and a
+    /// timestamp share one field.
+    #[must_use]
+    pub fn plain(mut self, fields: Plain) -> Self {
+        self.plain = Some(fields);
         self
     }
 
@@ -218,6 +229,7 @@ impl RedisOptions {
             connect_timeout: url.option("connect_timeout")?.unwrap_or(self.connect_timeout),
             response_timeout: url.option("response_timeout")?.unwrap_or(self.response_timeout),
             field: url.option("field")?.unwrap_or(self.field),
+            plain: url.option("plain")?.or(self.plain),
             idempotent: url.option("idempotent")?.unwrap_or(self.idempotent),
             proxy: url.option("proxy")?.unwrap_or(self.proxy),
             resp3: url.option("resp3")?.unwrap_or(self.resp3),

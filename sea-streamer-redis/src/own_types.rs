@@ -116,7 +116,7 @@ impl traits::Streamer for RedisStreamer {
         streams: &[&str],
         options: ConsumerOptions,
     ) -> Result<RedisConsumer> {
-        let keeping = Self(Redis { keeps_entries: true, ..self.0.clone() });
+        let keeping = self.keeping_entries();
         Ok(RedisConsumer { inner: keeping.consumer(streams, options).await?, redis: keeping.0 })
     }
 }

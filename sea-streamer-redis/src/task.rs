@@ -85,6 +85,8 @@ for i = 3 * #tasks + 1, #KEYS do
     end
   end
 end
+local refusal = clash(at)
+if refusal then return refusal end
 
 local reply = {'committed'}
 for t = 1, #tasks do

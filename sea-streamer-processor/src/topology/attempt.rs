@@ -242,8 +242,10 @@ impl Context {
             return Err(Error::new(ErrorKind::TooLarge, "one record may lead to 128 MiB at most"));
         }
         for (node, record) in &self.output[output..] {
-            if let Some(Some(backend)) = self.policy.outputs.get(*node) {
-                backend.check_record(record).map_err(|error| error.with_bad_record(true))?;
+            if let Some(Some((backend, stream))) = self.policy.outputs.get(*node) {
+                backend
+                    .check_message(stream, record)
+                    .map_err(|error| error.with_bad_record(true))?;
             }
         }
         for (key, value) in self.rows.large_since(rows) {

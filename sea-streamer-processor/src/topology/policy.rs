@@ -24,7 +24,7 @@ pub(super) struct Policy {
     /// The repartitionings whose records must not be sent again.
     pub(super) unrepeatable: Vec<StreamName>,
     /// By node, the backends that are written.
-    pub(super) outputs: Vec<Option<Arc<dyn Backend>>>,
+    pub(super) outputs: Vec<Option<(Arc<dyn Backend>, StreamName)>>,
     pub(super) dead_letters: Option<Arc<dyn Backend>>,
     pub(super) state: Option<Arc<dyn Backend>>,
 }

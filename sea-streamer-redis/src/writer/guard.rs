@@ -55,6 +55,8 @@ static CHECK_ONLY: LazyLock<String> =
 static CHECK_AND_WRITE: LazyLock<String> = LazyLock::new(|| {
     format!(
         "{CHECK}{}
+local refusal = clash(4)
+if refusal then return refusal end
 redis.call('HSET', KEYS[1], 'version', 1, 'batch', ARGV[1], recent, ARGV[1])
 redis.call('PEXPIRE', KEYS[1], ARGV[3])
 return {{verdict, stored, append(4, redis.pcall)}}",
@@ -140,7 +142,8 @@ impl Guard {
     ) -> Guarded {
         let (number, count, expiry) = (batch.number, batch.records().len(), self.expiry_millis());
         let is_first_attempt = number > self.newest;
-        let is_transaction = is_first_attempt && !self.has_slots && count > FEW_RECORDS;
+        let is_transaction =
+            is_first_attempt && !self.has_slots && count > FEW_RECORDS && !targets.has_own_ids();
         let mut parts = Vec::new();
         if self.has_slots {
             for (key, records) in targets.keys().zip(targets.members()) {

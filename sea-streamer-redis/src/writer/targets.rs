@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use sea_streamer_types::{Error, ErrorKind, Record, ShardId, backend::Written};
 
 use crate::{
-    Redis,
-    entry::{Encoder, RESERVED_FIELD},
+    Redis, RedisOptions,
+    entry::{Encoder, RESERVED_FIELD, spelt_out},
+    plain::Fields,
     slot::{self, Slot},
     wire::{Pipeline, Reply},
 };
@@ -19,28 +20,71 @@ pub(crate) struct Target<'a> {
 
 pub(crate) struct Targets<'a> {
     pub(crate) all: Vec<Target<'a>>,
+    options: &'a RedisOptions,
     records: &'a [(ShardId, Record)],
     /// Each record's target.
     places: Vec<usize>,
 }
 
 impl<'a> Targets<'a> {
-    /// Lua: appends the entries that start at `ARGV[first]` through `call`, and returns their IDs.
+    /// Lua, for the entries that start at `ARGV[first]`. Each is its key's number, its payload and the reserved
+    /// field. Or else it is that number, its ID, and `#` with how many names and values follow.
+    ///
+    /// `append` writes them through `call`, and returns their IDs. `clash` comes before any write. It is an
+    /// error if an entry with an ID of its own neither fits nor is there already, as after a crash.
     pub(crate) const APPEND: &'static str = "
-local function append(first, call)
-  local ids, field = {}, ARGV[first]
-  for i = first + 1, #ARGV, 3 do
-    local key = KEYS[tonumber(ARGV[i])]
-    if ARGV[i + 2] == '' then
-      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1])
-    else
-      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1], 'sea-streamer', ARGV[i + 2])
+local present = {}
+local function is_after(a, b)
+  local a_time, a_count = string.match(a, '(%d+)-(%d+)')
+  local b_time, b_count = string.match(b, '(%d+)-(%d+)')
+  if a_time == b_time then a_time, b_time = a_count, b_count end
+  return #a_time > #b_time or #a_time == #b_time and a_time > b_time
+end
+local function clash(first)
+  if ARGV[first + 1] == '0' then return nil end
+  local tops, i = {}, first + 2
+  while i <= #ARGV do
+    local key, id = KEYS[tonumber(ARGV[i])], ARGV[i + 1]
+    local count = string.byte(ARGV[i + 2]) == 35 and tonumber(string.sub(ARGV[i + 2], 2)) or 0
+    if count > 0 and id ~= '*' then
+      local info = not tops[key] and redis.call('XINFO', 'STREAM', key) or {}
+      for j = 1, #info, 2 do
+        if info[j] == 'last-generated-id' then tops[key] = info[j + 1] end
+      end
+      if is_after(id, tops[key]) then
+        tops[key] = id
+      else
+        local found = redis.call('XRANGE', key, id, id)[1]
+        present[i] = found and #found[2] == count
+        for j = 1, count do present[i] = present[i] and found[2][j] == ARGV[i + 2 + j] end
+        if not present[i] then
+          return {err = 'ERR a mirror cannot write the ID ' .. id .. ' to ' .. key .. ', which has other entries up to '
+            .. tops[key] .. '; give it a stream of its own'}
+        end
+      end
     end
+    i = i + 3 + count
+  end
+end
+local function append(first, call)
+  local ids, field, i = {}, ARGV[first], first + 2
+  while i <= #ARGV do
+    local key, extras = KEYS[tonumber(ARGV[i])], ARGV[i + 2]
+    if extras == '' then
+      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1])
+    elseif string.byte(extras) == 35 then
+      local count = tonumber(string.sub(extras, 2))
+      ids[#ids + 1] = present[i] and ARGV[i + 1] or call('XADD', key, ARGV[i + 1], unpack(ARGV, i + 3, i + 2 + count))
+      i = i + count
+    else
+      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1], 'sea-streamer', extras)
+    end
+    i = i + 3
   end
   return ids
 end";
 
-    pub(crate) fn of(redis: &Redis, records: &'a [(ShardId, Record)]) -> Self {
+    pub(crate) fn of(redis: &'a Redis, records: &'a [(ShardId, Record)]) -> Self {
         let (mut all, mut places) = (Vec::new(), Vec::with_capacity(records.len()));
         let mut by_stream = HashMap::<_, Vec<Option<usize>>>::new();
         for run in records.chunk_by(|a, b| a.0.stream() == b.0.stream()) {
@@ -55,7 +99,19 @@ end";
                 }));
             }
         }
-        Self { all, records, places }
+        Self { all, options: &redis.server.options, records, places }
+    }
+
+    /// Whether some entries bring their IDs, which only a script can check.
+    pub(super) fn has_own_ids(&self) -> bool {
+        self.records.iter().any(|(_, record)| record.original().is_some())
+    }
+
+    /// A record that cannot be spelt out has been refused on its way here.
+    #[inline]
+    fn spelt_out(&self, place: usize) -> Option<(&'a [u8], Fields<'a>)> {
+        let (shard, record) = &self.records[place];
+        spelt_out(self.options, shard.stream(), record).ok()?
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
@@ -79,8 +135,14 @@ end";
     }
 
     pub(super) fn xadd_all(&self, pipeline: &mut Pipeline, encoder: &mut Encoder) {
-        for ((_, record), &place) in self.records.iter().zip(&self.places) {
-            let Target { key, slot, .. } = &self.all[place];
+        for (place, ((_, record), &target)) in self.records.iter().zip(&self.places).enumerate() {
+            let Target { key, slot, .. } = &self.all[target];
+            if let Some((id, fields)) = self.spelt_out(place) {
+                let all =
+                    [b"XADD", key.as_bytes(), id].into_iter().chain(fields.iter().map(|it| &**it));
+                pipeline.whole(*slot, &all.collect::<Vec<_>>());
+                continue;
+            }
             let (field, payload, extras) = encoder.parts(record);
             let all =
                 [b"XADD", key.as_bytes(), b"*", field, payload, RESERVED_FIELD.as_bytes(), extras];
@@ -96,8 +158,13 @@ end";
         records: impl IntoIterator<Item = usize>,
         key_of: impl Fn(usize) -> usize,
     ) {
-        pipeline.arg(encoder.field());
+        pipeline.arg((encoder.field(), self.has_own_ids()));
         for record in records {
+            if let Some((id, fields)) = self.spelt_out(record) {
+                pipeline.arg((key_of(self.places[record]), id, format!("#{}", fields.len())));
+                fields.iter().for_each(|field| _ = pipeline.arg(&**field));
+                continue;
+            }
             let (_, payload, extras) = encoder.parts(&self.records[record].1);
             pipeline.arg((key_of(self.places[record]), payload, extras));
         }

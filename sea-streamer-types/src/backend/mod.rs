@@ -93,6 +93,13 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Ok(())
     }
 
+    /// The same for a message to `stream`, which may have to be more than a row of a table does.
+    #[doc(hidden)]
+    #[inline]
+    fn check_message(&self, _stream: &StreamName, record: &Record) -> Result<()> {
+        self.check_record(record)
+    }
+
     /// How many shards each stream has, or `None` if it does not exist. `assumed` is the user's
     /// `shards=`, for streams whose count is not recorded.
     ///

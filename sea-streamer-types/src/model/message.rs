@@ -200,6 +200,7 @@ impl From<Message> for Record {
             content: message.content,
             stream: None,
             shard: None,
+            original: None,
         }
     }
 }
@@ -212,6 +213,7 @@ impl From<&Message> for Record {
             content: message.content.clone(),
             stream: None,
             shard: None,
+            original: None,
         }
     }
 }

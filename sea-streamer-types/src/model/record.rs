@@ -129,6 +129,7 @@ pub struct Record {
     pub(crate) stream: Option<StreamName>,
     pub(crate) shard: Option<u32>,
     pub(super) timestamp: Option<Timestamp>,
+    pub(super) original: Option<Arc<Bytes>>,
 }
 
 impl Record {
@@ -141,7 +142,13 @@ impl Record {
     /// A record whose payload is null, which differs from an empty one.
     #[inline]
     pub fn tombstone() -> Self {
-        Self { content: Content::default(), stream: None, shard: None, timestamp: None }
+        Self {
+            content: Content::default(),
+            stream: None,
+            shard: None,
+            timestamp: None,
+            original: None,
+        }
     }
 
     /// Replaces the payload.
@@ -198,6 +205,19 @@ impl Record {
     pub fn with_shard(mut self, shard: u32) -> Self {
         self.shard = Some(shard);
         self
+    }
+
+    /// For a mirror: the message as its server has it, which a server of that kind writes in place of the rest.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_original(self, original: Bytes) -> Self {
+        Self { original: Some(Arc::new(original)), ..self }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn original(&self) -> Option<&Bytes> {
+        self.original.as_deref()
     }
 
     /// The payload, unless it is null.

@@ -206,7 +206,8 @@ fn policy(
     layout: &Layout,
     manifest: &Manifest,
 ) -> Policy {
-    let backend = |node| layout.destinations.get(&node).map(|it| it.backend.clone());
+    let output =
+        |node| layout.destinations.get(&node).map(|it| (it.backend.clone(), it.stream.clone()));
     let mut servers = HashMap::new();
     for origin in layout.stages.iter().flat_map(|stage| &stage.origins) {
         let server = (origin.streamer.server(), origin.kind == OriginKind::Log);
@@ -219,8 +220,8 @@ fn policy(
         skips: manifest.skips(),
         servers,
         unrepeatable: copies.map(|origin| origin.stream.clone()).collect(),
-        outputs: (0..graph.nodes.len()).map(backend).collect(),
-        dead_letters: backend(DEAD_LETTERS),
+        outputs: (0..graph.nodes.len()).map(output).collect(),
+        dead_letters: output(DEAD_LETTERS).map(|(backend, _)| backend),
         state: layout.state_server.as_ref().map(|server| server.streamer.backend()),
     }
 }

@@ -234,7 +234,7 @@ pub(crate) fn address(
         (_, anchor) => anchor.ok_or_else(no_stream)?,
     };
     backend
-        .check_record(record)
+        .check_message(stream, record)
         .map_err(|error| error.with_stream(stream).with_bad_record(true))?;
     Ok(ShardId::new(stream, 0))
 }
