@@ -130,8 +130,9 @@ impl Sieve {
         if line.len() > self.options.max_line {
             return Err(self.too_long());
         }
-        let is_blank =
-            line.is_empty() || self.options.format == Format::Json && line.trim_ascii().is_empty();
+        let is_blank = line.is_empty()
+            || matches!(self.options.format, Format::Json | Format::Kcat)
+                && line.trim_ascii().is_empty();
         let Line { record, sequence } = match is_blank {
             true if self.options.keep_blank => Line::bare(line),
             true => return Ok(()),

@@ -1,4 +1,5 @@
 mod json;
+mod kcat;
 mod log;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,8 @@ pub enum Format {
     Log,
     /// One JSON object.
     Json,
+    /// As `kcat -J` prints.
+    Kcat,
 }
 
 impl Format {
@@ -52,9 +55,11 @@ impl FromStr for Format {
             "raw" => Ok(Self::Raw),
             "log" => Ok(Self::Log),
             "json" => Ok(Self::Json),
-            _ => {
-                Err(Error::new(ErrorKind::Config, format!("{text:?} is not one of raw, log, json")))
-            }
+            "kcat" => Ok(Self::Kcat),
+            _ => Err(Error::new(
+                ErrorKind::Config,
+                format!("{text:?} is not one of raw, log, json, kcat"),
+            )),
         }
     }
 }
@@ -100,6 +105,7 @@ impl Encoder {
             Format::Raw => lines.extend_from_slice(record.payload().unwrap_or_default()),
             Format::Log => self.log.write(shard, sequence, timestamp, record, lines),
             Format::Json => json::write(shard, sequence, timestamp, record, lines),
+            Format::Kcat => kcat::write(shard, sequence, timestamp, record, lines),
         }
         lines.push(b'\n');
     }
@@ -129,6 +135,7 @@ impl Decoder {
             Format::Raw => Ok(Line::bare(line)),
             Format::Log => self.log.read(line),
             Format::Json => self.json.read(&line),
+            Format::Kcat => kcat::read(&line),
         }
     }
 }
