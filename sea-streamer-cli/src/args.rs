@@ -12,14 +12,35 @@ use crate::help;
 #[derive(Parser)]
 #[command(name = "sea-streamer", version, after_help = help::MAIN)]
 pub(crate) struct Cli {
-    /// The format of this command's stdin and stdout: raw, log or json [default: raw]
+    /// The format of this command's stdin and stdout: raw, log, json or kcat, or for produce csv [default: raw]
     #[arg(short, long, global = true)]
-    pub(crate) format: Option<Format>,
+    pub(crate) format: Option<Text>,
     /// Log more to stderr
     #[arg(short, long, global = true)]
     pub(crate) verbose: bool,
     #[command(subcommand)]
     pub(crate) command: Command,
+}
+
+/// What `--format` says.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Text {
+    Lines(Format),
+    Csv,
+}
+
+impl FromStr for Text {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.eq_ignore_ascii_case("csv") {
+            true => Ok(Self::Csv),
+            false => text
+                .parse()
+                .map(Self::Lines)
+                .map_err(|_| "it is not one of raw, log, json, kcat, csv"),
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -81,15 +102,24 @@ pub(crate) enum Command {
 pub(crate) struct Produce {
     /// The stream, as in redis://localhost/orders
     pub(crate) url: String,
-    /// Take each message's key from this top-level field of its JSON payload
+    /// Take each message's key from this field of its JSON payload, as in id, after.id or /after/id
     #[arg(long, value_name = "NAME")]
     pub(crate) key_field: Option<String>,
+    /// Send a message without a key where that field is null
+    #[arg(long, requires = "key_field")]
+    pub(crate) allow_null_key: bool,
     /// Take each message's key from before the first occurrence of this text in its line
     #[arg(short = 'K', long, value_name = "TEXT", conflicts_with = "key_field", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) key_separator: Option<String>,
     /// Add a header to each message; may be repeated
     #[arg(short = 'H', long = "header", value_name = "NAME=VALUE", value_parser = header)]
     pub(crate) headers: Vec<(String, String)>,
+    /// Send every message to this shard, whatever its key
+    #[arg(short = 'p', long, value_name = "N")]
+    pub(crate) shard: Option<u32>,
+    /// What divides the fields of --format csv: a character, or tab [default: ,]
+    #[arg(long, value_name = "CHARACTER", value_parser = crate::csv_rows::delimiter)]
+    pub(crate) delimiter: Option<u8>,
     /// What to do with empty lines
     #[arg(long, default_value = "skip", value_parser = ["skip", "keep"])]
     pub(crate) blank: String,
@@ -140,6 +170,9 @@ pub(crate) struct Consume {
     /// Finish after this many messages
     #[arg(short = 'n', long, value_name = "N")]
     pub(crate) count: Option<usize>,
+    /// Start with the last N messages of each shard; add -e to finish after them
+    #[arg(long, value_name = "N", conflicts_with_all = ["from", "group"])]
+    pub(crate) last: Option<usize>,
     #[command(flatten)]
     pub(crate) reading: Reading,
 }
@@ -149,12 +182,18 @@ pub(crate) struct Relay {
     /// The streams to read
     #[arg(value_name = "FROM")]
     pub(crate) source: String,
-    /// One stream, which takes them all, or streams with the same names
+    /// One stream, which takes them all, or streams with the same names, or for --mirror a server
     #[arg(value_name = "TO")]
     pub(crate) target: String,
     /// Write each message once, even across crashes; needs a group
     #[arg(long)]
     pub(crate) exactly_once: bool,
+    /// Keep the number of shards and each message's own, and from Redis to Redis its ID and fields
+    #[arg(long)]
+    pub(crate) mirror: bool,
+    /// Give each message the time at which it is written
+    #[arg(long)]
+    pub(crate) restamp: bool,
     /// What to do with a message that TO refuses [default: stop]
     #[arg(long, value_name = "POLICY", value_parser = ["stop", "skip"])]
     pub(crate) on_failure: Option<String>,

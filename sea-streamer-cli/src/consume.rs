@@ -9,9 +9,10 @@ use tokio::io::AsyncWriteExt;
 
 use crate::{
     args::Consume,
-    progress,
+    last, progress,
     shutdown::{Losses, Shutdown},
     terminal::{hint, stdout_failed},
+    wrong,
 };
 
 pub(crate) const BATCH: usize = 4096;
@@ -22,14 +23,24 @@ pub(crate) async fn run(args: Consume, format: Format) -> Result<()> {
     let shutdown = Shutdown::on_signal()?;
     shutdown.watch_stdout();
     let options = args.reading.options();
-    if progress::is_wanted(true) {
+    let subscription = Subscription::of(&*streamer.backend(), options.clone())?;
+    let can_replay = streamer.capabilities().has(Capability::Replay);
+    if args.last.is_some() && (!can_replay || subscription.mode != Mode::RealTime) {
+        return Err(wrong("--last needs a server that keeps its messages, and no group"));
+    }
+    if progress::is_wanted(true) && args.last.is_none() {
         progress::follow_reading(&streamer, &options, args.count).await;
     }
-    let mut consumer = streamer.url_consumer(options.clone()).await?;
-    let Subscription { mode, from, until, .. } = Subscription::of(&*streamer.backend(), options)?;
-    if (mode, from, until) == (Mode::RealTime, Position::Latest, None)
-        && streamer.capabilities().has(Capability::Replay)
-    {
+    let mut consumer = streamer.url_consumer(options).await?;
+    let Subscription { mode, from, until, .. } = subscription;
+    if let Some(count) = args.last {
+        let backend = streamer.backend();
+        let starts = shutdown.0.run_until_cancelled(last::starts(&*backend, &subscription, count));
+        let Some(starts) = starts.await else { return Ok(()) };
+        for (shard, start) in starts? {
+            consumer.seek_shard(&shard, Position::Sequence(start)).await?;
+        }
+    } else if (mode, from, until) == (Mode::RealTime, Position::Latest, None) && can_replay {
         hint("Waiting for new messages; add --from earliest for old ones too. Ctrl-C stops.");
     }
 

@@ -18,12 +18,14 @@ Examples:
   echo hello | sea-streamer produce redis://localhost/orders
   echo table-7:tea | sea-streamer produce redis://localhost/orders --key-separator :
   sea-streamer produce kafka://localhost:9092/orders --key-field id < orders.ndjson
-  sea-streamer produce sqlite://shop.db/orders --format json < backup.ndjson";
+  sea-streamer produce sqlite://shop.db/orders --format json < backup.ndjson
+  sea-streamer produce redis://localhost/orders --format csv --key-field id < orders.csv";
 
 pub(crate) const CONSUME: &str = "\
 Examples:
   sea-streamer consume redis://localhost/orders                 # new messages, as they come
   sea-streamer consume redis://localhost/orders --until end     # all that it holds
+  sea-streamer consume redis://localhost/orders --last 10 -e    # the last ten of each shard
   sea-streamer consume kafka://localhost:9092/orders --from -15m --format log
   sea-streamer consume sqlite://shop.db/orders --until end --format json > backup.ndjson";
 
@@ -31,7 +33,8 @@ pub(crate) const RELAY: &str = "\
 Examples:
   sea-streamer relay redis://localhost/orders sqlite://copy.db/orders --until end
   sea-streamer relay sqlite://shop.db/orders,refunds sqlite://copy.db/orders,refunds --until end
-  sea-streamer relay kafka://localhost:9092/orders redis://localhost/orders --group copy --exactly-once";
+  sea-streamer relay kafka://localhost:9092/orders redis://localhost/orders --group copy --exactly-once
+  sea-streamer relay redis://old?match=sales.* redis://new --mirror --group copy --exactly-once";
 
 pub(crate) const RESET: &str = "\
 Examples:

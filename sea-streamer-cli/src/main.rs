@@ -2,12 +2,15 @@
 
 mod args;
 mod consume;
+mod csv_rows;
 mod extent;
 mod failures;
 mod groups;
 mod help;
 mod keys;
+mod last;
 mod log;
+mod mirror;
 mod produce;
 mod progress;
 mod relay;
@@ -16,9 +19,9 @@ mod state;
 mod streams;
 mod terminal;
 
-use args::{Cli, Command};
+use args::{Cli, Command, Text};
 use clap::CommandFactory;
-use sea_streamer::{ErrorKind, Result, stdio::Format};
+use sea_streamer::{Error, ErrorKind, Result, stdio::Format};
 
 #[tokio::main]
 async fn main() {
@@ -39,10 +42,18 @@ async fn main() {
     std::process::exit(code);
 }
 
+fn wrong(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
 async fn run(cli: Cli) -> Result<()> {
-    let format = cli.format.unwrap_or(Format::Raw);
+    let format = match (cli.format, &cli.command) {
+        (Some(Text::Lines(format)), _) => format,
+        (None, _) | (_, Command::Produce(_)) => Format::Raw,
+        (Some(Text::Csv), _) => return Err(wrong("--format csv is for produce alone")),
+    };
     match cli.command {
-        Command::Produce(args) => produce::run(args, format).await,
+        Command::Produce(args) => produce::run(args, format, cli.format == Some(Text::Csv)).await,
         Command::Consume(args) => consume::run(args, format).await,
         Command::Relay(args) => {
             if cli.format.is_some() {

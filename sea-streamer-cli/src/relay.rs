@@ -1,20 +1,31 @@
 use std::collections::BTreeSet;
 
 use sea_streamer::{
-    Error, ErrorKind, Guarantee, OnFailure, Processor, Result, SeaStreamer, StreamName, StreamUrl,
-    Streamer, backend::Address,
+    Failure, Guarantee, Message, OnFailure, Processor, Record, Registry, Result, SeaStreamer,
+    StreamName, StreamUrl, Streamer, backend::Address,
 };
 
 use crate::{
     args::{Relay, Reset},
+    mirror::{self, Mirror},
     progress,
     shutdown::{Shutdown, is_stdio},
+    wrong,
 };
 
 pub(crate) async fn run(args: Relay) -> Result<()> {
     let guarantee = if args.exactly_once { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
     let options = args.reading.options();
     let is_by_name = pairs_by_name(&args.source, &args.target).await?;
+    let (mut mirror, mut registry) = (None, Registry::default());
+    if args.mirror {
+        mirror = Some(Mirror::open(&args.source, &args.target, &options).await?);
+        if !args.restamp {
+            registry = mirror::keeping_originals(&args.source.parse()?, &args.target.parse()?);
+        }
+    } else if may_be_a_server(&args.target.parse()?) && streams_of(&args.target).await?.is_empty() {
+        return Err(wrong("TO names no stream; add one, or keep each stream's name with --mirror"));
+    }
     if progress::is_wanted(is_stdio(&args.target)?) && !is_stdio(&args.source)? {
         progress::follow_reading(&SeaStreamer::connect(&args.source).await?, &options, None).await;
     }
@@ -24,6 +35,7 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
         (None, _) => OnFailure::Stop,
     };
     let relay = Processor::new()
+        .registry(registry)
         .on_failure(on_failure)
         .shutdown_on(Shutdown::when_writing_to(&args.target)?.0)
         .input(args.source)
@@ -31,10 +43,15 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
         .input_options(options)
         .guarantee(guarantee);
     let copied = relay.run(async |message, out| {
-        if is_by_name {
-            out.send_to(message.stream(), message);
-        } else {
-            out.send(message);
+        let record = if args.restamp { undated(message) } else { message.into() };
+        match &mirror {
+            Some(mirror) => {
+                let record = mirror::with_original(record, message).with_shard(message.shard());
+                // No message is to blame if its copy cannot be made.
+                out.send_to_stream(mirror.place(message).await.map_err(Failure::outage)?, record);
+            }
+            None if is_by_name => out.send_to(message.stream(), record),
+            None => out.send(record),
         }
         progress::advance(1);
         Ok(())
@@ -42,9 +59,22 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
     copied.await.map(drop)
 }
 
+/// Only a backend knows which part of a path names streams, but most URLs need no connection to tell.
+fn may_be_a_server(url: &StreamUrl) -> bool {
+    url.segments().last().is_none_or(|last| last.contains('.') || last.parse::<u32>().is_ok())
+}
+
+fn undated(message: &Message) -> Record {
+    let record = message.payload().map_or_else(Record::tombstone, Record::new);
+    message
+        .key()
+        .into_iter()
+        .fold(record, Record::with_key)
+        .with_headers(message.headers().to_vec())
+}
+
 /// Whether each stream goes to the target's of the same name. Otherwise the target has one, which takes all.
 async fn pairs_by_name(source: &str, target: &str) -> Result<bool> {
-    // Only a backend knows which part of a path names streams, but most URLs need no connection to tell.
     if !target.parse::<StreamUrl>()?.segments().iter().any(|segment| segment.contains(',')) {
         return Ok(false);
     }
@@ -62,7 +92,7 @@ async fn pairs_by_name(source: &str, target: &str) -> Result<bool> {
          same streams in both to copy each to its namesake, or one in TO to merge them, or run a \
          relay for each pair"
     );
-    Err(Error::new(ErrorKind::Config, message))
+    Err(wrong(message))
 }
 
 async fn streams_of(url: &str) -> Result<BTreeSet<StreamName>> {
@@ -74,7 +104,7 @@ async fn streams_of(url: &str) -> Result<BTreeSet<StreamName>> {
             .cloned()
             .collect());
     }
-    Ok(SeaStreamer::connect(url).await?.url_streams()?.into_iter().collect())
+    Ok(SeaStreamer::connect(url).await?.backend().address().streams().iter().cloned().collect())
 }
 
 pub(crate) async fn reset(args: Reset) -> Result<()> {
