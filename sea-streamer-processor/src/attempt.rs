@@ -3,7 +3,11 @@
 use std::{any::Any, panic::AssertUnwindSafe, sync::Arc};
 
 use futures::FutureExt;
-use sea_streamer_types::{Error, ErrorKind, Message, Result, telemetry::RETRIES};
+use sea_streamer_types::{
+    Error, ErrorKind, Message, Result,
+    internal::{Outage, watch_for_waits},
+    telemetry::RETRIES,
+};
 
 use crate::{
     Emitter, Failure, OnFailure, Summary,
@@ -103,9 +107,14 @@ impl<H: Handler> Caller<H> {
         );
         let call = AssertUnwindSafe(self.handler.call(messages, &mut out)).catch_unwind();
         let returned = match self.settings.timeout {
-            Some(limit) => tokio::time::timeout(limit, call)
-                .await
-                .map_err(|_| format!("it took longer than {limit:?}"))?,
+            Some(limit) => match watch_for_waits(tokio::time::timeout(limit, call)).await {
+                (Ok(returned), _) => returned,
+                (Err(_), false) => return Err(format!("it took longer than {limit:?}").into()),
+                (Err(_), true) => {
+                    let problem = format!("a codec's server has not answered within {limit:?}");
+                    return Err(Outage::of(Error::new(ErrorKind::Unavailable, problem)).into());
+                }
+            },
             None => call.await,
         };
         returned.map_err(|panic| panic_words(&*panic))??;

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use sea_streamer_types::{BoxError, Error, ErrorKind};
+use sea_streamer_types::{BoxError, Error, ErrorKind, internal::Outage};
 
 /// Why a handler failed. `?` makes one from any error, and `.into()` from a text.
 ///
@@ -27,6 +27,8 @@ pub struct Failure {
 pub(crate) enum Kind {
     Permanent,
     Outage,
+    /// Of a codec's server. It is waited out even if the policy is to stop.
+    CodecOutage,
     Unknown,
 }
 
@@ -47,6 +49,7 @@ impl<E: Into<BoxError>> From<E> for Failure {
     fn from(cause: E) -> Self {
         let cause = cause.into();
         let kind = match cause.downcast_ref::<Error>() {
+            _ if Outage::is_behind(&*cause) => Kind::CodecOutage,
             Some(error) if error.is_retryable() || error.kind() == ErrorKind::OutcomeUnknown => {
                 Kind::Outage
             }

@@ -32,6 +32,7 @@ impl Retries {
         self.failures += 1;
         let goes_on = match failure {
             Kind::Permanent => false,
+            Kind::CodecOutage => true,
             Kind::Outage if self.outlasts_outages => true,
             Kind::Outage | Kind::Unknown => self.failures <= self.most,
         };

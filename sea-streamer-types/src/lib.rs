@@ -50,6 +50,7 @@ pub mod internal {
             address::{AddressExt, Pipe},
             group::Limits,
         },
+        codec::outage::{Outage, await_server, watch_for_waits},
         model::advertised::{advertised_by, advertising, check_advertised},
         model::annex::Annex,
         model::pattern::Pattern,

@@ -3,6 +3,7 @@
 mod attempt;
 mod cause;
 mod change;
+mod codec_call;
 mod context;
 mod derivation;
 mod describe;

@@ -1,12 +1,6 @@
 //! A topology's operators, wired into functions that call each other. All tasks share them.
 
-use std::{
-    any::Any,
-    collections::HashMap,
-    pin::pin,
-    sync::Arc,
-    task::{Poll, Waker},
-};
+use std::{any::Any, collections::HashMap, sync::Arc};
 
 use sea_streamer_types::{Message, Result, StreamName};
 
@@ -249,15 +243,5 @@ impl Program {
     /// Has the nodes write what they hold.
     pub(super) fn release_held(&self, cx: &mut Context) -> Result<()> {
         self.before_commit.iter().try_for_each(|release| release(cx))
-    }
-}
-
-/// Runs a codec, off the async runtime. Few ever have to wait.
-#[inline]
-pub(super) fn complete<T>(future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
-    match future.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())) {
-        Poll::Ready(output) => output,
-        Poll::Pending => futures::executor::block_on(future),
     }
 }

@@ -7,6 +7,7 @@
 //! Encoding and decoding send and consume nothing, so either may be cancelled and done again.
 
 mod formats;
+pub(crate) mod outage;
 mod typed;
 
 use bytes::Bytes;
@@ -14,6 +15,10 @@ pub use formats::*;
 pub use typed::{Typed, TypedConsumer, TypedProducer};
 
 use crate::{BoxError, Error, ErrorKind, Message, Record, Result, StreamName};
+
+/// The headers in which a Schema Registry's codec may name the schema of a key, and of a value.
+#[doc(hidden)]
+pub const SCHEMA_HEADERS: [&str; 2] = ["__key_schema_id", "__value_schema_id"];
 
 /// Turns values into records.
 pub trait Encoder<T: ?Sized>: Send + Sync {
@@ -58,14 +63,45 @@ pub async fn encode<T: ?Sized>(
 pub async fn decode<T>(codec: &impl Decoder<T>, message: &Message) -> Result<Option<T>> {
     let Some(payload) = &message.content.payload else { return Ok(None) };
     codec.decode(payload, message).await.map(Some).map_err(|cause| {
-        let hint = if is_registry_framed(payload) {
-            ", and looks framed for a Schema Registry, which this codec does not support"
+        // A registry's codec fails with this library's own error.
+        let hint = if is_registry_framed(payload) && !cause.is::<Error>() {
+            ", and looks framed for a Schema Registry, which needs a codec of the feature \"schema-registry\""
         } else if cause.is::<serde_json::Error>() && is_a_line_but_no_json(payload) {
             " (JSON is wanted as one record a line, neither pretty-printed nor CSV)"
         } else {
             ""
         };
         failure(format!("{} does not decode{hint}", message.describe()), cause)
+            .with_stream(message.stream())
+    })
+}
+
+/// Gives `record`, which is for `stream`, a key that `codec` has encoded.
+///
+/// # Errors
+/// As for [`encode`].
+pub async fn encode_key<K: ?Sized>(
+    codec: &impl Encoder<K>,
+    key: &K,
+    stream: &StreamName,
+    record: Record,
+) -> Result<Record> {
+    let key = codec.encode(key, stream).await;
+    let key =
+        key.map_err(|cause| failure("a key cannot be encoded".into(), cause).with_stream(stream))?;
+    Ok(record
+        .with_headers(key.headers().to_vec())
+        .with_key(key.content.payload.unwrap_or_default()))
+}
+
+/// The key of a message, if it has one.
+///
+/// # Errors
+/// As for [`decode`].
+pub async fn decode_key<K>(codec: &impl Decoder<K>, message: &Message) -> Result<Option<K>> {
+    let Some(key) = &message.content.key else { return Ok(None) };
+    codec.decode(key, message).await.map(Some).map_err(|cause| {
+        failure(format!("the key of {} does not decode", message.describe()), cause)
             .with_stream(message.stream())
     })
 }

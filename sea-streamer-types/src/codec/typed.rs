@@ -1,7 +1,10 @@
 use std::{fmt, marker::PhantomData, ops::Deref, time::Duration};
 
-use super::{Decoder, Encoder, decode, encode};
-use crate::{Consumer, Delivery, Error, IntoBytes, Message, Producer, Record, Result};
+use super::{Decoder, Encoder, decode, encode, outage::Outage};
+use crate::{
+    Consumer, Delivery, Error, IntoBytes, Message, Producer, Record, Result,
+    runtime::retry::{Backoff, retry_for},
+};
 
 /// A [`Producer`] of values. It derefs to the producer, for `flush` and for plain records.
 pub struct TypedProducer<T: ?Sized, C> {
@@ -21,13 +24,21 @@ impl<T: ?Sized, C: Encoder<T>> TypedProducer<T, C> {
     /// The record for a value, to add to before it is sent.
     ///
     /// # Errors
-    /// The value cannot be encoded, or the producer has no stream.
+    /// The value cannot be encoded, or the producer has no stream. A Schema Registry that is down is
+    /// waited for, up to `delivery_timeout`.
     pub async fn encode(&self, value: &T) -> Result<Record> {
         let stream = self
             .producer
             .stream()
             .ok_or_else(|| Error::config("a typed producer needs a stream"))?;
-        encode(&self.codec, value, stream).await
+        match encode(&self.codec, value, stream).await {
+            Err(error) if Outage::is_behind(&error) => {
+                let (patience, again) =
+                    (self.producer.delivery_timeout(), || encode(&self.codec, value, stream));
+                Box::pin(retry_for("encoding", patience, again)).await
+            }
+            encoded => encoded,
+        }
     }
 
     /// [`Producer::send`] for a value.
@@ -107,7 +118,8 @@ impl<T, C: Decoder<T>> TypedConsumer<T, C> {
     /// See [`Consumer::next`].
     ///
     /// # Errors
-    /// As for that. A payload that does not decode is an error of [`Typed::value`].
+    /// As for that. A payload that does not decode is an error of [`Typed::value`]. A Schema Registry
+    /// that is down is waited for.
     ///
     /// # Cancel safety
     /// As for [`next_batch`](Self::next_batch).
@@ -133,7 +145,16 @@ impl<T, C: Decoder<T>> TypedConsumer<T, C> {
         }
         let mut values = Vec::new();
         for message in self.taken.iter().take(max.max(1)) {
-            values.push(decode(&self.codec, message).await);
+            let decoded = match decode(&self.codec, message).await {
+                // Those before it need not wait.
+                Err(error) if Outage::is_behind(&error) && !values.is_empty() => break,
+                Err(error) if Outage::is_behind(&error) => {
+                    let backoff = Backoff::new("decoding").reporting_to(self.consumer.health());
+                    Box::pin(outlast(backoff, || decode(&self.codec, message))).await
+                }
+                decoded => decoded,
+            };
+            values.push(decoded);
         }
         let messages = self.taken.drain(..values.len());
         Ok(Some(messages.zip(values).map(|(message, value)| Typed { message, value }).collect()))
@@ -148,6 +169,18 @@ impl<T, C: Decoder<T>> TypedConsumer<T, C> {
     /// Cancelling is the same as dropping it.
     pub async fn close(self) -> Result<()> {
         self.consumer.close().await
+    }
+}
+
+async fn outlast<T, F: Future<Output = Result<T>>>(
+    mut backoff: Backoff,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    loop {
+        match attempt().await {
+            Err(error) if Outage::is_behind(&error) => backoff.pause_after(&error).await,
+            result => return result,
+        }
     }
 }
 

@@ -44,24 +44,27 @@ impl Secret {
     /// # Cancel safety
     /// Safe.
     pub async fn reveal(&self) -> Result<String> {
+        let (secret, is_in_file) = (self.clone(), matches!(self.source, Source::File(_)));
+        if is_in_file {
+            off_runtime(move || secret.reveal_blocking()).await
+        } else {
+            self.reveal_blocking()
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn reveal_blocking(&self) -> Result<String> {
         let option = &self.option;
         let (bytes, place) = match &self.source {
             Source::Text(text) => return Ok(text.clone()),
             Source::File(path) => {
-                let (path, place) = (path.clone(), format!("the file for {option}"));
-                let unreadable = Error::config(format!("cannot read {place}"));
-                let read = off_runtime(move || {
-                    let mut bytes = Vec::new();
-                    std::fs::File::open(path)
-                        .and_then(|file| {
-                            file.take(LONGEST_SECRET as u64 + 1).read_to_end(&mut bytes)
-                        })
-                        .map_or_else(
-                            |cause| Err(unreadable.with_source(cause.to_string())),
-                            |_| Ok(bytes),
-                        )
-                });
-                (read.await?, place)
+                let (mut bytes, place) = (Vec::new(), format!("the file for {option}"));
+                std::fs::File::open(path)
+                    .and_then(|file| file.take(LONGEST_SECRET as u64 + 1).read_to_end(&mut bytes))
+                    .map_err(|cause| {
+                        Error::config(format!("cannot read {place}")).with_source(cause.to_string())
+                    })?;
+                (bytes, place)
             }
             Source::Variable(name) => {
                 let place = format!("the environment variable for {option}");

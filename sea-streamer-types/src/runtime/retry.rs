@@ -49,8 +49,13 @@ impl Backoff {
 
     /// Notes a failure, and waits: longer each time, up to about a second.
     pub async fn pause_after(&mut self, error: &Error) {
+        tokio::time::sleep(self.pause_for(error)).await;
+    }
+
+    /// Notes a failure, and says how long to wait.
+    pub fn pause_for(&mut self, error: &Error) -> Duration {
         self.failed(error);
-        tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+        self.pauses.next().unwrap_or(LONGEST_PAUSE)
     }
 
     /// Ends an outage, if there was one.

@@ -5,17 +5,17 @@ use std::{any::Any, sync::Arc};
 use foldhash::HashMap;
 use sea_streamer_types::{
     Bytes, FromKey, Record, Result, StreamName,
-    codec::{Encoder, encode},
+    codec::{Encoder, SCHEMA_HEADERS, encode, encode_key},
 };
 
 use super::Stream;
 use crate::topology::{
     Value, Window,
     attempt::Subject,
+    codec_call::call_codec,
     context::{Context, HELD_BYTES, Held},
     event::Event,
     graph::{Node, NodeId, Role},
-    program::complete,
 };
 
 type Encode<T> = Box<dyn Fn(&T, &StreamName) -> Result<Record> + Send + Sync>;
@@ -33,15 +33,17 @@ impl<V: Value> Sink<V> {
     /// By default it writes every record, and keys as [they are here](sea_streamer_types::IntoKey).
     pub fn new(url: impl Into<String>, codec: impl Encoder<V> + 'static) -> Self {
         let encode: Encode<V> =
-            Box::new(move |value, stream| complete(encode(&codec, value, stream)));
+            Box::new(move |value, stream| call_codec(|| encode(&codec, value, stream)));
         Self { url: url.into(), encode, encode_key: None, keeps_latest: false }
     }
 
     /// Writes keys with `codec`, such as [`Long`](sea_streamer_types::codec::Long), and places records by the
     /// result. A record whose key is no `K` has failed.
     pub fn key_codec<K: FromKey>(self, codec: impl Encoder<K> + 'static) -> Self {
-        let encode_key: Encode<[u8]> =
-            Box::new(move |key, stream| complete(encode(&codec, &K::from_key(key)?, stream)));
+        let encode_key: Encode<[u8]> = Box::new(move |key, stream| {
+            let key = K::from_key(key)?;
+            call_codec(|| encode_key(&codec, &key, stream, Record::tombstone()))
+        });
         Self { encode_key: Some(encode_key), ..self }
     }
 
@@ -61,10 +63,10 @@ impl<V: Value> Writer<V> {
     fn write(&self, cx: &mut Context, event: Event<V>) -> Result<()> {
         let (Event { meta, value }, Sink { encode, encode_key, .. }) = (&event, &*self.sink);
         let encoded = value.as_ref().map(|value| encode(value, &self.stream)).transpose()?;
-        let inherited = meta
-            .headers()
-            .iter()
-            .filter(|header| !header.name().starts_with("sea-streamer.window."));
+        // These were about the input, and would have a reader misread the output.
+        let is_stale =
+            |name: &str| name.starts_with("sea-streamer.window.") || SCHEMA_HEADERS.contains(&name);
+        let inherited = meta.headers().iter().filter(|header| !is_stale(header.name()));
         let mut record = encoded.unwrap_or_else(Record::tombstone).with_headers(inherited.cloned());
         if let Some(window) = meta.window {
             record = record.with_header("sea-streamer.window.start", window.start.to_string());
@@ -76,7 +78,7 @@ impl<V: Value> Writer<V> {
             (Some(key), Some(encode_key)) => {
                 let key = encode_key(&key, &self.stream)?;
                 record = record
-                    .with_key(key.payload().unwrap_or_default())
+                    .with_key(key.key().unwrap_or_default())
                     .with_headers(key.headers().to_vec());
             }
             (Some(key), None) => record = record.with_key(key),

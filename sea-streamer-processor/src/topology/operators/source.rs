@@ -3,21 +3,22 @@
 use std::{any::Any, sync::Arc};
 
 use sea_streamer_types::{
-    Bytes, Error, ErrorKind, IntoKey, Message, Result, Timestamp,
-    codec::{Decoder, decode},
+    Bytes, IntoKey, Message, Result, Timestamp,
+    codec::{Decoder, decode, decode_key},
 };
 
 use super::{Stream, Table};
 use crate::topology::{
     Data, Meta, Topology, Value,
+    codec_call::call_codec,
     event::{Event, NO_TIME, bounded},
     graph::{Node, Role, SourceKind},
-    program::{Decoded, Outlet, complete},
+    program::{Decoded, Outlet},
 };
 
 type Extractor<V, T> = Option<Box<dyn Fn(&V) -> T + Send + Sync>>;
 type Decode<V> = Box<dyn Fn(&Message) -> Result<Option<V>> + Send + Sync>;
-type DecodeKey = Box<dyn Fn(&Bytes, &Message) -> Result<Bytes> + Send + Sync>;
+type DecodeKey = Box<dyn Fn(&Message) -> Result<Option<Bytes>> + Send + Sync>;
 
 /// A URL that names one stream, and how to read its messages.
 #[must_use]
@@ -32,7 +33,7 @@ pub struct Source<V> {
 impl<V: Value> Source<V> {
     /// By default, keys and event times are the messages' own.
     pub fn new(url: impl Into<String>, codec: impl Decoder<V> + 'static) -> Self {
-        let decode = Box::new(move |message: &Message| complete(decode(&codec, message)));
+        let decode = Box::new(move |message: &Message| call_codec(|| decode(&codec, message)));
         Self { url: url.into(), decode, key: None, decode_key: None, time: None }
     }
 
@@ -46,17 +47,8 @@ impl<V: Value> Source<V> {
     /// Reads the messages' keys with `codec`, such as [`Long`](sea_streamer_types::codec::Long). A key's shard
     /// follows from its [bytes here](IntoKey), so the next operator that has state repartitions.
     pub fn key_codec<K: IntoKey>(self, codec: impl Decoder<K> + 'static) -> Self {
-        let decode_key = move |key: &Bytes, message: &Message| {
-            let misfit = |cause: sea_streamer_types::BoxError| {
-                let (sequence, shard) = (message.sequence(), message.shard_id());
-                Error::new(
-                    ErrorKind::InvalidData,
-                    format!("the key of message {sequence} of {shard} does not decode"),
-                )
-                .with_retryable(cause.downcast_ref().is_some_and(Error::is_retryable))
-                .with_source(cause)
-            };
-            complete(codec.decode(key, message)).map_err(misfit)?.into_key()
+        let decode_key = move |message: &Message| {
+            call_codec(|| decode_key(&codec, message))?.map(K::into_key).transpose()
         };
         Self { decode_key: Some(Box::new(decode_key)), ..self }
     }
@@ -68,8 +60,8 @@ impl<V: Value> Source<V> {
 
     fn read(&self, message: &Message, out: Arc<Outlet<V>>) -> Result<Decoded> {
         let (value, mut meta) = ((self.decode)(message)?, Meta::of(message));
-        if let (Some(decode_key), Some(key)) = (&self.decode_key, &meta.key) {
-            meta.key = Some(decode_key(key, message)?);
+        if let Some(decode_key) = &self.decode_key {
+            meta.key = decode_key(message)?;
         }
         self.admit(Event { meta, value }, out)
     }

@@ -24,6 +24,7 @@ use crate::{
     checkpoint::task_name,
     topology::{
         attempt::is_about_the_record,
+        codec_call::Patience,
         context::Context,
         envelope::Envelope,
         event::NO_TIME,
@@ -115,12 +116,17 @@ impl Machine {
         }
     }
 
+    fn patience(&self) -> Patience {
+        Patience::until(&self.stop, &self.run.application.health)
+    }
+
     fn plan(&self) -> &StagePlan {
         &self.run.stages[self.stage].plan
     }
 
     /// Works until it has to wait or to commit. After an error the machine is of no more use.
     fn work(&mut self) -> Result<Pause> {
+        let _patience = self.patience();
         self.cx.rows.committed = self.local.snapshot()?;
         self.cx.globals = Some(Rows::over(self.local.disk.snapshot(GLOBAL_TASK)?));
         self.cx.wall_clock = self.cx.wall_clock.max(Timestamp::now().as_millis());
@@ -208,6 +214,7 @@ impl Machine {
         }
         self.cx.rows.committed = self.local.snapshot()?;
         self.inputs.iter_mut().try_for_each(|input| input.save(&mut self.cx))?;
+        let _patience = self.patience();
         let flushed = self.cx.checked(|cx| cx.rows.flush());
         // A result for another server has had the failure policy applied to it already.
         let may_search = self.cx.can_redo && (flushed.is_err() || self.cx.causes.is_none());

@@ -63,6 +63,10 @@ pub struct Consumer {
 pub struct Acker(Arc<Shared>);
 
 impl Consumer {
+    pub(crate) fn health(&self) -> &crate::Health {
+        &self.shared.health
+    }
+
     /// The streams that it reads.
     /// Under `match=` there are none; see [`assignment`](Self::assignment).
     pub fn streams(&self) -> &[StreamName] {

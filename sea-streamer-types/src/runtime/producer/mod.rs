@@ -54,6 +54,7 @@ struct Shared {
     backend: Arc<dyn Backend>,
     buffer: Arc<Buffer>,
     close_timeout: Duration,
+    delivery_timeout: Duration,
     pump: AbortHandle,
     pump_ended: CancellationToken,
     finisher: Mutex<Option<BoxFuture<'static, Result<()>>>>,
@@ -108,6 +109,7 @@ impl Producer {
             backend,
             buffer,
             close_timeout: options.close_timeout,
+            delivery_timeout: options.delivery_timeout,
             pump: tokio::spawn(pump.instrument(span)).abort_handle(),
             pump_ended,
             finisher,
@@ -189,6 +191,10 @@ impl Producer {
             Some(shared) => shared.end(flushed).await,
             None => flushed,
         }
+    }
+
+    pub(crate) fn delivery_timeout(&self) -> Duration {
+        self.shared.delivery_timeout
     }
 
     #[inline]
