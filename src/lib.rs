@@ -5,6 +5,8 @@ pub use sea_streamer_kafka as kafka;
 pub use sea_streamer_processor::*;
 #[cfg(feature = "redis")]
 pub use sea_streamer_redis as redis;
+#[cfg(feature = "schema-registry")]
+pub use sea_streamer_schema_registry as schema_registry;
 pub use sea_streamer_socket::{
     Registry, SeaConsumer, SeaMessage, SeaProducer, SeaStreamer, consumer, producer,
 };
