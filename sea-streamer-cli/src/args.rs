@@ -1,6 +1,6 @@
 //! The command line. URLs stay text here, so that no parse error can print a password.
 
-use std::{str::FromStr, time::Duration};
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
@@ -126,6 +126,46 @@ pub(crate) struct Produce {
     /// The longest line to accept [default: 16MiB]
     #[arg(long, value_name = "SIZE")]
     pub(crate) max_line: Option<String>,
+    #[command(flatten)]
+    pub(crate) registry: UseOfRegistry,
+    #[command(flatten)]
+    pub(crate) files: SchemaFiles,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Schema Registry")]
+pub(crate) struct UseOfRegistry {
+    /// Payloads are Avro, Protobuf or JSON Schema by this registry, and plain JSON here
+    #[arg(short, long, value_name = "URL")]
+    pub(crate) registry: Option<String>,
+    /// So are keys
+    #[arg(long, requires = "registry")]
+    pub(crate) registry_keys: bool,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Schema Registry")]
+pub(crate) struct SchemaFiles {
+    /// Register this .avsc, .proto or JSON Schema file, and write with it [default: the subject's latest]
+    #[arg(long, value_name = "FILE", requires = "registry")]
+    pub(crate) schema: Option<PathBuf>,
+    /// The same for keys
+    #[arg(long, value_name = "FILE", requires = "registry")]
+    pub(crate) key_schema: Option<PathBuf>,
+    /// Where the registry has a type, an import or a $ref of --schema; may be repeated
+    #[arg(long = "reference", value_name = "NAME=SUBJECT:VERSION", requires = "schema", value_parser = reference)]
+    pub(crate) references: Vec<(String, String, u32)>,
+    /// The type of Protobuf message [default: the first], or the record that subjects are named after
+    #[arg(long, value_name = "NAME", requires = "registry")]
+    pub(crate) record: Option<String>,
+}
+
+fn reference(text: &str) -> Result<(String, String, u32), &'static str> {
+    let parts = text.split_once('=').and_then(|(name, rest)| {
+        let (subject, version) = rest.rsplit_once(':')?;
+        Some((name.to_owned(), subject.to_owned(), version.parse().ok()?))
+    });
+    parts.ok_or("write it as NAME=SUBJECT:VERSION, as in shop.Item=items-value:1")
 }
 
 fn header(text: &str) -> Result<(String, String), &'static str> {
@@ -175,6 +215,8 @@ pub(crate) struct Consume {
     pub(crate) last: Option<usize>,
     #[command(flatten)]
     pub(crate) reading: Reading,
+    #[command(flatten)]
+    pub(crate) registry: UseOfRegistry,
 }
 
 #[derive(Args)]

@@ -10,6 +10,7 @@ use tokio::io::AsyncWriteExt;
 use crate::{
     args::Consume,
     last, progress,
+    schemas::Schemas,
     shutdown::{Losses, Shutdown},
     terminal::{hint, stdout_failed},
     wrong,
@@ -19,6 +20,7 @@ pub(crate) const BATCH: usize = 4096;
 
 pub(crate) async fn run(args: Consume, format: Format) -> Result<()> {
     let streamer = SeaStreamer::connect(&args.url).await?;
+    let schemas = Schemas::open(&args.registry, &Default::default()).await?;
     // Before joining, or a signal could end a member that never leaves its group.
     let shutdown = Shutdown::on_signal()?;
     shutdown.watch_stdout();
@@ -46,7 +48,8 @@ pub(crate) async fn run(args: Consume, format: Format) -> Result<()> {
 
     let mut losses = Losses::default();
     let count = args.count.unwrap_or(usize::MAX);
-    let printed = print(&mut consumer, count, format, &shutdown, &mut losses).await;
+    let printed =
+        print(&mut consumer, count, format, schemas.as_ref(), &shutdown, &mut losses).await;
     let closed = consumer.close().await;
     closed.and(losses.check()).and(printed)
 }
@@ -55,16 +58,32 @@ async fn print(
     consumer: &mut Consumer,
     mut left: usize,
     format: Format,
+    schemas: Option<&Schemas>,
     shutdown: &Shutdown,
     losses: &mut Losses,
 ) -> Result<()> {
     let (mut stdout, mut lines) = (tokio::io::stdout(), Vec::new());
     let is_terminal = std::io::stdout().is_terminal();
     while left > 0
-        && let Some(batch) = shutdown.next_batch(consumer, left.min(BATCH), losses).await?
+        && let Some(mut batch) = shutdown.next_batch(consumer, left.min(BATCH), losses).await?
     {
         lines.clear();
-        format.write_lines(&batch, &mut lines);
+        let mut failure = None;
+        match schemas {
+            None => format.write_lines(&batch, &mut lines),
+            Some(schemas) => {
+                let mut plain = Vec::new();
+                while failure.is_none() && plain.len() < batch.len() {
+                    failure = schemas
+                        .decode(&batch[plain.len()], shutdown)
+                        .await
+                        .map(|it| plain.push(it))
+                        .err();
+                }
+                batch.truncate(plain.len());
+                format.write_lines(&plain, &mut lines);
+            }
+        }
         if is_terminal {
             lines = escape_for_terminal(&lines);
         }
@@ -73,6 +92,7 @@ async fn print(
         consumer.ack_all(&batch);
         left -= batch.len();
         progress::advance(batch.len());
+        failure.map_or(Ok(()), Err)?;
     }
     Ok(())
 }

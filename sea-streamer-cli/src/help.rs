@@ -19,7 +19,8 @@ Examples:
   echo table-7:tea | sea-streamer produce redis://localhost/orders --key-separator :
   sea-streamer produce kafka://localhost:9092/orders --key-field id < orders.ndjson
   sea-streamer produce sqlite://shop.db/orders --format json < backup.ndjson
-  sea-streamer produce redis://localhost/orders --format csv --key-field id < orders.csv";
+  sea-streamer produce redis://localhost/orders --format csv --key-field id < orders.csv
+  sea-streamer produce kafka://localhost:9092/orders --registry http://localhost:8081 --schema order.avsc";
 
 pub(crate) const CONSUME: &str = "\
 Examples:
@@ -27,7 +28,8 @@ Examples:
   sea-streamer consume redis://localhost/orders --until end     # all that it holds
   sea-streamer consume redis://localhost/orders --last 10 -e    # the last ten of each shard
   sea-streamer consume kafka://localhost:9092/orders --from -15m --format log
-  sea-streamer consume sqlite://shop.db/orders --until end --format json > backup.ndjson";
+  sea-streamer consume sqlite://shop.db/orders --until end --format json > backup.ndjson
+  sea-streamer consume kafka://localhost:9092/orders --registry http://localhost:8081";
 
 pub(crate) const RELAY: &str = "\
 Examples:

@@ -16,8 +16,13 @@ pub(crate) fn split_off_key<'a>(line: &'a [u8], separator: &str) -> Result<(&'a 
     place.map(|place| (&line[..place], &line[place + separator.len()..])).ok_or_else(missing)
 }
 
-/// A string's content, or any other value as it was spelt. `None` for null, or for a path through a null.
-pub(crate) fn key_in(line: &[u8], field: &str) -> Result<Option<String>> {
+/// A string's content, or any other value as it was spelt.
+pub(crate) fn as_text(json: &str) -> String {
+    serde_json::from_str(json).unwrap_or_else(|_| json.to_owned())
+}
+
+/// The field's JSON. `None` for null, or for a path through a null.
+pub(crate) fn key_in<'a>(line: &'a [u8], field: &str) -> Result<Option<&'a str>> {
     let object: Object = serde_json::from_slice(line).map_err(|cause| {
         // The parser counts lines by itself, and has seen only this one.
         let cause = cause.to_string().replace(" line 1 column", " column");
@@ -39,7 +44,7 @@ pub(crate) fn key_in(line: &[u8], field: &str) -> Result<Option<String>> {
     match found.map(RawValue::get) {
         None => Err(invalid(format!("the object has no field {field:?}"))),
         Some("null") => Ok(None),
-        Some(value) => Ok(Some(serde_json::from_str(value).unwrap_or_else(|_| value.to_owned()))),
+        value => Ok(value),
     }
 }
 
@@ -85,7 +90,7 @@ mod tests {
             ("none.id", None),
             ("/none/id", None),
         ] {
-            assert_eq!(key_in(line, field).unwrap().as_deref(), key, "{field}");
+            assert_eq!(key_in(line, field).unwrap().map(as_text).as_deref(), key, "{field}");
         }
         for field in ["b", "a.z", "a.b.c", "/a/e/2", "/", ""] {
             assert!(

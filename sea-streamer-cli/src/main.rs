@@ -14,6 +14,8 @@ mod mirror;
 mod produce;
 mod progress;
 mod relay;
+#[cfg_attr(not(feature = "schema-registry"), path = "schemas_absent.rs")]
+mod schemas;
 mod shutdown;
 mod state;
 mod streams;

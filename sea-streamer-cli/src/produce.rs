@@ -10,8 +10,9 @@ use crate::{
     args::Produce,
     consume::BATCH,
     csv_rows::CsvRows,
-    keys::{key_in, split_off_key},
+    keys::{as_text, key_in, split_off_key},
     progress,
+    schemas::Schemas,
     shutdown::{Losses, Shutdown, is_stdio},
     terminal::hint,
     wrong,
@@ -42,11 +43,12 @@ async fn open_stdin(args: &Produce, format: Format, is_csv: bool, blank: &str) -
     stdin.consumer(&["stdin"], ConsumerOptions::new()).await
 }
 
-fn convert(args: &Produce, message: &Message) -> Result<Record> {
+fn convert(args: &Produce, message: &Message, has_json_keys: bool) -> Result<Record> {
     let (mut record, line) = (Record::from(message), message.payload().unwrap_or_default());
     if let Some(field) = &args.key_field {
         match key_in(line, field)? {
-            Some(key) => record = record.with_key(key),
+            Some(key) if has_json_keys => record = record.with_key(key),
+            Some(key) => record = record.with_key(as_text(key)),
             None if args.allow_null_key => {}
             None => {
                 let problem = format!(
@@ -64,8 +66,11 @@ fn convert(args: &Produce, message: &Message) -> Result<Record> {
 }
 
 pub(crate) async fn run(args: Produce, format: Format, is_csv: bool) -> Result<()> {
+    let schemas = Schemas::open(&args.registry, &args.files).await?;
+    let has_json_keys = schemas.as_ref().is_some_and(Schemas::has_keys);
     // A line that is refused here is named by its number, so then each line must arrive here to be counted.
-    let is_parsed = args.key_field.is_some() || args.key_separator.is_some() || is_csv;
+    let is_parsed =
+        args.key_field.is_some() || args.key_separator.is_some() || is_csv || schemas.is_some();
     let blank = if is_parsed { "keep" } else { &args.blank };
     let mut lines = open_stdin(&args, format, is_csv, blank).await?;
     let producer = sea_streamer::producer(&args.url).await?;
@@ -88,7 +93,11 @@ pub(crate) async fn run(args: Produce, format: Format, is_csv: bool) -> Result<(
                     continue;
                 }
                 let numbered = |error| BadLine::error(line_number, error);
-                producer.send(convert(&args, message).map_err(numbered)?).await?;
+                let mut record = convert(&args, message, has_json_keys).map_err(numbered)?;
+                if let (Some(schemas), Some(stream)) = (&schemas, producer.stream()) {
+                    record = schemas.encode(record, stream, &shutdown).await.map_err(numbered)?;
+                }
+                producer.send(record).await?;
             }
             // A failure should end the command now, not when stdin does.
             producer.flush().await?;
