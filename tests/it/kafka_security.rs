@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use sea_streamer::{kafka::*, *};
 use sea_streamer_testkit::{
     eventually,
@@ -115,9 +115,100 @@ fn each_way_to_log_in_admits_the_right_and_refuses_the_wrong() {
     let (valid, expired) = (secret_file(&token(600)), secret_file(&token(-600)));
     is_admitted(&format!("{sasl}&oauth_token_file={}", valid.path().display()), &[]);
     is_refused(&format!("{sasl}&oauth_token_file={}", expired.path().display()), REFUSED);
+    files_of_settings_log_in(&ours, listeners.map(|(.., port)| port));
     with("memory://unused", async |fixture| {
         tokens_are_renewed_by_the_callback(&sasl, fixture).await
     });
+}
+
+fn files_of_settings_log_in(certificates: &Certificates, [tls, mutual, _, sasl, _]: [u16; 5]) {
+    let [ca, client] = ["ca.crt", "client.pem"].map(|file| certificates.path(file));
+    let hosts = format!("kafka+ssl://127.0.0.1:{tls},kafka+ssl://127.0.0.1:{tls}");
+    is_admitted(&format!("{hosts}?ssl.ca.location={ca}"), &[]);
+    is_refused(&format!("{hosts}?security.protocol=plaintext"), "is encrypted");
+
+    let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("app:{PASSWORD}")));
+    let issuer = serve_web(Some((certificates, false)), move |request| {
+        match (request.authorization == basic, &*request.body) {
+            (true, "grant_type=client_credentials&scope=a+b") => {
+                (200, format!(r#"{{"access_token":"{}","expires_in":600}}"#, token(600)))
+            }
+            _ => (
+                401,
+                format!(r#"{{"error":"invalid_client","error_description":"{WRONG_PASSWORD}"}}"#),
+            ),
+        }
+    });
+    let java = format!(
+        "bootstrap.servers=127.0.0.1:{sasl}\r\nsecurity.protocol=SASL_SSL\r\nssl.truststore.type=PEM\r\nssl.truststore.location={ca}\r\n"
+    );
+    let jaas = |module| {
+        format!(
+            "sasl.jaas.config=org.apache.kafka.common.security.{module}LoginModule required \\\r\n "
+        )
+    };
+    let oauth = format!(
+        "sasl.mechanism=OAUTHBEARER\nsasl.oauthbearer.token.endpoint.url={issuer}/token\nhttps.ca.location={ca}\n"
+    );
+    let librdkafka = format!(
+        "metadata.broker.list=127.0.0.1:{sasl}\nsecurity.protocol=sasl_ssl\nssl.ca.location={ca}\n"
+    );
+    for (text, refusal) in [
+        (
+            format!(
+                "{java}sasl.mechanism=SCRAM-SHA-512\r\n{} username=\"app\" password=\"SECRET\";",
+                jaas("scram.Scram")
+            ),
+            REFUSED,
+        ),
+        (
+            format!(
+                "{librdkafka}sasl.mechanisms=PLAIN\nsasl.username=app\nsasl.password=SECRET\nSECRET"
+            ),
+            REFUSED,
+        ),
+        (
+            format!(
+                "{java}{oauth}{} clientId='app' clientSecret='SECRET' scope='a b';",
+                jaas("oauthbearer.OAuthBearer")
+            ),
+            "invalid_client",
+        ),
+        (
+            format!(
+                "{librdkafka}{oauth}sasl.oauthbearer.method=oidc\nsasl.oauthbearer.client.id=app\nsasl.oauthbearer.client.secret=SECRET\nsasl.oauthbearer.scope=a b"
+            ),
+            "invalid_client",
+        ),
+    ] {
+        let [right, wrong] = [PASSWORD, WRONG_PASSWORD]
+            .map(|password| secret_file(&text.replace("SECRET", password)));
+        is_admitted(
+            &format!("kafka://?config={}&debug=conf,security", right.path().display()),
+            &[],
+        );
+        is_refused(&format!("kafka://?config={}", wrong.path().display()), refusal);
+    }
+
+    // The URL's host and protocol win over the file's.
+    let continued = |file| {
+        std::fs::read_to_string(certificates.path(file)).unwrap().trim().replace('\n', " \\\n  ")
+    };
+    let inline = format!(
+        "ssl.keystore.key={}\nssl.keystore.certificate.chain={}",
+        continued("client.key"),
+        continued("client.crt")
+    );
+    for identity in [format!("ssl.keystore.location={client}"), inline] {
+        let file = secret_file(&format!("{java}ssl.keystore.type=PEM\n{identity}"));
+        is_admitted(
+            &format!(
+                "kafka://127.0.0.1:{mutual}?security.protocol=ssl&debug=conf&config={}",
+                file.path().display()
+            ),
+            &[],
+        );
+    }
 }
 
 /// The broker ends a session when its token runs out.

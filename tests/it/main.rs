@@ -9,6 +9,7 @@ mod damaged_state;
 mod exactly_once;
 mod examples;
 mod faults;
+mod fitting_in;
 mod kafka;
 mod kafka_losses;
 mod kafka_production;

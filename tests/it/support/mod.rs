@@ -1,5 +1,6 @@
 mod access;
 mod process;
+mod web;
 
 use std::{ffi::OsStr, path::Path, process::Command, time::Duration, time::Instant};
 
@@ -13,6 +14,7 @@ pub(crate) use sea_streamer_testkit::{
     servers::{Proxy, kafka_url, redis_url},
     soon, unique_name,
 };
+pub(crate) use web::serve_web;
 
 pub(crate) fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
