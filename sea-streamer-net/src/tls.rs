@@ -75,7 +75,7 @@ pub(crate) fn no_key<E>(_: E) -> Error {
 }
 
 /// The program may have installed one, such as one with post-quantum key exchange.
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring is by far the lightest to build")]
     let ring = || Arc::new(crypto::ring::default_provider());
     CryptoProvider::get_default().cloned().unwrap_or_else(ring)

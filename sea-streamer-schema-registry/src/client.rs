@@ -101,6 +101,8 @@ impl Client {
         Err(self.named(match (status, code) {
             (200, _) => return T::deserialize(&reply).map_err(|_| self.garbled()),
             (404, Some(40401..=40403)) => missing.because(what),
+            // One that has no GUIDs does not know the path.
+            (404, Some(_)) if matches!(path, ["schemas", "guids", _]) => missing.because(what),
             (409, _) => SchemaError::Incompatible.because(format_args!("{what}: {words}")),
             (400 | 422, Some(_)) => {
                 SchemaError::InvalidSchema.because(format_args!("{what}: {words}"))

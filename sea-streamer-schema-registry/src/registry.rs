@@ -23,7 +23,9 @@ use crate::{
 const REFUSAL_LASTS: Duration = Duration::from_secs(2);
 /// The same for an outage, or all calls that wait in line would each wait out the time limit.
 const OUTAGE_LASTS: Duration = Duration::from_millis(200);
-pub(crate) const LATEST_LASTS: Duration = Duration::from_secs(60);
+const TRIES_TO_REGISTER: u32 = 4;
+const PAUSE_BEFORE_REGISTERING: Duration = Duration::from_millis(100);
+const LATEST_LASTS: Duration = Duration::from_secs(60);
 
 /// A connection to a Schema Registry, with a cache of its schemas. Cheap to clone.
 ///
@@ -167,15 +169,23 @@ pub(crate) fn find_or_register(
     let is_missing = |error: &Error| error.cause_as() == Some(&SchemaError::UnknownSubject);
     let binary = compiled.binary_form().map(|text| Schema { text, ..schema.clone() });
     let look_up = |form| client.look_up(subject, form);
-    let found = match (look_up(schema), &binary) {
-        (Err(error), Some(binary)) if !error.is_retryable() => look_up(binary),
-        (found, _) => found,
-    };
-    match found {
-        Err(error) if may_register && is_missing(&error) => {
-            client.register(subject, binary.as_ref().unwrap_or(schema))
+    let mut tries = 0;
+    loop {
+        let found = match (look_up(schema), &binary) {
+            (Err(error), Some(binary)) if !error.is_retryable() => look_up(binary),
+            (found, _) => found,
+        };
+        if !(may_register && found.as_ref().is_err_and(is_missing)) {
+            return found;
         }
-        found => found,
+        tries += 1;
+        match client.register(subject, binary.as_ref().unwrap_or(schema)) {
+            // Apicurio answers some of those who register at one moment as if their schema were incompatible.
+            Err(_) if tries < TRIES_TO_REGISTER => {
+                std::thread::sleep(PAUSE_BEFORE_REGISTERING * tries)
+            }
+            registered => return registered,
+        }
     }
 }
 
