@@ -4,6 +4,11 @@ mod guard;
 mod retention;
 mod targets;
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
 use guard::Guard;
 use retention::Retention;
 use sea_streamer_types::{
@@ -27,6 +32,8 @@ pub(crate) struct RedisWriter {
     /// Absent with `idempotent=false`.
     guard: Option<Guard>,
     pub(crate) retention: Retention,
+    /// For a mirror, the last batch that is known to have been written.
+    mirrored: Arc<AtomicU64>,
 }
 
 impl RedisWriter {
@@ -53,7 +60,14 @@ impl RedisWriter {
     pub(crate) fn unguarded(redis: Redis) -> Self {
         let (link, encoder) =
             (Link::new(redis.server.clone()), Encoder::new(&redis.server.options.field));
-        Self { redis, link, encoder, guard: None, retention: Retention::default() }
+        Self {
+            redis,
+            link,
+            encoder,
+            guard: None,
+            retention: Retention::default(),
+            mirrored: Arc::default(),
+        }
     }
 }
 
@@ -88,6 +102,15 @@ impl Writer for RedisWriter {
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
         let targets = Targets::of(&self.redis, batch.records());
+        let (mirrored, number) =
+            (targets.has_own_ids().then(|| self.mirrored.clone()), batch.number);
+        // IDs only rise, so a gap could never be filled.
+        if mirrored.as_ref().is_some_and(|last| last.load(Relaxed) < batch.settled) {
+            return Err(Error::new(
+                ErrorKind::Backend,
+                "a mirror writes nothing after entries that have failed",
+            ));
+        }
         let mut pipeline = Pipeline::confirming(Confirm::Writes);
         let guarded = match &mut self.guard {
             Some(guard) => Some(guard.write(&mut pipeline, batch, &targets, &mut self.encoder)),
@@ -102,7 +125,7 @@ impl Writer for RedisWriter {
         let sent = self.link.start(pipeline).await?;
         Ok(Box::pin(async move {
             let replies = answer(sent, writes, guarded.is_some()).await?;
-            match (guarded, replies.first().and_then(Reply::error)) {
+            let written = match (guarded, replies.first().and_then(Reply::error)) {
                 (Some(guarded), _) => guarded.outcome(replies),
                 (None, Some(refusal))
                     if is_alone && replies.iter().all(|reply| reply.error().is_some()) =>
@@ -110,7 +133,11 @@ impl Writer for RedisWriter {
                     Err(refusal.clone())
                 }
                 (None, _) => Ok(receipts(replies)),
+            }?;
+            if let Some(last) = mirrored.filter(|_| written.iter().all(Result::is_ok)) {
+                last.fetch_max(number, Relaxed);
             }
+            Ok(written)
         }))
     }
 }
