@@ -62,11 +62,18 @@ impl Client {
         let mut url = self.options.base.clone();
         url.path_segments_mut().iter_mut().for_each(|all| _ = all.pop_if_empty().extend(path));
         let body = body.as_deref().map(|body| ("application/vnd.schemaregistry.v1+json", body));
-        let answer = (self.options.credentials.header())
-            .and_then(|header| self.http.request(url.as_str(), header.as_deref(), body));
+        let unasked = |error: Error| self.named(error.context("cannot ask the Schema Registry"));
+        let header = self.options.credentials.header().map_err(unasked)?;
         let (status, reply) =
-            answer.map_err(|error| self.named(error.context("cannot ask the Schema Registry")))?;
-        Ok((status, serde_json::from_slice(&reply).unwrap_or_default()))
+            self.http.request(url.as_str(), header.as_deref(), body).map_err(unasked)?;
+        let mut reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
+        // A server on the way may repeat the request in its complaint.
+        let secret = header.as_deref().and_then(|header| header.split_once(' '));
+        if let (Some(Value::String(words)), Some((_, secret))) = (reply.get_mut("message"), secret)
+        {
+            *words = words.replace(secret, "***");
+        }
+        Ok((status, reply))
     }
 
     fn refusal(&self, status: u16, reply: &Value) -> Error {
@@ -103,8 +110,10 @@ impl Client {
             (404, Some(40401..=40403)) => missing.because(what),
             // One that has no GUIDs does not know the path.
             (404, Some(_)) if matches!(path, ["schemas", "guids", _]) => missing.because(what),
-            (409, _) => SchemaError::Incompatible.because(format_args!("{what}: {words}")),
-            (400 | 422, Some(_)) => {
+            (409, _) if schema.is_some() => {
+                SchemaError::Incompatible.because(format_args!("{what}: {words}"))
+            }
+            (400 | 422, Some(_)) if schema.is_some() => {
                 SchemaError::InvalidSchema.because(format_args!("{what}: {words}"))
             }
             _ => Outage::of(self.refusal(status, &reply).context(what)),
@@ -134,7 +143,12 @@ impl Client {
             SchemaId::Number(number) => ("ids", number.to_string()),
             SchemaId::Guid(guid) => ("guids", guid.to_string()),
         };
-        self.schema_in(self.ask(&["schemas", kind, &text], None, &text, SchemaError::UnknownId)?)
+        self.schema_in(self.ask(
+            &["schemas", kind, &text],
+            None,
+            &format!("schema {text}"),
+            SchemaError::UnknownId,
+        )?)
     }
 
     /// `None` is the latest.

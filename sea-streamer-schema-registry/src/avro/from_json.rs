@@ -11,10 +11,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sea_streamer_types::{Result, Timestamp};
 use serde_json::value::RawValue;
 
-use super::Avro;
+use super::{Avro, DEEPEST};
 use crate::error::misfit;
 
-const DEEPEST: usize = 32;
 /// Unions of records within each other could otherwise take exponential time.
 const STEPS_PER_BYTE: usize = 100;
 const LONGEST_DECIMAL: usize = 2000;
@@ -28,22 +27,27 @@ enum Mode {
     Default,
 }
 
+#[derive(Clone, Copy)]
 struct Reader<'a> {
     avro: &'a Avro,
     mode: Mode,
-    steps_left: Cell<usize>,
+    steps_left: &'a Cell<usize>,
 }
 
 type Read = Result<Value, String>;
 
 pub(super) fn document(avro: &Avro, json: &RawValue) -> Result<Value> {
-    let read = |mode| Reader::new(avro, mode, json).value(avro.tools().root, json, 0);
-    read(Mode::Exact).or_else(|_| read(Mode::Lenient)).map_err(misfit)
+    read(avro, Mode::Lenient, avro.tools().root, json).map_err(misfit)
 }
 
 pub(super) fn default(avro: &Avro, field: &RecordField) -> Option<Read> {
     let json = serde_json::value::to_raw_value(field.default.as_ref()?).ok()?;
-    Some(Reader::new(avro, Mode::Default, &json).value(&field.schema, &json, 0))
+    Some(read(avro, Mode::Default, &field.schema, &json))
+}
+
+fn read(avro: &Avro, mode: Mode, schema: &Schema, json: &RawValue) -> Read {
+    let steps_left = &Cell::new(STEPS_PER_BYTE * (1000 + json.get().len()));
+    Reader { avro, mode, steps_left }.value(schema, json, 0)
 }
 
 fn parse<'a, T: serde::Deserialize<'a>>(json: &'a RawValue) -> Option<T> {
@@ -63,13 +67,11 @@ fn decimal(text: &str, schema: &DecimalSchema) -> Option<Value> {
     Decimal::new(digits.to_signed_bytes_be()).ok().map(Value::Decimal)
 }
 
-impl<'a> Reader<'a> {
-    fn new(avro: &'a Avro, mode: Mode, json: &RawValue) -> Self {
-        Self { avro, mode, steps_left: Cell::new(STEPS_PER_BYTE * (1000 + json.get().len())) }
-    }
-
+impl Reader<'_> {
     fn value(&self, schema: &Schema, json: &RawValue, depth: usize) -> Read {
-        let steps = self.steps_left.get().checked_sub(1).filter(|_| depth < DEEPEST);
+        // As a reader counts.
+        let depth = depth + usize::from(matches!(schema, Schema::Ref { .. }));
+        let steps = self.steps_left.get().checked_sub(1).filter(|_| depth < *DEEPEST);
         self.steps_left.set(steps.ok_or("it is nested too deeply")?);
         let schema = self.avro.defined(schema);
         let unfit = || format!("{:.40} does not fit {}", json.get(), name_of(schema));
@@ -77,7 +79,18 @@ impl<'a> Reader<'a> {
         match schema {
             Schema::Union(union) => {
                 let mut problem = None;
-                for (number, branch) in (0..).zip(union.variants()) {
+                if self.mode == Mode::Lenient
+                    && let Ok(value) =
+                        (Self { mode: Mode::Exact, ..*self }).value(schema, json, depth)
+                {
+                    return Ok(value);
+                }
+                // A double rounds less.
+                let is_last =
+                    |branch: &Schema| self.mode == Mode::Lenient && matches!(branch, Schema::Float);
+                let (last, first): (Vec<_>, Vec<_>) =
+                    (0..).zip(union.variants()).partition(|(_, branch)| is_last(branch));
+                for (number, branch) in first.into_iter().chain(last) {
                     match inner(branch, json) {
                         Ok(value) => return Ok(Value::Union(number, value.into())),
                         Err(_) if matches!(branch, Schema::Null) => {}
@@ -171,6 +184,14 @@ impl<'a> Reader<'a> {
         match schema {
             Null => (json.get() == "null").then_some(Value::Null),
             Boolean => spelt.to_lowercase().parse().ok().map(Value::Boolean),
+            // As text, 20240101 is no number of days.
+            Date if text.is_some() => {
+                let day = Some(spelt)
+                    .filter(|it| !is_exact && it.len() == "2024-01-01".len())?
+                    .parse::<Timestamp>()
+                    .ok()?;
+                day.as_millis().div_euclid(86_400_000).try_into().ok().map(Value::Int)
+            }
             Int | Date | TimeMillis => spelt.parse().ok().map(Value::Int),
             TimestampMillis => time(1),
             TimestampMicros => time(1000),

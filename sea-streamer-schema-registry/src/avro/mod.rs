@@ -5,8 +5,9 @@ mod resolve;
 #[cfg(test)]
 mod tests;
 mod to_json;
+mod variants;
 
-use std::fmt::Write;
+use std::{fmt::Write, sync::LazyLock};
 
 use apache_avro::{
     Schema,
@@ -18,7 +19,13 @@ use apache_avro::{
 use sea_streamer_types::{BoxError, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{error::misfit, schema::Dependencies};
+use crate::{SchemaError, error::misfit, schema::Dependencies};
+
+const NAMED_BRANCHES: &str = " with named branches";
+
+/// The library's own limit would end a list of records at its eleventh. It is one for the whole process.
+static DEEPEST: LazyLock<usize> =
+    LazyLock::new(|| apache_avro::util::max_decode_recursion_depth(128));
 
 struct Tools<'a> {
     root: &'a Schema,
@@ -39,10 +46,13 @@ pub(crate) struct Avro {
     prepared: Prepared,
     /// The same for two schemas that have no resolving to do between them.
     layout: u128,
+    /// Whether a union has a named type beside some other than null.
+    has_named_branches: bool,
 }
 
 impl Avro {
     pub(crate) fn new(text: &str, others: &Dependencies) -> Result<Self, BoxError> {
+        LazyLock::force(&DEEPEST);
         let mut texts: Vec<&str> = Vec::new();
         // Two names may lead to one schema, which defines both.
         others
@@ -61,9 +71,10 @@ impl Avro {
                     .build()?;
                 Ok::<_, apache_avro::Error>(Tools { root, names, reader, writer })
             })?;
-        let mut avro = Self { prepared, layout: 0 };
+        let mut avro = Self { prepared, layout: 0, has_named_branches: false };
         let mut layout = String::new();
         avro.describe(avro.tools().root, &mut Vec::new(), &mut layout)?;
+        avro.has_named_branches = layout.contains(NAMED_BRANCHES);
         avro.layout = xxhash_rust::xxh3::xxh3_128(layout.as_bytes());
         Ok(avro)
     }
@@ -94,6 +105,12 @@ impl Avro {
             }
             seen.push(name);
         }
+        if let Schema::Union(union) = schema
+            && union.variants().len() > 1 + usize::from(union.is_nullable())
+            && union.variants().iter().any(|branch| branch.name().is_some())
+        {
+            out.write_str(NAMED_BRANCHES)?;
+        }
         match schema {
             Schema::Record(record) => record.fields.iter().try_for_each(|field| {
                 write!(out, " {}", field.name)
@@ -120,7 +137,12 @@ impl Avro {
         mut body: &[u8],
         read: impl FnOnce(&mut &[u8]) -> apache_avro::AvroResult<T>,
     ) -> Result<T> {
-        let value = read(&mut body).map_err(misfit)?;
+        let value = read(&mut body).map_err(|cause| match cause.to_string() {
+            words if words.contains("`deserialize_identifier`") => misfit(
+                "a record needs a struct; for a value of any shape, use the codec's json_text()",
+            ),
+            words => misfit(words),
+        })?;
         if body.is_empty() {
             Ok(value)
         } else {
@@ -146,7 +168,17 @@ impl Avro {
     }
 
     pub(crate) fn write(&self, value: &impl Serialize, into: &mut Vec<u8>) -> Result<()> {
-        self.tools().writer.write_ser(into, value).map(drop).map_err(misfit)
+        let start = into.len();
+        self.tools().writer.write_ser(into, value).map_err(misfit)?;
+        let Some(Ok(json)) = self.has_named_branches.then(|| serde_json::to_value(value)) else {
+            return Ok(());
+        };
+        match variants::misplaced(self, self.tools().root, &self.value(&into[start..], self)?, &json) {
+            Some(name) => Err(SchemaError::Incompatible.because(format_args!(
+                "the variant {name} has another place in its enum than in the union; give them the same order"
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn to_json(&self, body: &[u8], reader: &Self) -> Result<Vec<u8>> {

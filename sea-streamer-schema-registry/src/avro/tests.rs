@@ -106,6 +106,57 @@ fn a_writers_schema_is_resolved_to_the_readers() {
     }
 }
 
+#[test]
+fn rounding_one_field_changes_no_other() {
+    let row = record(
+        "Row",
+        r#"{"name":"a","type":"float"},{"name":"b","type":["double","long"]},{"name":"c","type":["long","string"]},
+           {"name":"d","type":["float","double"]},{"name":"e","type":{"type":"int","logicalType":"date"}}"#,
+    );
+    let json = r#"{"a":0.123456789,"b":9007199254740993,"c":"007","d":0.12345678901234567891,"e":"1970-01-03"}"#;
+    let expected =
+        r#"{"a":0.12345679,"b":9007199254740993,"c":"007","d":0.12345678901234568,"e":2}"#;
+    assert_eq!(carried(json, &row, &row).unwrap(), expected);
+    assert!(carried(&json.replace("1970-01-03", "19700103"), &row, &row).is_err());
+}
+
+#[test]
+fn a_list_that_can_be_written_can_be_read() {
+    let (node, mut json) =
+        (avro(&record("Node", r#"{"name":"n","type":["null","Node"]}"#)), "null".to_owned());
+    for length in 1.. {
+        json = format!(r#"{{"n":{json}}}"#);
+        let mut body = Vec::new();
+        if node.write_json(json.as_bytes(), &mut body).is_err() {
+            return assert!(length > 40);
+        }
+        assert_eq!(node.to_json(&body, &node).unwrap(), json.as_bytes());
+    }
+}
+
+#[test]
+fn a_variant_never_goes_into_a_branch_of_another_name() {
+    #[derive(Serialize)]
+    struct Id {
+        id: i64,
+    }
+    #[derive(Serialize)]
+    enum Change {
+        Created(Id),
+        Deleted(Id),
+    }
+    let list_of = |names: [&str; 2]| {
+        let [first, second] = names.map(|name| record(name, r#"{"name":"id","type":"long"}"#));
+        avro(&format!(r#"{{"type":"array","items":[{first},{second}]}}"#))
+    };
+    let (changes, mut body) =
+        (vec![Change::Deleted(Id { id: 1 }), Change::Created(Id { id: 2 })], Vec::new());
+    list_of(["Created", "Deleted"]).write(&changes, &mut body).unwrap();
+    assert!(body.ends_with(&[2, 2, 0, 4, 0]), "{body:?}");
+    let error = list_of(["Deleted", "Created"]).write(&changes, &mut body).unwrap_err();
+    assert!(error.to_string().contains("the variant Deleted"), "{error}");
+}
+
 proptest! {
     #[test]
     fn numbers_are_exact_and_noise_is_refused_or_read_whole(long: i64, double: f64, noise: Vec<u8>) {

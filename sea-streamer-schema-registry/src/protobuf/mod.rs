@@ -5,7 +5,8 @@ mod standard;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::Message;
 use prost_reflect::{
-    DynamicMessage, FileDescriptor, MessageDescriptor, SerializeOptions,
+    Cardinality, DynamicMessage, FileDescriptor, MessageDescriptor, ReflectMessage,
+    SerializeOptions, Value,
     prost_types::{DescriptorProto, FileDescriptorProto},
 };
 use protox::file::{File, FileResolver, GoogleFileResolver};
@@ -144,5 +145,45 @@ pub(crate) fn write_json(
     let mut reader = serde_json::Deserializer::from_slice(json);
     let value = DynamicMessage::deserialize(message, &mut reader)
         .and_then(|value| reader.end().map(|()| value));
-    value.map_err(misfit)?.encode(into).map_err(misfit)
+    let value = value.map_err(misfit)?;
+    check_required(&value)?;
+    value.encode(into).map_err(misfit)
+}
+
+/// Other clients refuse a proto2 message that lacks one.
+fn check_required(message: &DynamicMessage) -> Result<()> {
+    fn within(value: &Value) -> Result<()> {
+        match value {
+            Value::Message(message) => check_required(message),
+            Value::List(items) => items.iter().try_for_each(within),
+            Value::Map(entries) => entries.values().try_for_each(within),
+            _ => Ok(()),
+        }
+    }
+    let kind = message.descriptor();
+    match kind
+        .fields()
+        .find(|it| it.cardinality() == Cardinality::Required && !message.has_field(it))
+    {
+        Some(field) => {
+            Err(misfit(format_args!("the required field {} is missing", field.full_name())))
+        }
+        None => message.fields().try_for_each(|(_, value)| within(value)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_required_field_is_required_at_any_depth() {
+        let text = "syntax = 'proto2'; message A { repeated B all = 1; } message B { required int32 n = 1; }";
+        let message = Protobuf::new(text, &Vec::new()).unwrap().message(None).unwrap();
+        let write = |json: &str| write_json(message.clone(), json.as_bytes(), &mut Vec::new());
+        write(r#"{"all":[{"n":0}]}"#).unwrap();
+        assert!(
+            write(r#"{"all":[{"n":0},{}]}"#).unwrap_err().to_string().contains("B.n is missing")
+        );
+    }
 }
