@@ -75,19 +75,15 @@ fn refusal(name: &str, advice: &str) -> Error {
 
 /// It blocks.
 pub(crate) fn read(path: &Path, overridden: &[String]) -> Result<SettingsFile> {
-    let (mut file, mut settings) = (SettingsFile::default(), properties::read(path)?);
-    // A secret that has slipped onto a line of its own reads as a name.
-    settings.retain(|name, Setting { value, line }| {
-        let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        let is_name = name.chars().all(is_legal) && name.len() < 80;
-        let has_value = !value.trim_start_matches('=').is_empty();
-        let is_setting = is_name && (name.contains('.') && has_value || is_known(name))
-            || is_name && is_vital(name);
-        file.unused.extend((!is_setting).then(|| format!("line {line}")));
-        is_setting
-    });
-    let mut settings: Properties =
-        settings.into_iter().map(|(name, it)| (usual_name(&name), it.value)).collect();
+    let (mut file, settings) = (SettingsFile::default(), properties::read(path)?);
+    let mut named = Properties::new();
+    for (name, setting) in settings {
+        match is_setting(&name, &setting)? {
+            true => _ = named.insert(usual_name(&name), setting.value),
+            false => file.unused.push(format!("line {}", setting.line)),
+        }
+    }
+    let mut settings = named;
     let has_login = overridden.iter().any(|name| name == "sasl.password");
     settings.retain(|name, _| !(overridden.contains(name) || has_login && name == jaas::NAME));
     settings.retain(|name, _| {
@@ -112,6 +108,27 @@ pub(crate) fn read(path: &Path, overridden: &[String]) -> Result<SettingsFile> {
     Ok(file)
 }
 
+/// A secret that has slipped onto a line of its own reads as a name, so a line that is no setting is only numbered.
+fn is_setting(name: &str, Setting { value, line }: &Setting) -> Result<bool> {
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    let has_value = !value.trim_start_matches('=').is_empty();
+    let is_setting = name.chars().all(is_legal)
+        && name.len() < 80
+        && (name.contains('.') && has_value || is_known(name) || is_vital(name));
+    let mut words = [name, value].into_iter().flat_map(|text| text.split(|c| !is_legal(c)));
+    let is_assignment =
+        |word: &str| word.split_once('=').is_some_and(|(name, _)| name.contains('.'));
+    let may_be_anything = ["jaas", "password", "secret"].iter().any(|word| name.contains(word));
+    let problem = if !is_setting && words.any(is_vital) {
+        "is about security, and is no setting; write NAME=VALUE on each line, with no JSON or `export`"
+    } else if !may_be_anything && value.split_whitespace().skip(1).any(is_assignment) {
+        "has two settings; give each a line"
+    } else {
+        return Ok(is_setting);
+    };
+    Err(wrong(format!("line {line} of config= {problem}")))
+}
+
 /// Such as `${file:/secrets:password}`, or what a provider's template has for the user to fill in.
 fn has_placeholder(value: &str) -> bool {
     let between =
@@ -123,7 +140,7 @@ fn has_placeholder(value: &str) -> bool {
 fn is_vital(name: &str) -> bool {
     let name = name.to_lowercase().replace(['_', '-'], ".");
     let is_near = |vital: &&str| strsim::damerau_levenshtein(vital, &name) <= 2;
-    name.split('.').any(|word| ["sasl", "security", "ssl"].contains(&word))
+    name.split('.').any(|word| ["sasl", "security", "ssl", "tls"].contains(&word))
         || VITAL.iter().any(is_near)
 }
 
@@ -131,6 +148,12 @@ impl SettingsFile {
     fn take_brokers(&mut self, list: &str) -> Result<()> {
         for broker in list.split(',').map(str::trim).filter(|broker| !broker.is_empty()) {
             let (protocol, host) = broker.split_once("://").unwrap_or(("", broker));
+            if host.contains('@') {
+                return Err(refusal(
+                    "a user in bootstrap.servers",
+                    "use sasl.username and sasl.password",
+                ));
+            }
             let protocol = protocol.to_lowercase().replace("kafka+", "");
             if protocol.ends_with("ssl") || protocol.starts_with("sasl") {
                 self.properties.insert("security.protocol".into(), protocol);
