@@ -5,7 +5,7 @@ use sea_streamer_types::{
     Capability, Error, ErrorKind, Header, Record, Result, StreamName, Streamer,
     backend::{Backend, Subscription},
     codec::{Encoder, encode},
-    internal::{Pattern, check_stream},
+    internal::{Pattern, check_stream, is_same_server},
 };
 
 /// Half of what a transaction may hold.
@@ -30,7 +30,8 @@ impl Output {
         inputs: &[(SeaStreamer, Subscription)],
     ) -> Result<Self> {
         let is_read_back = |input: &SeaStreamer| {
-            input.server() == server.server() && server.capabilities().has(Capability::Replay)
+            is_same_server(&input.server(), &server.server())
+                && server.capabilities().has(Capability::Replay)
         };
         let inputs = inputs.iter().filter(|(input, _)| is_read_back(input));
         let patterns = inputs.filter_map(|(_, it)| it.pattern().cloned()).collect();

@@ -174,6 +174,15 @@ impl Policy {
         }
     }
 
+    /// A stream that a handler has named may have its name from the message, which then is to blame.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        let is_named =
+            |stream| self.outputs.iter().all(|output| output.stream.as_ref() != Some(stream));
+        let is_the_records = error.unusable_stream().is_some_and(is_named)
+            && error.kind() != ErrorKind::Unauthorized;
+        if is_the_records { error.with_bad_record(true) } else { error }
+    }
+
     pub(crate) fn is_dead_letters(&self, output: usize) -> bool {
         matches!(self.on_failure, OnFailure::DeadLetter(_)) && output + 1 == self.outputs.len()
     }

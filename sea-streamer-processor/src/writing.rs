@@ -144,7 +144,7 @@ impl Writing {
             let mut waiting: Vec<_> = sent.by_ref().take(records.len()).collect();
             let mut has_failed = false;
             while let Some((output, delivery, copy)) = waiting.pop() {
-                let error = match delivery.await {
+                let error = match delivery.await.map_err(|error| self.policy.blame(error)) {
                     Err(error) if error.is_bad_record() => error,
                     delivered => {
                         delivered?;
@@ -183,7 +183,7 @@ async fn transact(
     if let Some(position) = position {
         transaction.put(checkpoint::KEY, checkpoint::encode(identity, position))?;
     }
-    transaction.commit().await.map(drop)
+    transaction.commit().await.map(drop).map_err(|error| policy.blame(error))
 }
 
 async fn send(

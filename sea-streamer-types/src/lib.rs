@@ -47,7 +47,7 @@ pub use runtime::telemetry;
 pub mod internal {
     pub use crate::{
         backend::{
-            address::{AddressExt, Pipe},
+            address::{AddressExt, Pipe, is_same_server},
             group::Limits,
         },
         codec::outage::{Outage, await_server, watch_for_waits},

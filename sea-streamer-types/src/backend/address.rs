@@ -136,6 +136,13 @@ impl Address {
     }
 }
 
+/// Whether two [servers](Address::server) are one, as far as their names tell.
+pub fn is_same_server(one: &str, other: &str) -> bool {
+    let usual =
+        |server: &str| server.replace("localhost", "127.0.0.1").replace("[::1]", "127.0.0.1");
+    usual(one) == usual(other)
+}
+
 /// What this project's own crates tell each other through an address.
 pub trait AddressExt: Sized {
     /// Names an option that only spells the server's name.

@@ -63,6 +63,7 @@ pub async fn encode<T: ?Sized>(
 pub async fn decode<T>(codec: &impl Decoder<T>, message: &Message) -> Result<Option<T>> {
     let Some(payload) = &message.content.payload else { return Ok(None) };
     codec.decode(payload, message).await.map(Some).map_err(|cause| {
+        let verdict = if outage::Outage::is_behind(&*cause) { "cannot be decoded yet" } else { "does not decode" };
         // A registry's codec fails with this library's own error.
         let hint = if is_registry_framed(payload) && !cause.is::<Error>() {
             ", and looks framed for a Schema Registry, which needs a codec of the feature \"schema-registry\""
@@ -71,7 +72,7 @@ pub async fn decode<T>(codec: &impl Decoder<T>, message: &Message) -> Result<Opt
         } else {
             ""
         };
-        failure(format!("{} does not decode{hint}", message.describe()), cause)
+        failure(format!("{} {verdict}{hint}", message.describe()), cause)
             .with_stream(message.stream())
     })
 }

@@ -63,6 +63,7 @@ struct Details {
     message: String,
     retryable: bool,
     bad_record: bool,
+    unusable_stream: bool,
     stream: Option<StreamName>,
     server: Option<String>,
     loss: Option<(ShardId, Loss)>,
@@ -85,6 +86,7 @@ impl Error {
             message: message.into(),
             retryable: kind == ErrorKind::Unavailable,
             bad_record: false,
+            unusable_stream: false,
             stream: None,
             server: None,
             loss: None,
@@ -152,6 +154,17 @@ impl Error {
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
         self
+    }
+
+    pub(crate) fn with_unusable_stream(mut self, stream: &StreamName) -> Self {
+        self.0.unusable_stream = true;
+        self.with_stream(stream)
+    }
+
+    /// The stream, if a write has failed because that cannot be created or written at all.
+    #[doc(hidden)]
+    pub fn unusable_stream(&self) -> Option<&StreamName> {
+        self.stream().filter(|_| self.0.unusable_stream)
     }
 
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {

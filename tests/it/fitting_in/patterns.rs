@@ -77,6 +77,33 @@ fn a_handler_routes_what_a_pattern_reads(server: &str) {
 }
 
 #[test]
+fn a_named_stream_that_cannot_be_written_fails_its_message_and_an_output_stops() {
+    let server = redis_url();
+    with(&server, async |redis| {
+        for guarantee in [Guarantee::AtLeastOnce, Guarantee::ExactlyOnce] {
+            let ([input, text, fine], sharded) =
+                ([(); 3].map(|()| unique_name("named")), redis.new_stream(2).await);
+            redis_cli(&server, &["SET", &text, "1"]);
+            redis.send(&input, [&text, &format!("{sharded}:1"), &fine]).await;
+            let processor = |group: &str| {
+                let url =
+                    format!("{server}/{input}?until=end&on_failure=skip&group={input}{group}");
+                Processor::new().input(url).guarantee(guarantee).shutdown_on(Default::default())
+            };
+            let route = async |message: &Message, out: &mut Emitter| {
+                out.send_to_stream(message.text()?, "x");
+                Ok(())
+            };
+            assert_eq!(processor("a").output(&server).run(route).await.unwrap().skipped, 2);
+            assert_eq!(redis.read_to_end(&fine, ConsumerOptions::new()).await.len(), 1);
+            let error =
+                processor("b").output(format!("{server}/{text}")).run(route).await.unwrap_err();
+            assert!(format!("{error:#}").contains("not a stream"), "{error:#}");
+        }
+    });
+}
+
+#[test]
 fn a_pattern_filters_lines_and_its_misuses_are_refused() {
     let lines = "[a.1] one\n[b] two\nthree\n";
     assert_eq!(sea(&["consume", "stdio://?match=a.*"]).output_for(lines).text(), "one\nthree\n");

@@ -64,7 +64,10 @@ impl Router {
             self.doubt_if_exceeded(&stream, run);
             let mut route = match refused_streams.get(&stream) {
                 Some(error) => Err(error.clone()),
-                None => self.prepared(writer, &stream).await,
+                None => self
+                    .prepared(writer, &stream)
+                    .await
+                    .map_err(|it| it.with_unusable_stream(&stream)),
             };
             match &route {
                 Err(error) if error.is_retryable() => return Err(error.clone()),
