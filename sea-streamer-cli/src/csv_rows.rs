@@ -9,7 +9,10 @@ use std::{
 
 use csv::{ByteRecord, ReaderBuilder};
 
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const DELIMITERS: &[u8] = b",;\t|";
+/// A fault this early may mean that the header is none, so the rows before it are not sent either.
+const TRIAL_LINES: u64 = 20;
 const PIECE_BYTES: usize = 64 << 10;
 
 pub(crate) fn delimiter(text: &str) -> Result<u8, &'static str> {
@@ -50,6 +53,7 @@ pub(crate) struct CsvRows<R> {
     next_line: u64,
     header: Option<(Vec<String>, Vec<u8>)>,
     has_rows: bool,
+    has_given: bool,
     json: VecDeque<u8>,
     json_lines: u64,
     /// It is returned after the rows before it.
@@ -75,6 +79,7 @@ impl<R: Read> CsvRows<R> {
             next_line: 1,
             header: None,
             has_rows: false,
+            has_given: false,
             json: VecDeque::new(),
             json_lines: 0,
             failure: None,
@@ -92,7 +97,7 @@ impl<R: Read> CsvRows<R> {
         self.written.clear();
         self.written.extend(self.reader.get_mut().unchecked.drain(..length));
         self.next_line += self.written.iter().filter(|byte| **byte == b'\n').count() as u64;
-        if start == 0 && self.written.starts_with(b"\xef\xbb\xbf") {
+        if start == 0 && self.written.starts_with(BYTE_ORDER_MARK) {
             self.written.drain(..3);
         }
         let blank = self.written.iter().take_while(|byte| b"\r\n".contains(byte)).count();
@@ -124,11 +129,24 @@ impl<R: Read> CsvRows<R> {
             self.header = Some((names, self.written.clone()));
             return Ok(());
         };
-        let mut advice = "";
+        let line = self.written.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.written);
+        if names.len() > 1 && line.trim_ascii_end() == written.trim_ascii_end() {
+            tracing::warn!("line {} of the CSV repeats the header, and is skipped", self.line);
+            return Ok(());
+        }
         if !self.has_rows {
             self.check_delimiter(written, Some(&self.written))?;
-            advice = ". If a title stands above the header, remove it, as with `tail -n +2`";
         }
+        // As people type it. The parser takes a quote after the space for text.
+        let mut later_names = written.split(|byte| *byte == self.delimiter).skip(1);
+        let is_spaced = names.len() > 1 && later_names.all(|name| name.starts_with(b" "));
+        if is_spaced && cells.iter().any(|cell| cell.starts_with(" \"")) {
+            return Err("a space stands before a quote; remove it".into());
+        }
+        let advice = match self.line <= TRIAL_LINES {
+            true => ". If a title stands above the header, remove it, as with `tail -n +2`",
+            false => "",
+        };
         self.check_quotes()?;
         if cells.len() != names.len() {
             return Err(format!(
@@ -139,11 +157,12 @@ impl<R: Read> CsvRows<R> {
         }
         let mut members = Vec::new();
         for (column, (name, cell)) in (1..).zip(names.iter().zip(cells)) {
+            let cell = cell.strip_prefix(' ').filter(|_| is_spaced && column > 1).unwrap_or(cell);
             match (name.is_empty(), cell.is_empty()) {
                 (true, true) => {}
                 (true, false) => {
                     return Err(format!(
-                        "column {column} has a value, and no name in the header{advice}"
+                        "column {column} has a value, and no name in the header; name it{advice}"
                     ));
                 }
                 (false, _) => {
@@ -214,11 +233,16 @@ impl<R: Read> Read for CsvRows<R> {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(problem) => {
-                    self.failure =
-                        Some(io::Error::other(format!("line {} of the CSV: {problem}", self.line)))
+                    let mut words = format!("line {} of the CSV: {problem}", self.line);
+                    if !self.has_given && self.line <= TRIAL_LINES {
+                        self.json.clear();
+                        words += ". No row has been sent";
+                    }
+                    self.failure = Some(io::Error::other(words));
                 }
             }
         }
+        self.has_given = true;
         match self.failure.take_if(|_| self.json.is_empty()) {
             Some(failure) => Err(failure),
             None => self.json.read(buffer),
@@ -260,7 +284,9 @@ mod tests {
                 b"Sales\n\na,b\n1,2\n",
                 "line 3 of the CSV: it has 2 fields, and the header has 1. If a title",
             ),
-            (b"Sales,,\na,b,c\n1,2,3\n", "no name in the header. If a title"),
+            (b"Sales,,\na,b,c\n1,2,3\n", "name it. If a title"),
+            (b"From,us\nOn,Monday\n\na,b,c\n1,2,3\n", "No row has been sent"),
+            (b"a, b\n1, \"x\"\n", "a space stands before a quote"),
             (b"a,a\n1,2\n", "two columns"),
             (b"a,b\n1,\"2\n3,4\n", "line 2 of the CSV: a quote is not closed"),
             (b"a,b\n1,\"big\" one\n", "text follows it"),
@@ -271,6 +297,8 @@ mod tests {
             let (json, error) = convert(csv, None);
             assert!(json.is_empty() && error.contains(words), "{words}: {json}{error}");
         }
+        let (joined, _) = convert("a, b\n1, 2\n\u{feff}a, b\n3,4", None);
+        assert_eq!(joined.replace('\n', ""), r#"{"a":"1","b":"2"}{"a":"3","b":"4"}"#);
         assert!(convert("a,b\n1,2\n", Some(b';')).1.contains("--delimiter ','"));
         assert_eq!(convert("a;x,b\n1;2,3\n", Some(b',')).0.trim(), r#"{"a;x":"1;2","b":"3"}"#);
     }

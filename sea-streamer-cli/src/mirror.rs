@@ -7,6 +7,8 @@ use sea_streamer::{
     StreamChanges, StreamName, StreamOptions, StreamUrl, Streamer, backend::Subscription,
 };
 
+use sea_streamer_types::internal::is_same_server;
+
 use crate::{extent::shards_of, wrong};
 
 pub(crate) struct Mirror {
@@ -46,7 +48,7 @@ impl Mirror {
             _ => None,
         };
         let is_same_name = renamed.as_ref().is_none_or(|name| subscription.includes(name));
-        if is_same_name && source.server() == target.server() {
+        if is_same_name && is_same_server(&source.server(), &target.server()) {
             return Err(wrong(
                 "a stream cannot be its own mirror; give TO another server, or another name",
             ));
@@ -138,9 +140,10 @@ pub(crate) fn keeping_originals(source: &StreamUrl, target: &StreamUrl) -> Regis
     registry
 }
 
-pub(crate) fn with_original(record: Record, _message: &Message) -> Record {
+#[cfg_attr(not(feature = "redis"), expect(unused_variables, reason = "only Redis has originals"))]
+pub(crate) fn with_original(record: Record, message: &Message, keeps_time: bool) -> Record {
     #[cfg(feature = "redis")]
-    let record = sea_streamer::redis::RedisStreamer::original(_message)
+    let record = sea_streamer::redis::RedisStreamer::original(message, keeps_time)
         .into_iter()
         .fold(record, Record::with_original);
     record

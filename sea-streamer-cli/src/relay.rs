@@ -20,9 +20,7 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
     let (mut mirror, mut registry) = (None, Registry::default());
     if args.mirror {
         mirror = Some(Mirror::open(&args.source, &args.target, &options).await?);
-        if !args.restamp {
-            registry = mirror::keeping_originals(&args.source.parse()?, &args.target.parse()?);
-        }
+        registry = mirror::keeping_originals(&args.source.parse()?, &args.target.parse()?);
     } else if may_be_a_server(&args.target.parse()?) && streams_of(&args.target).await?.is_empty() {
         return Err(wrong("TO names no stream; add one, or keep each stream's name with --mirror"));
     }
@@ -46,7 +44,8 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
         let record = if args.restamp { undated(message) } else { message.into() };
         match &mirror {
             Some(mirror) => {
-                let record = mirror::with_original(record, message).with_shard(message.shard());
+                let record = mirror::with_original(record, message, !args.restamp)
+                    .with_shard(message.shard());
                 // No message is to blame if its copy cannot be made.
                 out.send_to_stream(mirror.place(message).await.map_err(Failure::outage)?, record);
             }

@@ -148,6 +148,15 @@ pub(crate) struct AsWritten {
 impl Annex for AsWritten {}
 
 impl AsWritten {
+    /// `None` for an entry in our own form, which has a time of its own too.
+    pub(crate) fn with_new_id(&self) -> Option<Bytes> {
+        let mut encoded = b"$1\r\n*\r\n".to_vec();
+        for text in texts(&self.encoded).skip(1) {
+            encoded.extend([format!("${}\r\n", text.len()).as_bytes(), text, b"\r\n"].concat());
+        }
+        self.fields().all(|(name, _)| name != RESERVED_FIELD.as_bytes()).then(|| encoded.into())
+    }
+
     pub(crate) fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         let mut fields = texts(&self.encoded).skip(1);
         std::iter::from_fn(move || fields.next().zip(fields.next()))

@@ -99,10 +99,11 @@ impl RedisStreamer {
         Self(Redis { keeps_entries: true, ..self.0.clone() })
     }
 
-    /// What to give [`Record::with_original`] for an entry with the same ID and fields.
+    /// What to give [`Record::with_original`] for an entry with the same fields, and if it `keeps_time` the same ID.
     #[doc(hidden)]
-    pub fn original(message: &Message) -> Option<bytes::Bytes> {
-        message.annex::<entry::AsWritten>().map(|entry| entry.encoded.clone())
+    pub fn original(message: &Message, keeps_time: bool) -> Option<bytes::Bytes> {
+        let entry = message.annex::<entry::AsWritten>()?;
+        if keeps_time { Some(entry.encoded.clone()) } else { entry.with_new_id() }
     }
 }
 

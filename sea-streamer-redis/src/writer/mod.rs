@@ -33,7 +33,7 @@ pub(crate) struct RedisWriter {
     guard: Option<Guard>,
     pub(crate) retention: Retention,
     /// For a mirror, the last batch that is known to have been written.
-    mirrored: Arc<AtomicU64>,
+    last_written: Arc<AtomicU64>,
 }
 
 impl RedisWriter {
@@ -66,7 +66,7 @@ impl RedisWriter {
             encoder,
             guard: None,
             retention: Retention::default(),
-            mirrored: Arc::default(),
+            last_written: Arc::default(),
         }
     }
 }
@@ -102,10 +102,9 @@ impl Writer for RedisWriter {
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
         let targets = Targets::of(&self.redis, batch.records());
-        let (mirrored, number) =
-            (targets.has_own_ids().then(|| self.mirrored.clone()), batch.number);
+        let (last, number) = (self.last_written.clone(), batch.number);
         // IDs only rise, so a gap could never be filled.
-        if mirrored.as_ref().is_some_and(|last| last.load(Relaxed) < batch.settled) {
+        if last.load(Relaxed) < batch.settled && targets.has_own_ids() {
             return Err(Error::new(
                 ErrorKind::Backend,
                 "a mirror writes nothing after entries that have failed",
@@ -134,7 +133,7 @@ impl Writer for RedisWriter {
                 }
                 (None, _) => Ok(receipts(replies)),
             }?;
-            if let Some(last) = mirrored.filter(|_| written.iter().all(Result::is_ok)) {
+            if written.iter().all(Result::is_ok) {
                 last.fetch_max(number, Relaxed);
             }
             Ok(written)

@@ -99,7 +99,8 @@ fn keys_come_from_nested_fields_and_from_columns() {
     );
     assert!(produce(&["-f", "csv"], sheet).failed_with("--delimiter ';'").stdout.is_empty());
     produce(&["-f", "csv", "--key-field", "x"], "a\n\n1\n").failed_with("input line 3");
-    let cut_short = produce(&["-f", "csv"], "a,b\n1,2\n3\n4,5\n").failed_with("line 3 of the CSV");
-    assert_eq!(cut_short.stdout.iter().filter(|byte| **byte == b'\n').count(), 1);
+    let cut_short = produce(&["-f", "csv"], &format!("a,b\n{}3\n4,5\n", "1,2\n".repeat(30)))
+        .failed_with("line 32 of the CSV");
+    assert_eq!(cut_short.stdout.iter().filter(|byte| **byte == b'\n').count(), 30);
     sea(&["consume", "stdio:///a", "-f", "csv"]).output_for("").failed_with("for produce alone");
 }

@@ -74,6 +74,15 @@ fn a_redis_mirror_has_the_same_entries_even_when_it_repeats_itself() {
         assert_eq!(entries(&to), entries(&source));
     }
 
+    let restamped = format!("{}/4", other.url());
+    mirror(&from, &restamped, &["-e", "--restamp"]).text();
+    let first = redis_cli(&restamped, &["--csv", "XRANGE", &name, "-", "+", "COUNT", "1"]);
+    assert!(
+        !first.starts_with(r#""1-1""#) && first.contains(r#""b","1","a","2","b","3""#),
+        "{first}"
+    );
+    mirror(&from, &source.replace("127.0.0.1", "localhost"), &["-e"]).failed_with("its own mirror");
+
     let taken = format!("{}/3", other.url());
     redis_cli(&taken, &["XADD", &name, "1-1", "other", "entry"]);
     for flags in

@@ -39,7 +39,7 @@ fn through_an_outage(program: impl AsyncFnOnce(SchemaCodec, String, String)) {
         keeper.is_shut.store(turn < 4, SeqCst);
         // Longer than a handler's time limit.
         std::thread::sleep(Duration::from_millis(if turn < 1 { 600 } else { 0 }));
-        ([503, 401, 404, 200, 429][turn.min(4)], "<html>".into())
+        ([503, 401, 404, 200, 400][turn.min(4)], r#"{"error_code":1}"#.into())
     });
     with(&server, async |fixture| {
         let direct = text_codec(&SchemaRegistry::connect(&registry_url()).await.unwrap());
