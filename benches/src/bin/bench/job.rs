@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Builder;
 
-use crate::{auctions, kafka, operators, ours, redis, sqlite, stateful};
+use crate::{auctions, kafka, operators, ours, redis, schemas, sqlite, stateful};
 
 /// Messages in a pipeline, a page or a transaction.
 pub(crate) const BATCH: usize = 1000;
@@ -24,6 +24,7 @@ pub(crate) enum Program {
     Query(u8),
     Flink(u8),
     Operator(operators::Program),
+    Schemas(schemas::Program),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -115,6 +116,7 @@ impl Job {
             Program::Sqlite(program) => sqlite::run(program, &self),
             Program::Topology(task) => stateful::run(task, &self).await,
             Program::Query(query) => auctions::run(query, &self).await,
+            Program::Schemas(program) => schemas::run(program, &self).await,
             Program::Operator(program) => operators::run(program, &self).await,
             Program::Tool(_) | Program::KafkaStreams(_) | Program::Flink(_) => {
                 anyhow::bail!("a tool is a program of its own")

@@ -10,6 +10,7 @@ mod plan;
 mod redis;
 mod report;
 mod runner;
+mod schemas;
 mod sqlite;
 mod stateful;
 mod tools;
@@ -30,7 +31,7 @@ const USUAL_PAYLOAD: usize = 256;
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Settings {
-    /// Run only the suites whose name has one of these, such as redis, consume or kafka-relay. Those of nexmark run only so
+    /// Run only the suites whose name has one of these, such as redis, consume or kafka-relay. Those of nexmark and avro run only so
     only: Vec<String>,
     /// Sizes, or files whose lines are the payloads
     #[arg(long, value_delimiter = ',', default_value = "256B,32B,16KiB")]
@@ -79,8 +80,9 @@ fn main() -> Result<()> {
     }
     let mut suites = plan::suites();
     suites.retain(|suite| {
-        // Flink is fetched only when it is asked for.
-        let is_default = settings.only.is_empty() && !matches!(suite.work, Work::Nexmark(_));
+        // Flink and the registry are fetched only when they are asked for.
+        let is_extra = matches!(suite.work, Work::Nexmark(_)) || suite.name.contains("avro");
+        let is_default = settings.only.is_empty() && !is_extra;
         is_default || settings.only.iter().any(|part| suite.name.contains(part))
     });
     ensure!(!suites.is_empty(), "no suite has such a name");

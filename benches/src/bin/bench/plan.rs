@@ -162,6 +162,13 @@ pub(crate) fn suites() -> Vec<Suite> {
             &[],
         ),
     ]);
+    let decoders = [
+        ("registry", crate::schemas::Program::Registry),
+        ("registry, resolving", crate::schemas::Program::Resolving),
+        ("plain codec", crate::schemas::Program::Plain),
+    ];
+    let decoders = decoders.map(|(name, program)| (name, Program::Schemas(program)));
+    suites.push(suite("sqlite", "avro", Work::Figure("ns"), &decoders, &[(0, 2, 1.11)]));
     let idle = |backend| suite(backend, "idle", Work::Figure("% of a core"), &[us(Idle)], &[]);
     suites.extend(["redis", "kafka", "sqlite"].map(idle));
     suites
