@@ -27,6 +27,12 @@ const NAMED_BRANCHES: &str = " with named branches";
 static DEEPEST: LazyLock<usize> =
     LazyLock::new(|| apache_avro::util::max_decode_recursion_depth(128));
 
+/// Runs `read` with stack enough for [`DEEPEST`] levels. Unoptimised, each takes some 35 KiB.
+fn with_stack<T>(read: impl FnOnce() -> T) -> T {
+    const NEEDED: usize = if cfg!(debug_assertions) { 8 << 20 } else { 1 << 20 };
+    stacker::maybe_grow(NEEDED, 2 * NEEDED, read)
+}
+
 struct Tools<'a> {
     root: &'a Schema,
     names: ResolvedSchema<'a>,
@@ -137,7 +143,7 @@ impl Avro {
         mut body: &[u8],
         read: impl FnOnce(&mut &[u8]) -> apache_avro::AvroResult<T>,
     ) -> Result<T> {
-        let value = read(&mut body).map_err(|cause| match cause.to_string() {
+        let value = with_stack(|| read(&mut body)).map_err(|cause| match cause.to_string() {
             words if words.contains("`deserialize_identifier`") => misfit(
                 "a record needs a struct; for a value of any shape, use the codec's json_text()",
             ),

@@ -135,6 +135,24 @@ fn a_list_that_can_be_written_can_be_read() {
 }
 
 #[test]
+fn a_list_without_end_is_refused() {
+    #[derive(Debug, serde::Deserialize)]
+    struct Node {
+        #[serde(rename = "n")]
+        _next: Option<Box<Node>>,
+    }
+    let next = r#"{"name":"n","type":["null","Node"]}"#;
+    let reader = avro(&record("Node", next));
+    let writer = avro(&record("Node", &format!(r#"{next},{{"name":"more","type":"null"}}"#)));
+    let list = |length| [vec![2; length], vec![0]].concat();
+    for writer in [&reader, &writer] {
+        writer.read::<Node>(&list(40), &reader).unwrap();
+        writer.read::<Node>(&list(1_000_000), &reader).unwrap_err();
+        writer.to_json(&list(1_000_000), &reader).unwrap_err();
+    }
+}
+
+#[test]
 fn a_variant_never_goes_into_a_branch_of_another_name() {
     #[derive(Serialize)]
     struct Id {
