@@ -113,7 +113,8 @@ impl Client {
             (409, _) if schema.is_some() => {
                 SchemaError::Incompatible.because(format_args!("{what}: {words}"))
             }
-            (400 | 422, Some(_)) if schema.is_some() => {
+            // A registry's codes begin with the status. Any other is from a server on the way.
+            (400 | 422, Some(400 | 422 | 40000..=40099 | 42200..=42299)) if schema.is_some() => {
                 SchemaError::InvalidSchema.because(format_args!("{what}: {words}"))
             }
             _ => Outage::of(self.refusal(status, &reply).context(what)),

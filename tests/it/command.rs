@@ -91,7 +91,7 @@ fn produce_sets_keys_and_headers(server: &str) {
     let url = fresh_url(server);
     let input = "{\"id\":\"a\"}\n  \n{\"id\": 1.50}\n{\"other\":1}\n";
     let mut produce = sea(&["produce", &url, "--key-field", "id", "--header", "from=a=b"]);
-    produce.output_for(input).failed_with("line 4").failed_with("no top-level field \"id\"");
+    produce.output_for(input).failed_with("line 4").failed_with("has no field \"id\"");
     let output =
         sea(&["consume", &url, "--until", "end", "--format", "json"]).output_for("").text();
     let messages: Vec<serde_json::Value> =

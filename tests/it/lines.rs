@@ -90,10 +90,9 @@ fn a_line_without_its_key_is_named_with_what_it_lacks() {
     let json = "\n{\"sequence\":70,\"payload\":{\"id\":1}}\n \n{\"payload\":{\"id\":null}}\n";
     let refused = produce(&["--format", "json", "--key-field", "id"], json);
     assert_eq!(refused.failed_with("line 4: the key field \"id\" is null").stdout, b"{\"id\":1}\n");
-    for field in ["id", "user.id"] {
+    for field in ["id", "user.name"] {
         produce(&["--key-field", field], "{\"user\":{\"id\":7}}\n")
-            .failed_with(&format!("no top-level field {field:?}"))
-            .failed_with("nested objects");
+            .failed_with(&format!("has no field {field:?}"));
     }
 }
 
