@@ -1,6 +1,7 @@
 //! Data that earlier releases stored must open whole. See `tests/fixtures`.
 
 mod scene;
+mod tables;
 
 use std::{
     collections::BTreeMap,
@@ -54,7 +55,7 @@ fn an_sqlite_file() {
     for release in releases() {
         let copy = sqlite_path();
         fs::write(&copy, fs::read(release.join("shop.db")).unwrap()).unwrap();
-        go_on(&format!("sqlite://{copy}"));
+        go_on(&format!("sqlite://{copy}"), &release);
     }
 }
 
@@ -69,7 +70,7 @@ fn an_export() {
         sea(&["reset", &from, &to, "--group", "app", "--yes"]).output_for("").text();
         let export = fs::read(release.join("app.state")).unwrap();
         sea(&["state", "import", &server, "--group", "app"]).output_for(export).text();
-        go_on(&server);
+        go_on(&server, &release);
     }
 }
 
@@ -80,14 +81,18 @@ fn redis_keys() {
         fs::copy(release.join("redis.rdb"), directory.path().join("dump.rdb")).unwrap();
         let server = RedisServer::start(&["--dir", directory.path().to_str().unwrap()]);
         server.await_health();
-        go_on(&server.url());
+        go_on(&server.url(), &release);
     }
 }
 
-fn go_on(server: &str) {
+fn go_on(server: &str, release: &Path) {
     with(server, async |fixture| {
         scene::check_options_and_groups(fixture).await;
         scene::finish(fixture, server).await;
+        if !release.ends_with("0.9") {
+            assert!(!fixture.read_to_end("rows", ConsumerOptions::new()).await.is_empty());
+            tables::finish(fixture, server).await;
+        }
     });
 }
 
@@ -155,7 +160,10 @@ fn write() {
 
     let (file, redis) = (sqlite_path(), RedisServer::start(&[]));
     for server in [format!("sqlite://{file}"), redis.url()] {
-        with(&server, async |fixture| scene::begin(fixture, &server, 2).await);
+        with(&server, async |fixture| {
+            scene::begin(fixture, &server, 2).await;
+            tables::work(&server, false).await;
+        });
     }
     let export =
         sea(&["state", "export", &format!("sqlite://{file}"), "--group", "app"]).output_for("");

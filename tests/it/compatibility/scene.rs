@@ -65,14 +65,19 @@ impl Step<String> for Remind {
     }
 }
 
-/// It has every kind of stored row.
-fn topology(server: &str) -> Topology {
-    let (topology, seconds) = (Topology::new(), Duration::from_secs);
-    let [clicks, views] = ["clicks", "views"].map(|name| {
+/// The clicks and the views, by user.
+pub(super) fn inputs(topology: &Topology, server: &str) -> [Stream<String>; 2] {
+    ["clicks", "views"].map(|name| {
         let time = |text: &String| Timestamp::from_millis(text[4..].parse::<i64>().unwrap() * 1000);
         let source = Source::new(format!("{server}/{name}?until=end"), Text).timestamp(time);
         topology.stream(source).key_by(|text| text[..3].to_owned())
-    });
+    })
+}
+
+/// It has every kind of row that release 0.9 stored.
+fn topology(server: &str) -> Topology {
+    let (topology, seconds) = (Topology::new(), Duration::from_secs);
+    let [clicks, views] = inputs(&topology, server);
     let write = |name: &'static str, results: &Stream<String>| {
         let line = move |meta: &Meta, value| {
             format!("{name} {} {:?} {value}", meta.key_text(), meta.window().map(Window::start))
@@ -150,6 +155,17 @@ pub(super) async fn check_options_and_groups(fixture: &Fixture) {
     assert!(refusal.to_string().contains("exactly-once"), "{refusal}");
 }
 
+/// Both halves, in order of time, and then the end.
+pub(super) fn send_all(driver: &mut TestDriver) {
+    let labelled = |stream, halves: [&[&'static str]; 2]| {
+        halves.concat().into_iter().map(move |text| (stream, text))
+    };
+    let mut inputs: Vec<_> = labelled("clicks", CLICKS).chain(labelled("views", VIEWS)).collect();
+    inputs.sort_by_key(|(_, text)| text[4..].parse::<u32>().unwrap());
+    inputs.into_iter().for_each(|(stream, text)| driver.send(stream, text).unwrap());
+    driver.finish().unwrap();
+}
+
 /// The results must be those of one run over all the input.
 pub(super) async fn finish(fixture: &Fixture, server: &str) {
     assert_awkward(&fixture.read_to_end("awkward", ConsumerOptions::new()).await);
@@ -162,13 +178,7 @@ pub(super) async fn finish(fixture: &Fixture, server: &str) {
     assert_eq!(sorted(texts(&copies)), sorted(CLICKS.concat()));
 
     let mut driver = TestDriver::new(&topology(server)).unwrap();
-    let labelled = |stream, halves: [&[&'static str]; 2]| {
-        halves.concat().into_iter().map(move |text| (stream, text))
-    };
-    let mut inputs: Vec<_> = labelled("clicks", CLICKS).chain(labelled("views", VIEWS)).collect();
-    inputs.sort_by_key(|(_, text)| text[4..].parse::<u32>().unwrap());
-    inputs.into_iter().for_each(|(stream, text)| driver.send(stream, text).unwrap());
-    driver.finish().unwrap();
+    send_all(&mut driver);
     let results = sorted(texts(&fixture.read_to_end("results", ConsumerOptions::new()).await));
     assert_eq!(results, sorted(texts(&driver.receive("results").unwrap())));
     for spanning_both_halves in ["total ann None 4", "bob:75+bob:80", "reminder ann None ann:78"] {
