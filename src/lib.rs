@@ -42,6 +42,9 @@ mod manual {
     mod processors {}
     #[doc = include_str!("../docs/queries.md")]
     mod queries {}
+    #[cfg(feature = "schema-registry")]
+    #[doc = include_str!("../docs/schemas.md")]
+    mod schemas {}
     #[doc = include_str!("../docs/security.md")]
     mod security {}
     #[doc = include_str!("../docs/state.md")]
