@@ -2,11 +2,13 @@ use std::{fmt, sync::Arc};
 
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
-    Capability, Error, ErrorKind, Header, Record, Result, StreamName, Streamer,
+    Error, ErrorKind, Header, Record, Result, StreamName, Streamer,
     backend::{Backend, Subscription},
     codec::{Encoder, encode},
-    internal::{Pattern, check_stream, is_same_server},
+    internal::check_stream,
 };
+
+use crate::feedback::Feedback;
 
 /// Half of what a transaction may hold.
 pub(crate) const LARGEST_OUTPUT: usize = 128 << 20;
@@ -18,8 +20,7 @@ pub(crate) struct Output {
     /// `None` for a server, where each record names its stream.
     pub(crate) stream: Option<StreamName>,
     pub(crate) backend: Arc<dyn Backend>,
-    /// Those by which the processor reads from the same server.
-    patterns: Vec<Pattern>,
+    feedback: Feedback,
 }
 
 impl Output {
@@ -29,25 +30,9 @@ impl Output {
         server: &SeaStreamer,
         inputs: &[(SeaStreamer, Subscription)],
     ) -> Result<Self> {
-        let is_read_back = |input: &SeaStreamer| {
-            is_same_server(&input.server(), &server.server())
-                && server.capabilities().has(Capability::Replay)
-        };
-        let inputs = inputs.iter().filter(|(input, _)| is_read_back(input));
-        let patterns = inputs.filter_map(|(_, it)| it.pattern().cloned()).collect();
-        let output = Self { name, stream, backend: server.backend(), patterns };
-        output.stream.iter().try_for_each(|stream| output.check_is_no_input(stream))?;
-        Ok(output)
-    }
-
-    fn check_is_no_input(&self, stream: &StreamName) -> Result<()> {
-        let Some(pattern) = self.patterns.iter().find(|it| it.matches(stream)) else {
-            return Ok(());
-        };
-        let problem = format!(
-            "an output is also an input, by match={pattern}, so its messages would go round for ever"
-        );
-        Err(crate::wrong(problem).with_stream(stream))
+        let feedback = Feedback::new(server, inputs.iter().map(|(input, it)| (input, it)));
+        stream.iter().try_for_each(|stream| feedback.check(stream))?;
+        Ok(Self { name, stream, backend: server.backend(), feedback })
     }
 
     /// The name may come from a message.
@@ -57,7 +42,7 @@ impl Output {
                 crate::wrong("names that start with \"__\" are a server's own").with_stream(stream)
             );
         }
-        check_stream(&*self.backend, stream).and_then(|()| self.check_is_no_input(stream))
+        check_stream(&*self.backend, stream).and_then(|()| self.feedback.check(stream))
     }
 
     pub(crate) fn own_stream(&self) -> Result<&StreamName> {

@@ -7,6 +7,7 @@ mod checkpoint;
 mod emitter;
 mod engine;
 mod failure;
+mod feedback;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handler;

@@ -295,7 +295,8 @@ pub(crate) fn refusal_of_exactly_once(obstacle: &str) -> Error {
 pub(crate) fn obstacle_in_input(input: &SeaStreamer) -> Option<String> {
     (!input.capabilities().has(Capability::Replay)).then(|| {
         format!(
-            "needs input that can be read again, and {} cannot; use a sqlite:// file, or at-least-once",
+            "needs input that can be read again, and {} cannot; relay it into a log first, such as a \
+             sqlite:// file, or use at-least-once",
             input.server()
         )
     })

@@ -23,7 +23,7 @@ pub use sea_streamer_types::Capability;
 /// see what its producers send. It is evaluated once in each test, and the server may be shared.
 /// One test checks the list against the backend, and that what is not listed is refused.
 ///
-/// `Acknowledgements` stands alone. Otherwise, grow the list in three steps:
+/// `Acknowledgements` and `Sessions` each stand alone. Otherwise, grow the list in three steps:
 /// `Replay`; then `Shards`, `Positions` and `Admin` together, because their
 /// tests use each other; then any of the rest.
 ///
@@ -172,6 +172,15 @@ macro_rules! promises_of {
             auto_ack_leaves_the_last_message_to_come_again
             receiving_waits_for_acknowledgements_even_without_a_group
         );
+    };
+    (Sessions, $connect:expr) => {
+        $crate::promises_in!(sessions, $connect,
+            a_group_resumes_at_its_oldest_unacknowledged_message
+            a_group_has_a_place_of_its_own_in_each_stream
+            a_later_consumer_of_a_group_fences_the_earlier
+            without_a_group_nothing_waits_for_acknowledgements
+        );
+        $crate::promises_in!(acknowledgements, $connect, auto_ack_leaves_the_last_message_to_come_again);
     };
     (RetentionByCount, $connect:expr) => {
         $crate::promises_in!(admin, $connect, retention_keeps_the_newest_messages);

@@ -3,8 +3,9 @@ use super::prelude::*;
 pub async fn are(fixture: &Fixture, listed: &[Capability]) {
     let can = fixture.capabilities();
     assert_eq!(can, Capabilities::of(listed));
-    let stands_alone =
-        |listed: &_| matches!(listed, Capability::Replay | Capability::Acknowledgements);
+    let stands_alone = |listed: &_| {
+        matches!(listed, Capability::Replay | Capability::Acknowledgements | Capability::Sessions)
+    };
     let needs: &[_] = match !listed.iter().all(stands_alone) {
         true => &[Capability::Replay, Capability::Shards, Capability::Positions, Capability::Admin],
         false => &[],
@@ -19,7 +20,7 @@ pub async fn are(fixture: &Fixture, listed: &[Capability]) {
         let consumer = fixture.reader(&stream, options()).await;
         assert_fails(consumer.seek(Position::Earliest).await, ErrorKind::Unsupported, "seek");
     }
-    if !can.has(Capability::Replay) && !can.has(Capability::Acknowledgements) {
+    if listed.is_empty() {
         fixture.reader(&stream, options().group(&group)).await;
         fixture.logs("stores no positions").await;
     }

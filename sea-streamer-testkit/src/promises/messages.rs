@@ -46,7 +46,8 @@ pub async fn order_holds_and_receipts_identify_messages(fixture: &Fixture) {
     assert_eq!(numbers(&messages), range(0..20_000));
     assert!(messages.is_sorted_by(|a, b| a.sequence() < b.sequence()));
     for (receipt, message) in receipts.iter().zip(&messages) {
-        let identity = (message.stream(), message.shard(), Some(message.sequence()));
+        let is_told = !fixture.capabilities().has(Capability::Sessions);
+        let identity = (message.stream(), message.shard(), is_told.then_some(message.sequence()));
         assert_eq!((receipt.stream(), receipt.shard(), receipt.sequence()), identity);
     }
 }
@@ -231,6 +232,10 @@ pub async fn members_of_a_group_share_the_messages(fixture: &Fixture) {
     if can.has(Capability::Replay) && !can.has(Capability::Positions) {
         let member = fixture.consumer(&["orders"], options().group("g")).await;
         return assert_fails(member, ErrorKind::Unsupported, "store positions");
+    }
+    if can.has(Capability::Sessions) {
+        let member = fixture.consumer(&["orders"], options().group("g")).await;
+        return assert_fails(member, ErrorKind::Unsupported, "mode=resumable");
     }
     let has_shards = can.has(Capability::Shards);
     let stream = if has_shards { fixture.new_stream(2).await } else { unique_name("stream") };

@@ -9,6 +9,7 @@ pub mod losses;
 pub mod messages;
 pub mod positions;
 pub mod replay;
+pub mod sessions;
 pub mod shards;
 pub mod transactions;
 pub mod work_queue;

@@ -151,6 +151,10 @@ pub trait Queue: Send + Sync {
         Ok(())
     }
 
+    /// Tells at once that the program has acknowledged a message, for a source that sends little until it
+    /// hears so. [`ack`](Self::ack) follows. It must not block.
+    fn ack_now(&self, _shard: &ShardId, _sequence: Sequence) {}
+
     /// Records that messages are done with.
     async fn ack(&self, _messages: &[(ShardId, Sequence)]) -> Result<()> {
         Ok(())

@@ -11,6 +11,7 @@
 //! | [`Replay`](crate::Capability::Replay) | [`Backend::locate`], [`Backend::reader`] |
 //! | receiving without replay, or a [`WorkQueue`](crate::Capability::WorkQueue) | [`Backend::queue`] |
 //! | [`Acknowledgements`](crate::Capability::Acknowledgements) | [`Backend::queue`], with [`Queue::ack`] |
+//! | [`Sessions`](crate::Capability::Sessions) | [`Backend::queue`], with [`Queue::ack_now`] and [`Queue::leave`] |
 //! | [`Positions`](crate::Capability::Positions) | [`Backend::positions`], and [`Backend::leases`] or else [`Backend::store_positions`] and [`Backend::join`] |
 //! | [`Transactions`](crate::Capability::Transactions) | [`Backend::open_task`], [`Backend::stream_identity`] |
 //! | [`Admin`](crate::Capability::Admin) | [`Backend::admin`] |
@@ -60,7 +61,6 @@ use crate::{
 ///
 /// # Errors
 /// The call's own, or [`Closed`](crate::ErrorKind::Closed) if it did not run to its end.
-#[doc(hidden)]
 pub async fn off_runtime<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -86,6 +86,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Refuses a stream name that the backend cannot use.
     fn check_stream(&self, _stream: &StreamName) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether `filter` has a wildcard by which its consumer gets the messages of `stream`. It keeps a
+    /// processor from reading its own output.
+    fn wildcard_covers(&self, _filter: &StreamName, _stream: &StreamName) -> bool {
+        false
     }
 
     /// Refuses a record that the backend cannot carry. Called for each send, so keep it cheap.

@@ -20,6 +20,11 @@ pub struct WriterSettings {
 }
 
 impl WriterSettings {
+    /// The stream that a producer is opened for, unless each of its records names one.
+    pub fn anchor(&self) -> Option<&StreamName> {
+        self.anchor.as_ref().map(|(stream, _)| stream)
+    }
+
     pub(crate) fn new(delivery_timeout: Duration) -> Self {
         Self {
             delivery_timeout,

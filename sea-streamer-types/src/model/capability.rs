@@ -24,6 +24,9 @@ pub enum Capability {
     Transactions,
     /// Cannot replay, but is told of each message that is done with, with or without a group.
     Acknowledgements,
+    /// Cannot replay, but keeps a group's messages for one resumable consumer, from the oldest
+    /// unacknowledged one on. Sequences count what a consumer has received, so receipts have none.
+    Sessions,
 }
 
 impl Capability {
@@ -39,6 +42,7 @@ impl Capability {
         Self::RetentionByCount,
         Self::Transactions,
         Self::Acknowledgements,
+        Self::Sessions,
     ];
 }
 

@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     Guarantee, OnFailure,
+    feedback::Feedback,
     plan::{
         check_is_no_input, obstacle_in_input, refusal_of_exactly_once, share_a_connection,
         task_options,
@@ -77,7 +78,8 @@ impl Connected {
 
     /// Whether it is a pipe that is told of each message whose effects are committed.
     pub(super) fn takes_acks(&self) -> bool {
-        self.is_pipe() && self.streamer.capabilities().has(Capability::Acknowledgements)
+        let can = self.streamer.capabilities();
+        self.is_pipe() && (can.has(Capability::Acknowledgements) || can.has(Capability::Sessions))
     }
 
     pub(super) fn pipe(&self) -> Option<Pipe> {
@@ -199,6 +201,7 @@ impl Connections {
         }
         let mut connections = Self { sources, outputs, state_server: None };
         connections.check_sources()?;
+        connections.check_outputs()?;
         connections
             .find_state_server(application, graph.nodes.iter().any(|node| node.store.is_some()))
             .await?;
@@ -245,6 +248,16 @@ impl Connections {
             {
                 return Err(wrong(format!("the sources on stdin differ in {option}=")));
             }
+        }
+        Ok(())
+    }
+
+    fn check_outputs(&self) -> Result<()> {
+        for (_, output, _) in &self.outputs {
+            let sources =
+                self.sources.iter().map(|source| (&source.streamer, &source.subscription));
+            let feedback = Feedback::new(output, sources);
+            output.backend().address().streams().iter().try_for_each(|it| feedback.check(it))?;
         }
         Ok(())
     }

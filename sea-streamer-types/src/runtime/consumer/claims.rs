@@ -1,7 +1,8 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     Message, Sequence, ShardId,
+    backend::Queue,
     model::annex::Attached,
     model::ticket::{Epoch, Ticket},
 };
@@ -28,6 +29,7 @@ pub(super) struct Claims {
     held: BTreeMap<u64, Claim>,
     /// Whether the source hears of each acknowledgement, and judges by itself if one is too late.
     pub(super) passes_acks_on: bool,
+    pub(super) source: Option<Arc<dyn Queue>>,
     original_bytes: usize,
     /// Acknowledged, but the server does not know yet.
     pub(super) acked: Vec<(ShardId, Sequence)>,
@@ -41,6 +43,7 @@ impl Claims {
             received: 0,
             held: BTreeMap::new(),
             passes_acks_on,
+            source: None,
             original_bytes: 0,
             acked: Vec::new(),
         }
@@ -88,6 +91,7 @@ impl Claims {
             original.0.ack();
             self.original_bytes -= bytes;
         }
+        self.source.iter().for_each(|source| source.ack_now(&shard, sequence));
         self.acked.push((shard, sequence));
     }
 

@@ -66,6 +66,9 @@ impl QueueDriver {
             None => None,
         };
         let queue: Arc<dyn Queue> = backend.queue(subscription).await?.into();
+        if let Tracking::Claims(claims) = &mut shared.lock().tracking {
+            claims.source = Some(queue.clone());
+        }
         let (sources, acking) = (Sources::default(), Acking::default());
         if let Some(discovery) = &discovery {
             let stored = backend.positions(&subscription.group, &discovery.shards).await?;
@@ -163,7 +166,7 @@ impl Driver for QueueDriver {
     async fn seek(&mut self, _: Option<ShardId>, _: Position) -> Result<()> {
         Err(self.backend.address().cannot(match self.discovery {
             Some(_) => "seek under balance=messages; stop the group's members and reset the group",
-            None => "seek, because it keeps no messages",
+            None => "seek, because it keeps no messages; relay it into a log first",
         }))
     }
 
@@ -182,7 +185,8 @@ impl Driver for QueueDriver {
     }
 
     fn must_leave(&self) -> bool {
-        matches!(&self.shared.lock().tracking, Tracking::Claims(claims) if claims.passes_acks_on)
+        self.backend.capabilities().has(Capability::Sessions)
+            || matches!(&self.shared.lock().tracking, Tracking::Claims(claims) if claims.passes_acks_on)
     }
 }
 

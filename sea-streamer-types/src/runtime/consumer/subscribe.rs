@@ -63,6 +63,9 @@ impl Consumer {
                 Tracking::Claims(Claims::new(true))
             }
             Mode::RealTime => Tracking::Nothing,
+            _ if !reads_shards && can.has(Capability::Sessions) => {
+                Tracking::Claims(Claims::new(true))
+            }
             _ if reads_shards => Tracking::Positions,
             _ if can.has(Capability::WorkQueue) => Tracking::Claims(Claims::new(false)),
             _ => Tracking::Nothing,
