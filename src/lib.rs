@@ -2,6 +2,8 @@
 
 #[cfg(feature = "kafka")]
 pub use sea_streamer_kafka as kafka;
+#[cfg(feature = "mqtt")]
+pub use sea_streamer_mqtt as mqtt;
 pub use sea_streamer_processor::*;
 #[cfg(feature = "redis")]
 pub use sea_streamer_redis as redis;
@@ -34,6 +36,9 @@ mod manual {
     mod losses {}
     #[doc = include_str!("../docs/messages.md")]
     mod messages {}
+    #[cfg(feature = "mqtt")]
+    #[doc = include_str!("../docs/mqtt.md")]
+    mod mqtt {}
     #[doc = include_str!("../docs/operations.md")]
     mod operations {}
     #[doc = include_str!("../docs/pipes.md")]

@@ -34,6 +34,7 @@ Examples:
 pub(crate) const RELAY: &str = "\
 Examples:
   sea-streamer relay redis://localhost/orders sqlite://copy.db/orders --until end
+  sea-streamer relay 'mqtt://localhost/site/#?key=topic&mode=resumable' sqlite://site.db/all --group bridge
   sea-streamer relay sqlite://shop.db/orders,refunds sqlite://copy.db/orders,refunds --until end
   sea-streamer relay kafka://localhost:9092/orders redis://localhost/orders --group copy --exactly-once
   sea-streamer relay redis://old?match=sales.* redis://new --mirror --group copy --exactly-once";

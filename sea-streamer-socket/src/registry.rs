@@ -14,6 +14,8 @@ const FEATURES: &[(&str, &str)] = &[
     ("kafka", "kafka"),
     ("kafka+ssl", "kafka"),
     ("memory", "sqlite"),
+    ("mqtt", "mqtt"),
+    ("mqtts", "mqtt"),
     ("redis", "redis"),
     ("redis+unix", "redis"),
     ("rediss", "redis"),
@@ -24,7 +26,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("valkeys", "redis"),
 ];
 
-#[cfg(any(feature = "kafka", feature = "redis", feature = "sqlite"))]
+#[cfg(any(feature = "kafka", feature = "mqtt", feature = "redis", feature = "sqlite"))]
 fn schemes_of(feature: &str) -> impl Iterator<Item = &'static str> {
     FEATURES.iter().filter(move |(_, of)| *of == feature).map(|(scheme, _)| *scheme)
 }
@@ -42,6 +44,12 @@ impl Default for Registry {
         let registry = schemes_of("kafka").fold(registry, |registry, scheme| {
             registry.register(scheme, |url| {
                 sea_streamer_kafka::KafkaStreamer::connect_with(url, Default::default())
+            })
+        });
+        #[cfg(feature = "mqtt")]
+        let registry = schemes_of("mqtt").fold(registry, |registry, scheme| {
+            registry.register(scheme, |url| {
+                sea_streamer_mqtt::MqttStreamer::connect_with(url, Default::default())
             })
         });
         #[cfg(feature = "redis")]
