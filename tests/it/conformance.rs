@@ -12,7 +12,7 @@ use sea_streamer::{
 };
 use sea_streamer_testkit::{
     conformance_tests,
-    servers::{self, Certificates, RedisCluster, RedisServer},
+    servers::{self, Certificates, Mosquitto, RedisCluster, RedisServer},
 };
 
 use crate::support::{PASSWORD, documented_redis_user};
@@ -135,6 +135,21 @@ mod memory {
         connect("memory://conformance".into()),
         [Replay, Positions, Shards, WorkQueue, Admin, Compaction, RetentionByCount, Transactions]
     );
+}
+
+mod mqtt {
+    use super::*;
+
+    static BROKER: Shared<Mosquitto> = Shared(Mutex::new(Weak::new()));
+
+    fn start() -> (Mosquitto, String) {
+        // With its stock limit, the broker drops what a subscriber has not kept up with.
+        let broker = Mosquitto::start("max_queued_messages 0");
+        let url = broker.url();
+        (broker, url)
+    }
+
+    conformance_tests!(BROKER.connect(start), [Sessions]);
 }
 
 mod the_four_traits_alone {

@@ -20,6 +20,7 @@ mod losses;
 mod manual;
 mod membership;
 mod memory;
+mod mqtt;
 mod observability;
 mod processor;
 mod redis;

@@ -17,7 +17,9 @@ fn pages() -> impl Iterator<Item = PathBuf> {
 
 #[test]
 fn the_capability_tables_are_true() {
+    let broker = sea_streamer_testkit::servers::Mosquitto::start("");
     for (page, url) in [
+        ("mqtt", broker.url()),
         ("stdio", "stdio://".into()),
         ("sqlite", sqlite_url()),
         ("redis", redis_url()),

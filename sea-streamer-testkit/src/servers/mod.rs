@@ -4,6 +4,7 @@
 mod certificates;
 mod daemon;
 mod kafka;
+mod mosquitto;
 mod proxy;
 mod redis;
 mod redis_cluster;
@@ -19,6 +20,7 @@ use std::{
 pub use certificates::Certificates;
 pub use daemon::Daemon;
 pub use kafka::KafkaCluster;
+pub use mosquitto::Mosquitto;
 use parking_lot::Mutex;
 pub use proxy::Proxy;
 pub use redis::RedisServer;

@@ -1,0 +1,138 @@
+//! Processors and topologies on MQTT inputs.
+
+use rustix::process::Signal;
+use sea_streamer::{
+    CancellationToken, Processor, Record, Timestamp,
+    codec::Text,
+    topology::{Application, Source, Topology},
+};
+
+use super::*;
+
+#[test]
+fn a_processor_reads_two_brokers_and_acknowledges_only_what_it_has_written() {
+    let brokers = [(); 2].map(|()| Mosquitto::start(""));
+    let inputs = brokers.each_ref().map(|it| format!("{}/in/+?group=g&mode=resumable", it.url()));
+    inputs.iter().for_each(|input| subscribe(input));
+    let server = sqlite_url();
+    with(&server, async |fixture| {
+        let mut written = open(&format!("{server}/out?from=earliest")).await;
+        let processor =
+            || Processor::new().input(&inputs[0]).input(&inputs[1]).output(format!("{server}/out"));
+        ["fine", "fails at first"].iter().for_each(|text| publish(&brokers[1], "in/b", text));
+        let failing = processor().run(async |message, out| match message.text()? {
+            "fine" => Ok(out.send(message)),
+            _ => Err("not yet".into()),
+        });
+        soon(failing).await.unwrap_err();
+
+        publish(&brokers[0], "in/a", "from the other");
+        let stop = CancellationToken::new();
+        let running =
+            processor().shutdown_on(stop.clone()).run(async |message, out| Ok(out.send(message)));
+        let (summary, ()) = tokio::join!(running, async {
+            take(&mut written, 3).await;
+            stop.cancel();
+        });
+        assert_eq!(summary.unwrap().processed, 2);
+        let all = fixture.read_to_end("out", Default::default()).await;
+        let mut all = texts(&all);
+        all.sort_unstable();
+        assert_eq!(all, ["fails at first", "fine", "from the other"]);
+    });
+}
+
+#[test]
+fn a_topology_keeps_its_sources_apart_and_counts_on_after_a_restart() {
+    let brokers = [(); 2].map(|()| Mosquitto::start(""));
+    let inputs = [(0, "a/#"), (0, "b/#"), (1, "c/#")].map(|(broker, filter)| {
+        format!("{}/{filter}?key=2&group=g&mode=resumable", brokers[broker].url())
+    });
+    inputs.iter().for_each(|input| subscribe(input));
+    let server = sqlite_url();
+    with(&server, async |_| {
+        let mut written = open(&format!("{server}/out?from=earliest")).await;
+        for run in 1..=2 {
+            let topology = Topology::new();
+            for (input, name) in inputs.iter().zip(["a", "b", "c"]) {
+                let counts =
+                    topology.stream::<String>(Source::new(input, Text)).count(name).to_stream();
+                let described = counts
+                    .map_with(move |meta, count| format!("{name} {} {count}", meta.key_text()));
+                described.to(format!("{server}/out"), Text);
+            }
+            [(0, "a/x"), (0, "b/y"), (1, "c/z")]
+                .iter()
+                .for_each(|&(it, topic)| publish(&brokers[it], topic, "1"));
+            let stop = CancellationToken::new();
+            let running = Application::new(&topology).shutdown_on(stop.clone()).run();
+            let (summary, counts) = tokio::join!(running, async {
+                let counts = take(&mut written, 3).await;
+                stop.cancel();
+                counts
+            });
+            let mut counts = texts(&counts);
+            counts.sort_unstable();
+            assert_eq!(counts, ["a x", "b y", "c z"].map(|it| format!("{it} {run}")));
+            assert_eq!(summary.unwrap().processed, 3);
+        }
+    });
+}
+
+#[test]
+fn the_sensors_example_averages_each_minute_and_notices_silence() {
+    let (broker, server) = (Mosquitto::start(""), sqlite_url());
+    let readings =
+        format!("{}/site/+/temp?key=2&group=sensors&mode=resumable&silence=5s", broker.url());
+    subscribe(&readings);
+    with(&broker.url(), async |fixture| {
+        let reading = |(text, second): (&str, i64)| {
+            Record::new(text).with_timestamp(Timestamp::from_millis(second * 1000))
+        };
+        fixture
+            .send("site/hall/temp", [("20", 1), ("warm", 2), ("21", 59), ("30", 61)].map(reading))
+            .await;
+        let [averages, alerts] = ["averages", "alerts"].map(|stream| format!("{server}/{stream}"));
+        let arguments = ["--readings", &readings, "--averages", &averages, "--alerts", &alerts];
+        let running = example("sensors", &arguments).args(["--silent-after", "1"]).start();
+        let average = next(&mut open(&format!("{averages}?from=earliest")).await).await;
+        assert_eq!(average.key(), Some(&b"hall"[..]));
+        assert_eq!(
+            average.text().unwrap(),
+            r#"{"minute":"1970-01-01T00:00:00.000Z","celsius":20.5,"readings":2}"#
+        );
+        let alert = next(&mut open(&format!("{alerts}?from=earliest")).await).await;
+        assert_eq!(alert.text().unwrap(), "hall has fallen silent");
+        running.signal(Signal::TERM);
+        running.finish().text();
+    });
+}
+
+/// `MQTT_TOPICS` raises the number.
+#[cfg(target_os = "linux")]
+#[test]
+fn distinct_topics_leave_a_relay_s_memory_bounded() {
+    let topics = std::env::var("MQTT_TOPICS").map_or(30_000, |count| count.parse().unwrap());
+    let broker = Mosquitto::start("max_queued_messages 0\nset_tcp_nodelay true");
+    let source = format!("{}/device/#?group=g&mode=resumable", broker.url());
+    subscribe(&source);
+    let mut relay = sea(&["relay", &source, "stdio:///all?format=raw"]).start();
+    with(&broker.url(), async |fixture| {
+        let (producer, mut peaks) =
+            (fixture.unanchored_producer(Default::default()).await.unwrap(), Vec::new());
+        for first in (0..topics).step_by(5000) {
+            for number in first..first + 5000 {
+                producer
+                    .send(Record::new("1").with_stream(format!("device/{number:0200}")))
+                    .await
+                    .unwrap();
+            }
+            (0..5000).for_each(|_| _ = relay.line());
+            peaks.push(peak_mebibytes(&relay));
+        }
+        // Keeping anything for each topic would take 400 bytes or more.
+        let (early, last) = (peaks[1], peaks[peaks.len() - 1]);
+        assert!(last <= early + 8 + topics / 100_000 * 2, "it grew from {early} to {last} MiB");
+        println!("{topics} topics: {last} MiB");
+    });
+}
