@@ -1,12 +1,12 @@
 //! One run of one program, which has a process of its own.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Builder;
 
-use crate::{auctions, kafka, operators, ours, redis, schemas, sqlite, stateful};
+use crate::{auctions, kafka, mqtt, operators, ours, redis, schemas, sqlite, stateful};
 
 /// Messages in a pipeline, a page or a transaction.
 pub(crate) const BATCH: usize = 1000;
@@ -18,6 +18,7 @@ pub(crate) enum Program {
     Redis(redis::Program),
     Kafka(kafka::Program),
     Sqlite(sqlite::Program),
+    Mqtt(mqtt::Program),
     Tool(crate::tools::Tool),
     Topology(stateful::Task),
     KafkaStreams(stateful::Task),
@@ -95,6 +96,13 @@ impl Job {
         Ok(())
     }
 
+    /// The process that runs it.
+    pub(crate) fn command(&self) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["--job", &serde_json::to_string(self)?]);
+        Ok(command)
+    }
+
     /// A program that measures something other than its own run prints that figure.
     pub(crate) fn run(self) -> Result<()> {
         // The server takes the other core, and redis-rs is quicker when it frees what it allocates.
@@ -114,6 +122,7 @@ impl Job {
             Program::Redis(program) => redis::run(program, &self).await,
             Program::Kafka(program) => kafka::run(program, &self).await,
             Program::Sqlite(program) => sqlite::run(program, &self),
+            Program::Mqtt(program) => mqtt::run(program, &self).await,
             Program::Topology(task) => stateful::run(task, &self).await,
             Program::Query(query) => auctions::run(query, &self).await,
             Program::Schemas(program) => schemas::run(program, &self).await,

@@ -4,6 +4,7 @@ mod auctions;
 mod job;
 mod kafka;
 mod measure;
+mod mqtt;
 mod operators;
 mod ours;
 mod plan;
@@ -61,6 +62,7 @@ struct Settings {
 impl Settings {
     fn admits(&self, program: Program, payload: &Payload) -> bool {
         match program {
+            Program::Mqtt(mqtt::Program::OursProduce | mqtt::Program::OursConsume) => true,
             Program::Ours(_) | Program::Topology(_) | Program::Query(_) | Program::Operator(_) => {
                 true
             }

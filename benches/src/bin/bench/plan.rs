@@ -3,7 +3,7 @@
 use sea_streamer_benches::nexmark;
 
 use crate::{
-    job::Program, kafka, operators, ours::Program::*, redis, sqlite, stateful, tools::Tool,
+    job::Program, kafka, mqtt, operators, ours::Program::*, redis, sqlite, stateful, tools::Tool,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -113,6 +113,13 @@ pub(crate) fn suites() -> Vec<Suite> {
         suite("sqlite", "relay", Work::Relay, &relays, &relay_ratios),
         suite("stdio", "pipe", Work::Pipe, &[us(Loop), tool("cat", Tool::Cat)], &[(0, 1, 0.25)]),
     ];
+    for (task, work, ours, by_hand) in [
+        ("produce", Work::Produce, mqtt::Program::OursProduce, mqtt::Program::Produce),
+        ("consume", Work::Consume, mqtt::Program::OursConsume, mqtt::Program::Consume),
+    ] {
+        let programs = [("sea-streamer", Program::Mqtt(ours)), ("rumqttc", Program::Mqtt(by_hand))];
+        suites.push(suite("mqtt", task, work, &programs, &[(0, 1, 0.9)]));
+    }
     suites.extend([stateful::Task::Count, stateful::Task::Window, stateful::Task::Join].map(
         |task| {
             let programs = [

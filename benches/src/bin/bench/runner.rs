@@ -50,7 +50,8 @@ pub(crate) fn run(
         let streamer = SeaStreamer::connect(server).await?;
         streamer.create_stream(stream, StreamOptions::new().shards(shards)).await.map(|()| streamer)
     };
-    let input = (is_stateful || matches!(suite.work, Work::Consume | Work::Relay)).then(|| {
+    let has_input = matches!(suite.work, Work::Consume | Work::Relay) && suite.backend != "mqtt";
+    let input = (is_stateful || has_input).then(|| {
         let streamer = runtime.block_on(create(&template.server, &template.input))?;
         match suite.work {
             Work::Stateful(_) => runtime.block_on(stateful::fill(&template))?,
@@ -73,6 +74,10 @@ pub(crate) fn run(
             .zip(&mut runs)
             .filter(|((_, program), _)| settings.admits(*program, payload))
         {
+            if let Program::Mqtt(program) = program {
+                runs.push(runtime.block_on(crate::mqtt::measure_run(program, &template))?);
+                continue;
+            }
             let mut job = Job { program, output: unique_name("out"), ..template.clone() };
             if (suite.work == Work::Pipe || program == Program::Tool(Tool::KcatProduce))
                 && !lines.exists()
@@ -169,9 +174,7 @@ fn command(job: &Job, lines: &Path) -> Result<Command> {
         }
         _ => {}
     }
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(["--job", &serde_json::to_string(job)?]);
-    Ok(command)
+    job.command()
 }
 
 fn write_lines(job: &Job, path: &Path, has_headers: bool) -> Result<()> {
