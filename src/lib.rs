@@ -4,6 +4,8 @@
 pub use sea_streamer_kafka as kafka;
 #[cfg(feature = "mqtt")]
 pub use sea_streamer_mqtt as mqtt;
+#[cfg(feature = "postgres")]
+pub use sea_streamer_postgres as postgres;
 pub use sea_streamer_processor::*;
 #[cfg(feature = "redis")]
 pub use sea_streamer_redis as redis;

@@ -3,6 +3,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytesize::ByteSize;
 use sea_streamer::{
     Error, ErrorKind, GroupInfo, Result, SeaStreamer, ShardId, StreamUrl, Streamer, Timestamp,
 };
@@ -104,13 +105,18 @@ fn show(group: &GroupInfo, json: bool) -> Result<()> {
     let lag = total_lag(group);
     if json {
         let positions = positions.iter().map(|position| {
-            json!({
+            let mut described = json!({
                 "stream": position.shard.stream().as_str(),
                 "shard": position.shard.index(),
                 "next": position.next.to_string(),
                 "lag": position.lag,
                 "owner": owner(&position.shard),
-            })
+            });
+            position
+                .held_bytes
+                .into_iter()
+                .for_each(|bytes| described["held_bytes"] = bytes.into());
+            described
         });
         return print(json!({
             "group": name,
@@ -130,6 +136,13 @@ fn show(group: &GroupInfo, json: bool) -> Result<()> {
         [stream, index, position.next.to_string(), or_dash(position.lag), or_dash(owner(shard))]
     });
     print_table(["STREAM", "SHARD", "NEXT", "LAG", "OWNER"], rows)?;
+    let held = positions.iter().filter_map(|it| Some((it.shard.stream(), it.held_bytes?)));
+    let held =
+        Vec::from_iter(held.map(|(table, bytes)| [table.to_string(), ByteSize(bytes).to_string()]));
+    if !held.is_empty() {
+        print("")?;
+        print_table(["TABLE", "WAL HELD"], held)?;
+    }
     if !members.is_empty() {
         print("")?;
         print_table(

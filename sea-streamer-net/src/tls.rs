@@ -81,6 +81,37 @@ pub fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().cloned().unwrap_or_else(ring)
 }
 
+/// How much of the server's certificate is checked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verify {
+    Nothing,
+    /// That a trusted authority has signed it.
+    Chain,
+    /// Also that it is for the host.
+    Name,
+}
+
+/// Reads files, so it blocks.
+pub fn client_config(options: &TlsOptions, verify: Verify) -> Result<ClientConfig> {
+    let provider = provider();
+    let algorithms = provider.signature_verification_algorithms;
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|cause| wrong("cannot set up TLS").with_source(cause.to_string()))?;
+    let roots = (verify != Verify::Nothing).then(|| root_store(options)).transpose()?;
+    let builder = match roots {
+        Some(roots) if verify == Verify::Name => builder.with_root_certificates(roots),
+        roots => builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(AnyName(algorithms, roots))),
+    };
+    let Some((chain, pem)) = options.identity()? else { return Ok(builder.with_no_client_auth()) };
+    let key = PrivateKeyDer::from_pem_slice(&pem).map_err(no_key)?;
+    (builder.with_client_auth_cert(chain, key)).map_err(|cause| {
+        wrong("tls_key= does not go with tls_cert=").with_source(cause.to_string())
+    })
+}
+
 pub struct Tls {
     connector: TlsConnector,
     server_name: Option<String>,
@@ -89,26 +120,11 @@ pub struct Tls {
 impl Tls {
     /// Reads files, so it blocks.
     pub fn load(options: &TlsOptions) -> Result<Self> {
-        let provider = provider();
-        let algorithms = provider.signature_verification_algorithms;
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|cause| wrong("cannot set up TLS").with_source(cause.to_string()))?;
-        let builder = if options.verify {
-            builder.with_root_certificates(root_store(options)?)
-        } else {
+        if !options.verify {
             tracing::warn!("with tls_verify=false, anybody on the way can pose as the server");
-            builder.dangerous().with_custom_certificate_verifier(Arc::new(Unverified(algorithms)))
-        };
-        let config = match options.identity()? {
-            None => builder.with_no_client_auth(),
-            Some((chain, pem)) => {
-                let key = PrivateKeyDer::from_pem_slice(&pem).map_err(no_key)?;
-                (builder.with_client_auth_cert(chain, key)).map_err(|cause| {
-                    wrong("tls_key= does not go with tls_cert=").with_source(cause.to_string())
-                })?
-            }
-        };
+        }
+        let config =
+            client_config(options, if options.verify { Verify::Name } else { Verify::Nothing })?;
         Ok(Self { connector: Arc::new(config).into(), server_name: options.server_name.clone() })
     }
 
@@ -168,19 +184,29 @@ fn certificates(option: &str, file: &Path) -> Result<Vec<CertificateDer<'static>
         .ok_or_else(|| wrong(format!("{option}= must name a PEM file with a certificate")))
 }
 
-/// Accepts any certificate whose key the server holds.
+/// Accepts a certificate for any name whose key the server holds, if it leads to the roots or there are none.
 #[derive(Debug)]
-struct Unverified(WebPkiSupportedAlgorithms);
+struct AnyName(WebPkiSupportedAlgorithms, Option<RootCertStore>);
 
-impl ServerCertVerifier for Unverified {
+impl ServerCertVerifier for AnyName {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
+        certificate: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
         _: &ServerName<'_>,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        if let Some(roots) = &self.1 {
+            let certificate = rustls::server::ParsedCertificate::try_from(certificate)?;
+            rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &certificate,
+                roots,
+                chain,
+                now,
+                self.0.all,
+            )?;
+        }
         Ok(ServerCertVerified::assertion())
     }
 

@@ -6,7 +6,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use sea_streamer_socket::SeaStreamer;
 use sea_streamer_types::{
     Capability, ConsumerOptions, Error, ErrorKind, Mode, Position, Result, StreamName,
-    StreamOptions, StreamUrl, Streamer, TaskOptions, backend::Subscription, internal::AddressExt,
+    StreamOptions, StreamUrl, Streamer, TaskOptions,
+    backend::{Backend, Subscription},
+    internal::AddressExt,
 };
 
 use crate::{
@@ -228,7 +230,14 @@ impl Plan {
     }
 
     pub(crate) fn task_options(&self) -> Result<TaskOptions> {
-        self.written_streams().map(task_options)
+        let outputs = self.outputs.iter().filter_map(|it| Some((&*it.backend, it.stream.clone()?)));
+        Ok(task_options(self.written_streams()?, &tables_among(outputs)?))
+    }
+
+    /// The server that has the checkpoints, if there are any.
+    pub(crate) fn state_server(&self) -> Option<SeaStreamer> {
+        let first = self.output_streamers.first()?;
+        first.capabilities().has(Capability::Transactions).then(|| first.for_state())
     }
 }
 
@@ -302,12 +311,31 @@ pub(crate) fn obstacle_in_input(input: &SeaStreamer) -> Option<String> {
     })
 }
 
-/// For a task that writes these streams, each with its `shards=`.
-pub(crate) fn task_options(streams: Vec<(StreamName, Option<u32>)>) -> TaskOptions {
-    streams.into_iter().fold(TaskOptions::new(), |options, written| match written {
+/// For a task that writes these streams, each with its `shards=`, of which some may be a user's tables.
+pub(crate) fn task_options(
+    streams: Vec<(StreamName, Option<u32>)>,
+    tables: &[StreamName],
+) -> TaskOptions {
+    let options = tables.iter().cloned().fold(TaskOptions::new(), TaskOptions::table);
+    streams.into_iter().fold(options, |options, written| match written {
         (stream, Some(shards)) => options.shards(stream, shards),
         (stream, None) => options.stream(stream),
     })
+}
+
+/// Those of one transaction's outputs that are tables. A transaction tells its outputs by their names alone.
+pub(crate) fn tables_among<'a>(
+    outputs: impl Iterator<Item = (&'a dyn Backend, StreamName)>,
+) -> Result<Vec<StreamName>> {
+    let (tables, streams): (Vec<_>, Vec<_>) =
+        outputs.partition(|(backend, _)| backend.streams_beside_tables().is_some());
+    match tables.iter().find(|(_, table)| streams.iter().any(|(_, stream)| stream == table)) {
+        Some((_, name)) => {
+            Err(wrong("a table and a stream among the outputs have this name; rename the stream")
+                .with_stream(name))
+        }
+        None => Ok(tables.into_iter().map(|(_, table)| table).collect()),
+    }
 }
 
 /// Whether one transaction can serve both.

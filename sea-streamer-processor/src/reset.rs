@@ -11,12 +11,9 @@ use crate::{Processor, checkpoint, plan::Plan, tables::clear_tables, wrong};
 
 pub(crate) async fn run(processor: Processor, position: Position) -> Result<()> {
     let plan = Plan::make(&processor).await?;
-    let server = plan
-        .output_streamers
-        .first()
-        .filter(|server| server.capabilities().has(Capability::Transactions));
+    let server = plan.state_server();
     let options = plan.task_options()?;
-    reset(plan.own_inputs(), server.map(|server| (server, options)), position).await
+    reset(plan.own_inputs(), server.as_ref().map(|server| (server, options)), position).await
 }
 
 /// `state_server` is the server with the checkpoints, and how to open tasks there.

@@ -1,7 +1,7 @@
 //! Steps a stopped application over one message.
 
 use sea_streamer_types::{
-    Capability, Error, ErrorKind, Mode, Result, Sequence, ShardId, Streamer, backend::Cursor,
+    Error, ErrorKind, Mode, Result, Sequence, ShardId, Streamer, backend::Cursor,
     internal::existing_shards,
 };
 
@@ -18,8 +18,8 @@ pub(crate) async fn run(processor: Processor, shard: ShardId, sequence: Sequence
         ));
     }
     let (backend, group, options) = (streamer.backend(), &subscription.group, plan.task_options()?);
-    let server =
-        plan.output_streamers.first().filter(|it| it.capabilities().has(Capability::Transactions));
+    let server = plan.state_server();
+    let server = server.as_ref();
     existing_shards(&*backend, subscription).await?;
     #[cfg(feature = "topology")]
     if let Some(server) = server

@@ -27,6 +27,13 @@ impl SeaStreamer {
     pub async fn connect(url: &str) -> Result<Self> {
         Registry::default().connect(url).await
     }
+
+    /// Where an application that writes here keeps its state: for a table sink, the same database's streams.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_state(&self) -> Self {
+        self.0.streams_beside_tables().map_or_else(|| self.clone(), Self)
+    }
 }
 
 impl Streamer for SeaStreamer {

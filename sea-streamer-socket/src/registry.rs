@@ -16,17 +16,30 @@ const FEATURES: &[(&str, &str)] = &[
     ("memory", "sqlite"),
     ("mqtt", "mqtt"),
     ("mqtts", "mqtt"),
+    ("postgres", "postgres"),
+    ("postgres+cdc", "postgres"),
+    ("postgres+table", "postgres"),
+    ("postgresql", "postgres"),
+    ("postgresql+cdc", "postgres"),
+    ("postgresql+table", "postgres"),
     ("redis", "redis"),
     ("redis+unix", "redis"),
     ("rediss", "redis"),
     ("sqlite", "sqlite"),
+    ("sqlite+table", "sqlite"),
     ("stdio", "stdio"),
     ("valkey", "redis"),
     ("valkey+unix", "redis"),
     ("valkeys", "redis"),
 ];
 
-#[cfg(any(feature = "kafka", feature = "mqtt", feature = "redis", feature = "sqlite"))]
+#[cfg(any(
+    feature = "kafka",
+    feature = "mqtt",
+    feature = "postgres",
+    feature = "redis",
+    feature = "sqlite"
+))]
 fn schemes_of(feature: &str) -> impl Iterator<Item = &'static str> {
     FEATURES.iter().filter(move |(_, of)| *of == feature).map(|(scheme, _)| *scheme)
 }
@@ -50,6 +63,12 @@ impl Default for Registry {
         let registry = schemes_of("mqtt").fold(registry, |registry, scheme| {
             registry.register(scheme, |url| {
                 sea_streamer_mqtt::MqttStreamer::connect_with(url, Default::default())
+            })
+        });
+        #[cfg(feature = "postgres")]
+        let registry = schemes_of("postgres").fold(registry, |registry, scheme| {
+            registry.register(scheme, |url| {
+                sea_streamer_postgres::PostgresStreamer::connect_with(url, Default::default())
             })
         });
         #[cfg(feature = "redis")]

@@ -1,4 +1,3 @@
-use rusqlite::Connection;
 use sea_streamer_types::{
     ErrorKind, Result, ShardId, StreamName, StreamOptions,
     backend::{Admin, Cursor, async_trait},
@@ -6,6 +5,7 @@ use sea_streamer_types::{
 
 use crate::{
     Sqlite,
+    connection::Connection,
     database::Sql,
     log::{self, Shard},
 };

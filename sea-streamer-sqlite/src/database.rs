@@ -6,11 +6,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
 use sea_streamer_types::Result;
 use tokio::sync::watch;
 
 use crate::{
+    connection::Connection,
     failure::Outcome,
     location::Location,
     worker::{Access, Worker},

@@ -1,12 +1,13 @@
-//! Opens a database, and writes to none that is not ours.
+//! Opens a database, and writes to none that is not ours, unless a table sink names it.
 
 use std::{fs, io, path::Path, time::Duration};
 
-use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
+use rusqlite::{ErrorCode, OpenFlags, config::DbConfig};
 use sea_streamer_types::{Error, ErrorKind};
 
 use crate::{
     Durability,
+    connection::Connection,
     failure::{Failure, Outcome},
     location::Location,
 };
@@ -63,8 +64,8 @@ fn inode(location: &Location) -> Option<(u64, u64)> {
 /// `None` if there is nothing yet and `may_create` is not set.
 pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Opened>> {
     let Location::File(path, options) = location else {
-        let db = Connection::open_in_memory()?;
-        initialise(&db)?;
+        let mut db = Connection::new(rusqlite::Connection::open_in_memory()?);
+        initialise(&mut db, false)?;
         return Ok(Some(Opened { connection: db, inode: inode(location) }));
     };
     match fs::metadata(path) {
@@ -86,7 +87,7 @@ pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Open
     let had_log = has_write_ahead_log(path);
     let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     flags.set(OpenFlags::SQLITE_OPEN_CREATE, may_create);
-    let mut db = Connection::open_with_flags(path, flags)?;
+    let mut db = rusqlite::Connection::open_with_flags(path, flags)?;
     // SQLite's own handler backs off so far that busy writers could starve a lease's renewal.
     db.busy_handler(Some(|tries: i32| {
         std::thread::sleep(Duration::from_millis(1));
@@ -97,9 +98,10 @@ pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Open
     }
     // Closing would otherwise move another application's log into its file.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log)?;
-    let is_empty = is_empty(&db)?;
+    let mut db = Connection::new(db);
+    let owner = owner(&mut db, options.may_be_guest)?;
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-    if is_empty && !may_create {
+    if owner == Owner::Nobody && !may_create {
         return Ok(None);
     }
 
@@ -108,8 +110,8 @@ pub(crate) fn open(location: &Location, may_create: bool) -> Outcome<Option<Open
         "PRAGMA synchronous = {synchronous}; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;"
     ))?;
     db.query_row("PRAGMA journal_mode = WAL", [], |_| Ok(()))?;
-    if is_empty {
-        initialise(&db)?;
+    if owner != Owner::Us {
+        initialise(&mut db, options.may_be_guest)?;
     }
     db.set_prepared_statement_cache_capacity(64);
     Ok(Some(Opened { connection: db, inode: inode(location) }))
@@ -121,13 +123,27 @@ fn has_write_ahead_log(path: &Path) -> bool {
     Path::new(&log).exists()
 }
 
-/// Refuses a database that is neither empty nor ours.
-fn is_empty(db: &Connection) -> Outcome<bool> {
-    let marks = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+#[derive(PartialEq)]
+enum Owner {
+    Nobody,
+    /// It has our tables, alone or as a guest.
+    Us,
+    Another,
+}
+
+/// Refuses another application's database, unless we may be its guest.
+fn owner(db: &mut Connection, may_be_guest: bool) -> Outcome<Owner> {
+    let marks = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema),
+                        EXISTS (SELECT 1 FROM sqlite_schema WHERE name = 'sea_streamer_version')
                  FROM pragma_application_id, pragma_user_version";
-    match db.query_row(marks, [], |row| <(i64, i64, i64)>::try_from(row)) {
-        Ok((0, 0, 0)) => Ok(true),
-        Ok((APPLICATION_ID, ..)) => check_version(db).map(|()| false),
+    match db.query_row(marks, [], |row| <(i64, i64, i64, bool)>::try_from(row)) {
+        Ok((0, 0, 0, _)) => Ok(Owner::Nobody),
+        Ok((APPLICATION_ID, ..)) => check_version(db).map(|()| Owner::Us),
+        Ok((.., true)) => {
+            db.is_guest = true;
+            check_version(db).map(|()| Owner::Us)
+        }
+        Ok(_) if may_be_guest => Ok(Owner::Another),
         Ok(_) => refused(
             ErrorKind::InvalidData,
             "the database belongs to another application; use a file of its own",
@@ -139,8 +155,14 @@ fn is_empty(db: &Connection) -> Outcome<bool> {
     }
 }
 
+/// A guest leaves `user_version` to the file's owner, whose migrations may go by it.
 pub(crate) fn check_version(db: &Connection) -> Outcome<()> {
-    match db.query_row("PRAGMA user_version", [], |row| row.get(0))? {
+    let sql = if db.is_guest {
+        "SELECT version FROM sea_streamer_version"
+    } else {
+        "PRAGMA user_version"
+    };
+    match db.query_row(sql, [], |row| row.get(0))? {
         SCHEMA_VERSION => Ok(()),
         version => refused(
             ErrorKind::Unsupported,
@@ -149,14 +171,18 @@ pub(crate) fn check_version(db: &Connection) -> Outcome<()> {
     }
 }
 
-fn initialise(db: &Connection) -> Outcome<()> {
+fn initialise(db: &mut Connection, may_be_guest: bool) -> Outcome<()> {
     db.execute_batch("BEGIN IMMEDIATE")?;
     // Another process may have been quicker.
-    if is_empty(db)? {
-        db.execute_batch(SCHEMA)?;
-        db.execute_batch(&format!(
-            "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION};"
-        ))?;
-    }
-    Ok(db.execute_batch("COMMIT")?)
+    let marks = match owner(db, may_be_guest)? {
+        Owner::Us => return Ok(db.execute_batch("COMMIT")?),
+        Owner::Nobody => format!(
+            "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}"
+        ),
+        Owner::Another => {
+            db.is_guest = true;
+            format!("CREATE TABLE sea_streamer_version AS SELECT {SCHEMA_VERSION} AS version")
+        }
+    };
+    Ok(db.execute_batch(&format!("{}{marks}; COMMIT", db.with_our_names(SCHEMA)))?)
 }

@@ -1,6 +1,6 @@
 //! What the fuzzer feeds. It panics on a finding.
 
-use crate::headers::{decode, encode};
+use sea_streamer_sql::headers::{decode, encode};
 
 /// A row's headers.
 pub fn stored(bytes: &[u8]) {

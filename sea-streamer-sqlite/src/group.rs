@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rusqlite::Connection;
 use sea_streamer_types::{
     Result, ShardId, Timestamp,
     backend::{Cursor, LeaseStore, async_trait},
@@ -11,6 +10,7 @@ use sea_streamer_types::{
 use crate::{
     Sqlite,
     check::check,
+    connection::Connection,
     database::Sql,
     failure::Outcome,
     log::{Shard, number},

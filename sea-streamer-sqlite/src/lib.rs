@@ -1,15 +1,15 @@
 //! The embedded backends: `sqlite://` keeps streams in a file that processes can share, and
-//! `memory://` keeps them for the life of the process.
+//! `memory://` keeps them for the life of the process. `sqlite+table://` writes rows into a user's table.
 
 mod admin;
 mod check;
+mod connection;
 mod database;
 mod failure;
 mod file;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod group;
-mod headers;
 mod location;
 mod log;
 mod own_types;
@@ -17,6 +17,7 @@ mod page;
 mod queue;
 mod reader;
 mod retention;
+mod table;
 mod task;
 mod worker;
 mod writer;
@@ -24,9 +25,11 @@ mod writer;
 use std::{any::Any, fmt, sync::Arc};
 
 use database::Database;
+use location::TABLE_SCHEME;
 pub use location::{Durability, SqliteOptions};
 use log::Shard;
 pub use own_types::{SqliteConsumer, SqliteMessage, SqliteProducer};
+use sea_streamer_sql::{extent, table::Targets};
 use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Loss, Position, Record, Result, ShardId,
     StreamName, StreamUrl, Streamer,
@@ -41,7 +44,7 @@ const MAX_MESSAGE_BYTES: usize = 128 << 20;
 
 /// A [`Streamer`] on an SQLite database.
 #[derive(Clone, Debug)]
-pub struct SqliteStreamer(Sqlite);
+pub struct SqliteStreamer(Arc<dyn Backend>);
 
 impl SqliteStreamer {
     /// Opens a URL like `sqlite://data/app.db`, `sqlite:///absolute/app.db` or `memory://name`.
@@ -68,13 +71,17 @@ impl SqliteStreamer {
         let (address, location) = location::parse(url, options)?;
         let database = Database::at(location, address.server());
         database.read(file::check_version).await?;
-        Ok(Self(Sqlite { address: Arc::new(address), database }))
+        let sqlite = Sqlite { address: Arc::new(address), database };
+        Ok(Self(match sqlite.address.url().scheme() {
+            TABLE_SCHEME => Arc::new(table::TableSink(sqlite)),
+            _ => Arc::new(sqlite),
+        }))
     }
 }
 
 impl Streamer for SqliteStreamer {
     fn backend(&self) -> Arc<dyn Backend> {
-        Arc::new(self.0.clone())
+        self.0.clone()
     }
 }
 
@@ -95,7 +102,7 @@ impl Sqlite {
     async fn read_each<I, T>(
         &self,
         items: &[I],
-        ask: impl Fn(&rusqlite::Connection, &I) -> failure::Outcome<T> + Send + 'static,
+        ask: impl Fn(&connection::Connection, &I) -> failure::Outcome<T> + Send + 'static,
     ) -> Result<Vec<T>>
     where
         I: Clone + Send + 'static,
@@ -154,14 +161,7 @@ impl Backend for Sqlite {
     }
 
     async fn locate(&self, shards: &[ShardId], position: Position) -> Result<Vec<Cursor>> {
-        if let Position::Sequence(sequence) = position
-            && sequence.as_u64().is_none()
-        {
-            return Err(Error::new(
-                ErrorKind::Config,
-                format!("a sequence here is one number, not {sequence}"),
-            ));
-        }
+        extent::check_position(position)?;
         let locate = move |db: &_, id: &_| {
             let shard = Shard::find(db, id)?;
             shard.map(|shard| Ok(shard.cursor(shard.locate(db, position)?))).transpose()
@@ -179,7 +179,7 @@ impl Backend for Sqlite {
         };
         let checked = self.read_each(cursors, check).await?.into_iter().zip(cursors);
         Ok(checked
-            .map(|(found, (_, at))| found.unwrap_or_else(|| check::without_shard(*at)))
+            .map(|(found, (_, at))| found.unwrap_or_else(|| extent::without_shard(*at)))
             .collect())
     }
 
@@ -208,9 +208,10 @@ impl Backend for Sqlite {
     async fn open_session(
         &self,
         application: &str,
-        _: &WriterSettings,
+        settings: &WriterSettings,
     ) -> Result<Option<Arc<dyn SessionStore>>> {
-        Ok(Some(Arc::new(task::SqliteSession::new(self.clone(), application))))
+        let targets = Targets::new(&self.address, false, settings);
+        Ok(Some(Arc::new(task::SqliteSession::new(self.clone(), application, targets))))
     }
 
     fn admin(&self) -> Option<&dyn Admin> {
@@ -218,6 +219,6 @@ impl Backend for Sqlite {
     }
 
     fn streamer(&self) -> Option<Box<dyn Any + Send>> {
-        Some(Box::new(SqliteStreamer(self.clone())))
+        Some(Box::new(SqliteStreamer(Arc::new(self.clone()))))
     }
 }

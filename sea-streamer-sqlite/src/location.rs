@@ -8,6 +8,8 @@ use sea_streamer_types::{
     internal::AddressExt,
 };
 
+pub(crate) const TABLE_SCHEME: &str = "sqlite+table";
+
 /// What a receipt survives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -34,11 +36,17 @@ impl OptionValue for Durability {
 pub struct SqliteOptions {
     pub(crate) durability: Durability,
     pub(crate) busy_timeout: Duration,
+    /// Whether our tables may be added to another application's database.
+    pub(crate) may_be_guest: bool,
 }
 
 impl Default for SqliteOptions {
     fn default() -> Self {
-        Self { durability: Durability::Power, busy_timeout: Duration::from_secs(120) }
+        Self {
+            durability: Durability::Power,
+            busy_timeout: Duration::from_secs(120),
+            may_be_guest: false,
+        }
     }
 }
 
@@ -80,6 +88,7 @@ pub(crate) fn parse(url: StreamUrl, options: SqliteOptions) -> Result<(Address, 
     let options = SqliteOptions {
         durability: url.option("durability")?.unwrap_or(options.durability),
         busy_timeout: url.option("busy_timeout")?.unwrap_or(options.busy_timeout),
+        may_be_guest: url.scheme() == TABLE_SCHEME,
     };
     // What a URL calls its host is the first part of a relative path.
     let first = url.hosts().iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
@@ -88,15 +97,15 @@ pub(crate) fn parse(url: StreamUrl, options: SqliteOptions) -> Result<(Address, 
         ("memory", _) => {
             return Err(wrong("a memory URL has a name and no file, as in memory://test/orders"));
         }
-        ("sqlite", Some(file)) if first.is_empty() && !file.is_empty() => {
+        ("sqlite" | TABLE_SCHEME, Some(file)) if first.is_empty() && !file.is_empty() => {
             (in_file(&file, options)?, 0)
         }
-        ("sqlite", Some(_)) => {
+        ("sqlite" | TABLE_SCHEME, Some(_)) => {
             return Err(wrong(
                 "with file=, the path is just the streams, as in sqlite:///orders?file=app.data",
             ));
         }
-        ("sqlite", None) => {
+        ("sqlite" | TABLE_SCHEME, None) => {
             let parts: Vec<_> = [first].into_iter().chain(url.segments()).collect();
             let is_file = |part: &String| {
                 [".db", ".sqlite", ".sqlite3"].iter().any(|end| part.to_lowercase().ends_with(end))
@@ -109,7 +118,7 @@ pub(crate) fn parse(url: StreamUrl, options: SqliteOptions) -> Result<(Address, 
             })?;
             (in_file(&parts[..=last].join("/"), options)?, last)
         }
-        _ => return Err(wrong("the scheme must be sqlite:// or memory://")),
+        _ => return Err(wrong("the scheme must be sqlite://, sqlite+table:// or memory://")),
     };
     let address =
         Address::new(url, server_segments, &["busy_timeout", "durability", "file"], |_| false)?

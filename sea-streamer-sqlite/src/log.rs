@@ -2,23 +2,20 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use rusqlite::Connection;
+pub(crate) use sea_streamer_sql::extent::cursor;
+use sea_streamer_sql::{extent::Extent, headers};
 use sea_streamer_types::{
     Error, ErrorKind, Position, Record, Result, Sequence, ShardId, StreamName, StreamOptions,
     Timestamp, backend::Cursor,
 };
 
-use crate::{database::Sql, failure::Outcome, headers};
+use crate::{connection::Connection, database::Sql, failure::Outcome};
 
 const SEQUENCE_BITS: u32 = 40;
 const MOST_MESSAGES: i64 = (1 << SEQUENCE_BITS) - 1;
 const MOST_SHARD_IDS: i64 = (1 << (63 - SEQUENCE_BITS)) - 2;
 /// Bounds what a seek by time has to scan.
 const MESSAGES_PER_TIME_ENTRY: usize = 1000;
-
-pub(crate) fn cursor(sequence: i64) -> Cursor {
-    Cursor::new(sequence.unsigned_abs().into(), None)
-}
 
 pub(crate) fn number(sequence: Sequence) -> i64 {
     sequence.parts().0.min(MOST_MESSAGES as u64) as i64
@@ -126,7 +123,11 @@ impl Shard {
 
     /// The place before `sequence` in this very shard.
     pub(crate) fn cursor(&self, sequence: i64) -> Cursor {
-        self.origin.skip_to(cursor(sequence))
+        self.extent().cursor(sequence)
+    }
+
+    pub(crate) fn extent(&self) -> Extent {
+        Extent { first: self.first, next: self.next, origin: self.origin }
     }
 
     pub(crate) fn save(&self, db: &Connection) -> Outcome<()> {

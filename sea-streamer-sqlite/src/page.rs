@@ -4,12 +4,13 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use rusqlite::{Connection, types::ValueRef};
+use rusqlite::types::ValueRef;
+use sea_streamer_sql::headers;
 use sea_streamer_types::{Error, ErrorKind, Message, Record, Result, ShardId, Timestamp};
 
 use crate::{
+    connection::Connection,
     failure::Outcome,
-    headers,
     log::{Shard, cursor},
 };
 

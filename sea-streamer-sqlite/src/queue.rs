@@ -10,7 +10,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
 use sea_streamer_types::{
     Loss, Message, Result, Sequence, ShardId,
     backend::{Address, Cursor, Queue, Subscription, async_trait},
@@ -18,6 +17,7 @@ use sea_streamer_types::{
 
 use crate::{
     Sqlite,
+    connection::Connection,
     database::Sql,
     failure::Outcome,
     group::{expiry, now, plain},

@@ -1,14 +1,15 @@
 use std::{pin::Pin, sync::Arc};
 
-use rusqlite::Connection;
+use sea_streamer_sql::extent;
 use sea_streamer_types::{
-    Loss, Result,
+    Result,
     backend::{Address, Fetched, Reader, Want, async_trait},
 };
 
 use crate::{
     Sqlite,
     check::check,
+    connection::Connection,
     failure::Outcome,
     log::{Shard, number},
     page::Page,
@@ -81,26 +82,16 @@ fn fetch(db: &Connection, address: &Address, wants: &[Want]) -> Outcome<Found> {
                 shard.next == from && want.from.check(shard.cursor(from), None).is_none();
             is_at_end && has_evidence && want.from.has_identity()
         });
-        let (checked, mut loss) = if is_quiet {
+        let verdict = if is_quiet {
             (want.from, None)
         } else {
             check(db, &want.shard, shard.as_ref(), want.from)?
         };
-        let mut go_on = checked;
-        if let Some(shard) = shard.filter(|_| loss.is_none()) {
-            if from < shard.first {
-                let count = shard.first.abs_diff(from);
-                (go_on, loss) = (shard.cursor(shard.first), Some(Loss::Trimmed(Some(count))));
-            } else if until > Some(shard.next) {
-                loss = Some(Loss::Truncated);
-            }
-        }
-        if let Some(loss) = loss {
-            found.others.push(Fetched::Lost(index, go_on, address.loss(&want.shard, loss)));
+        let report = extent::report(address, (index, want), shard.map(|it| it.extent()), verdict);
+        let is_lost = matches!(report, Some(Fetched::Lost(..)));
+        found.others.extend(report);
+        if is_lost {
             continue;
-        }
-        if shard.is_some() && !checked.is_identical(want.from) {
-            found.others.push(Fetched::Skipped(index, checked));
         }
         let Some(shard) = shard.filter(|shard| from < shard.next) else { continue };
         let (count, bytes) = (READ_MESSAGES.div_ceil(busy), READ_BYTES.div_ceil(busy));

@@ -1,9 +1,9 @@
 //! Removing messages. SQLite reuses the freed pages, so a stream with a limit stops growing the file.
 
-use rusqlite::Connection;
 use sea_streamer_types::{StreamOptions, Timestamp};
 
 use crate::{
+    connection::Connection,
     database::Sql,
     failure::Outcome,
     log::{ROW_BYTES, Shard},

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rusqlite::Connection;
+use sea_streamer_sql::table::Targets;
 use sea_streamer_types::{
     ErrorKind, Result, Row, StreamName,
     backend::{
@@ -12,18 +12,20 @@ use sea_streamer_types::{
 };
 
 use crate::{
-    Sqlite, database::Sql, failure::Outcome, log, reader::READ_BYTES, writer::SqliteWriter,
+    Sqlite, connection::Connection, database::Sql, failure::Outcome, log, reader::READ_BYTES,
+    table, writer::SqliteWriter,
 };
 
 /// A claim's revision is the table's version. Another one means that a backup has been restored.
 pub(crate) struct SqliteSession {
     sqlite: Sqlite,
     application: Arc<str>,
+    targets: Arc<Targets>,
 }
 
 impl SqliteSession {
-    pub(crate) fn new(sqlite: Sqlite, application: &str) -> Self {
-        Self { sqlite, application: application.into() }
+    pub(crate) fn new(sqlite: Sqlite, application: &str, targets: Targets) -> Self {
+        Self { sqlite, application: application.into(), targets: targets.into() }
     }
 
     fn name_of(&self, task: &str) -> (Arc<str>, String) {
@@ -42,7 +44,10 @@ impl SessionStore for SqliteSession {
     }
 
     async fn prepare(&self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
-        SqliteWriter::new(self.sqlite.clone()).prepare(stream, shards).await
+        match self.targets.is_table(stream) {
+            true => table::check_table(&self.sqlite, stream).await,
+            false => SqliteWriter::new(self.sqlite.clone()).prepare(stream, shards).await,
+        }
     }
 
     async fn rows_after(&self, task: &str, version: u64) -> Result<Vec<Row>> {
@@ -77,8 +82,12 @@ impl SessionStore for SqliteSession {
 
     async fn commit(&self, writes: Vec<TaskWrite>) -> Result<Vec<Committed>> {
         let (application, address) = (self.application.clone(), self.sqlite.address.clone());
+        let targets = self.targets.clone();
         let commit = move |db: &Connection| {
-            writes.iter().map(|write| write_task(db, &address, &application, write)).collect()
+            writes
+                .iter()
+                .map(|write| write_task(db, &address, (&application, &targets), write))
+                .collect()
         };
         self.sqlite.database.write(commit).await
     }
@@ -87,7 +96,7 @@ impl SessionStore for SqliteSession {
 fn write_task(
     db: &Connection,
     address: &Address,
-    application: &str,
+    (application, targets): (&str, &Targets),
     write: &TaskWrite,
 ) -> Outcome<Committed> {
     let TaskWrite { claim, records, changes } = write;
@@ -98,8 +107,12 @@ fn write_task(
         let message = "the file has lost this task's latest commits, as when a backup is restored";
         return Err(address.error(ErrorKind::OutcomeUnknown, message).into());
     }
-    if let Some(gone) = log::append(db, records)?.into_iter().find_map(Result::err) {
-        return Err(gone.with_retryable(true).into());
+    for run in records.chunk_by(|a, b| a.0.stream() == b.0.stream() || !targets.has_tables()) {
+        if targets.is_table(run[0].0.stream()) {
+            table::write_rows(db, run)?.into_iter().try_for_each(|written| written.map(drop))?;
+        } else if let Some(gone) = log::append(db, run)?.into_iter().find_map(Result::err) {
+            return Err(gone.with_retryable(true).into());
+        }
     }
     let old = (id, version - REMEMBERED_VERSIONS as i64);
     let sql = "DELETE FROM task_rows INDEXED BY deletions WHERE task_id = ? AND version <= ? AND value IS NULL";

@@ -10,11 +10,11 @@ use std::{
 };
 
 use parking_lot::{Condvar, Mutex};
-use rusqlite::Connection;
 use sea_streamer_types::{Error, ErrorKind, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use crate::{
+    connection::Connection,
     failure::{Failure, Outcome},
     file::{self, Opened},
     location::Location,

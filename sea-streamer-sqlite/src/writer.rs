@@ -62,8 +62,9 @@ impl Writer for SqliteWriter {
 
     /// Moves what was written into the main file, because a process rarely closes its database.
     async fn close(&mut self) {
-        let checkpoint =
-            |db: &rusqlite::Connection| db.value::<i64>("PRAGMA wal_checkpoint(PASSIVE)", []);
+        let checkpoint = |db: &crate::connection::Connection| {
+            db.value::<i64>("PRAGMA wal_checkpoint(PASSIVE)", [])
+        };
         if let Ok(done) = self.sqlite.database.writer.submit(Access::Bare, checkpoint).await {
             _ = done.await;
         }

@@ -233,6 +233,18 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Ok(store.map(|store| Arc::new(session::ReadOnly(store)) as _))
     }
 
+    /// For a backend whose names are a user's tables: the same database as a backend of streams.
+    #[doc(hidden)]
+    fn streams_beside_tables(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// Whether the server keeps messages for each group apart, and only until that group has passed them.
+    #[doc(hidden)]
+    fn forgets_what_is_read(&self) -> bool {
+        false
+    }
+
     /// The administrative calls, if the backend has them.
     fn admin(&self) -> Option<&dyn Admin> {
         None
@@ -290,6 +302,11 @@ pub trait Admin: Send + Sync {
     /// The group's live members. Not called if the backend has [leases](Backend::leases).
     async fn members(&self, _group: &str) -> Result<Vec<MemberInfo>> {
         Ok(Vec::new())
+    }
+
+    /// What the server keeps only for the sake of this group's position in `shard`.
+    async fn held_bytes(&self, _group: &str, _shard: &ShardId) -> Result<Option<u64>> {
+        Ok(None)
     }
 
     /// Forgets a group that has no members and has positions in `shards`.

@@ -39,6 +39,9 @@ pub enum Fetched {
 }
 
 /// Reads shards on behalf of one consumer.
+///
+/// A message must never become visible before a sequence that has been read already, so with several
+/// writers, sequences have to follow the order of their commits.
 #[async_trait]
 pub trait Reader: Send {
     /// Waits for progress in any of `wants`, which is never empty, and returns about a mebibyte

@@ -15,6 +15,9 @@ pub struct WriterSettings {
     pub producer: String,
     /// For a task, the streams that it is opened for, each with its `shards=`.
     pub streams: Vec<(StreamName, Option<u32>)>,
+    /// For a task, those of the names that it writes to that are a user's tables.
+    #[doc(hidden)]
+    pub tables: Vec<StreamName>,
     /// For a producer, the stream that it is opened for, with its `shards=`.
     pub(crate) anchor: Option<(StreamName, Option<u32>)>,
 }
@@ -30,6 +33,7 @@ impl WriterSettings {
             delivery_timeout,
             producer: uuid::Uuid::new_v4().simple().to_string(),
             streams: Vec::new(),
+            tables: Vec::new(),
             anchor: None,
         }
     }

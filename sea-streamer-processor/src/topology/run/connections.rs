@@ -18,7 +18,7 @@ use crate::{
     feedback::Feedback,
     plan::{
         check_is_no_input, obstacle_in_input, refusal_of_exactly_once, share_a_connection,
-        task_options,
+        tables_among, task_options,
     },
     topology::{
         context::DEAD_LETTERS,
@@ -46,11 +46,13 @@ pub(super) struct StateServer {
     pub(super) streamer: SeaStreamer,
     /// What its transactions write, each with its number of shards if that is fixed.
     pub(super) streams: Vec<(StreamName, Option<u32>)>,
+    /// Those of them that are a user's tables.
+    tables: Vec<StreamName>,
 }
 
 impl StateServer {
     pub(super) fn task_options(&self) -> TaskOptions {
-        task_options(self.streams.clone())
+        task_options(self.streams.clone(), &self.tables)
     }
 
     pub(super) fn manifests(&self) -> Manifests {
@@ -131,7 +133,9 @@ impl Connected {
             Some(
                 "a topology reads whole streams in order; remove balance=messages, ack=auto and assign=",
             )
-        } else if self.is_global() && self.takes_acks() {
+        } else if self.is_global()
+            && (self.takes_acks() || self.streamer.backend().forgets_what_is_read())
+        {
             Some(
                 "a global table is read whole at each start, and this source forgets what has been read",
             )
@@ -290,6 +294,12 @@ impl Connections {
             }
             (Some(source), Some(streamer)) => (source.subscription.group.clone(), streamer),
             _ => {
+                if self.sources.iter().any(|it| it.streamer.backend().forgets_what_is_read()) {
+                    return Err(wrong(
+                        "a captured table's server holds its changes until a position is stored; add group=NAME, and \
+                         state=URL unless an output has transactions",
+                    ));
+                }
                 let is_missed = |source: &Connected| match source.takes_acks() {
                     true => has_stores,
                     false => !source.is_global() && !source.is_pipe(),
@@ -319,14 +329,18 @@ impl Connections {
     }
 
     fn state_server_on(&self, name: &str, streamer: &SeaStreamer) -> Result<StateServer> {
-        let mut streams = Vec::new();
+        let (mut streams, mut backends) = (Vec::new(), Vec::new());
         for (_, output, _) in &self.outputs {
             if share_a_connection(output, streamer) {
                 let shards = output.backend().address().url().option("shards")?;
                 streams.push((output.url_stream()?, shards));
+                backends.push(output.backend());
             }
         }
-        Ok(StateServer { name: name.to_owned(), streamer: streamer.clone(), streams })
+        let outputs =
+            backends.iter().zip(&streams).map(|(backend, (name, _))| (&**backend, name.clone()));
+        let tables = tables_among(outputs)?;
+        Ok(StateServer { name: name.to_owned(), streamer: streamer.for_state(), streams, tables })
     }
 
     /// The state stays where it is when a new version puts an output on another server first.

@@ -72,6 +72,8 @@ pub(super) async fn open(
         ShardId::all(&origin.stream, origin.shards).collect::<Vec<_>>(),
     );
     backend.shard_counts(std::slice::from_ref(&origin.stream), Some(origin.shards)).await?;
+    // A capture takes its snapshot here, which has to lie before the end.
+    let reader = backend.reader(&origin.subscription).await?;
     match origin.subscription.until {
         Some(Until::Time(time)) => {
             feed.finish_at(backend.locate(&shards, Position::Time(time)).await?)
@@ -82,7 +84,6 @@ pub(super) async fn open(
         Some(_) => feed.finish_at(backend.locate(&shards, Position::Latest).await?),
         None => {}
     }
-    let reader = backend.reader(&origin.subscription).await?;
     Ok(Box::pin(async move {
         tokio::try_join!(
             read_log(&run, &origin, reader, &feed),

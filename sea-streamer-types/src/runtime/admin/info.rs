@@ -137,6 +137,8 @@ pub struct GroupPosition {
     pub next: Sequence,
     /// How many messages lie ahead, if the backend can tell.
     pub lag: Option<u64>,
+    /// What the server keeps only for this position's sake: for a captured table, the WAL.
+    pub held_bytes: Option<u64>,
 }
 
 /// What [`alter_stream`](crate::Streamer::alter_stream) changes. The rest stays as it is.

@@ -261,9 +261,11 @@ pub(crate) async fn describe_group(backend: &dyn Backend, group: &str) -> Result
         return Err(no_such_group(backend, group));
     }
     let lags = lags(backend, &stored).await?;
-    let position =
-        |((shard, at), lag): ((_, Cursor), _)| GroupPosition { shard, next: at.next, lag };
-    let positions = stored.into_iter().zip(lags).map(position).collect();
+    let mut positions = Vec::new();
+    for ((shard, at), lag) in stored.into_iter().zip(lags) {
+        let held_bytes = of(backend)?.held_bytes(group, &shard).await?;
+        positions.push(GroupPosition { shard, next: at.next, lag, held_bytes });
+    }
     Ok(GroupInfo { name: group.to_owned(), members, positions })
 }
 
@@ -319,7 +321,10 @@ pub(crate) async fn delete_group(backend: &dyn Backend, group: &str) -> Result<(
             other.stream()
         )));
     }
-    check_is_no_mirror(backend, group, &stored)?;
+    // What such a server holds for a group must be possible to free, even when the checkpoints are gone.
+    if !backend.forgets_what_is_read() {
+        check_is_no_mirror(backend, group, &stored)?;
+    }
     let shards: Vec<_> = stored.into_iter().map(|(shard, _)| shard).collect();
     if !members(backend, group, &shards).await?.is_empty() {
         return Err(backend.address().group_in_use(group));

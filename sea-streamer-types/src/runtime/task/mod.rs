@@ -31,6 +31,7 @@ const LARGEST_TRANSACTION: usize = 256 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct TaskOptions {
     streams: BTreeMap<StreamName, Option<u32>>,
+    tables: Vec<StreamName>,
     health: Health,
 }
 
@@ -52,6 +53,14 @@ impl TaskOptions {
     #[must_use]
     pub fn shards(mut self, stream: impl Into<StreamName>, shards: u32) -> Self {
         self.streams.insert(stream.into(), Some(shards));
+        self
+    }
+
+    /// Says that this name is a user's table in the task's database, and not a stream.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn table(mut self, table: StreamName) -> Self {
+        self.tables.push(table);
         self
     }
 

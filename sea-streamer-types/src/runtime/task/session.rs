@@ -55,6 +55,7 @@ impl Session {
         let (router, streams) = self.routes()?;
         let mut settings = WriterSettings::new(DELIVERY_TIMEOUT);
         settings.streams = streams.into_iter().collect();
+        settings.tables.clone_from(&self.options.tables);
         let open_session = async || {
             let store = match self.is_read_only {
                 true => backend.open_read_only_session(application, &settings).await,

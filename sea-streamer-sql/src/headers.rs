@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sea_streamer_types::Header;
 use serde_json::{Value, json};
 
-pub(crate) fn encode(headers: &[Header]) -> Option<String> {
+pub fn encode(headers: &[Header]) -> Option<String> {
     let value = |bytes| {
         str::from_utf8(bytes)
             .map_or_else(|_| json!({ "base64": BASE64_STANDARD.encode(bytes) }), Value::from)
@@ -13,7 +13,7 @@ pub(crate) fn encode(headers: &[Header]) -> Option<String> {
     (!headers.is_empty()).then(|| pairs.collect::<Value>().to_string())
 }
 
-pub(crate) fn decode(text: &[u8]) -> Option<Vec<Header>> {
+pub fn decode(text: &[u8]) -> Option<Vec<Header>> {
     let header = |(name, value): (String, Value)| {
         let value = match value {
             Value::Null => None,

@@ -1,0 +1,89 @@
+//! A producer's batches, one statement each. The server remembers what each has got, so a retry neither
+//! repeats nor overtakes.
+
+use std::sync::Arc;
+
+use futures::{FutureExt, future::maybe_done};
+use sea_streamer_types::{
+    Result, StreamName,
+    backend::{Batch, Pending, Writer, WriterSettings, Written, async_trait},
+};
+
+use super::append::{Appending, NOTIFY, append_call, notify, prepare};
+use crate::{connection::Connection, database::Database, failure};
+
+const SEND: &str = concat!(
+    "SELECT coalesce(sea_streamer.earlier_receipt($12, $13, $14), sea_streamer.keep_receipt($12, $13, $14, ",
+    append_call!(),
+    "))"
+);
+
+pub(super) struct LogWriter {
+    database: Arc<Database>,
+    producer: String,
+    connection: Option<Arc<Connection>>,
+}
+
+impl LogWriter {
+    pub(super) fn new(database: Arc<Database>, settings: &WriterSettings) -> Self {
+        Self { database, producer: settings.producer.clone(), connection: None }
+    }
+
+    async fn connection(&mut self) -> Result<Arc<Connection>> {
+        if let Some(connection) = self.connection.as_ref().filter(|it| it.is_usable()) {
+            return Ok(connection.clone());
+        }
+        let connection = self.database.connect(Box::new(|_| ())).await?;
+        tokio::try_join!(connection.prepare(SEND), connection.prepare(NOTIFY))?;
+        Ok(self.connection.insert(Arc::new(connection)).clone())
+    }
+}
+
+async fn send(
+    database: Arc<Database>,
+    connection: Arc<Connection>,
+    producer: String,
+    batch: Batch,
+) -> Result<Written> {
+    let mut appending = Appending::new(batch.records());
+    let (order, streams, bytes) = (appending.take_order(), appending.streams(), appending.bytes());
+    let mut call = appending.into_call(SEND);
+    call.values.push(Box::new(producer));
+    call.values.push(Box::new(batch.number as i64));
+    call.values.push(Box::new(batch.settled as i64));
+    let values = call.values();
+    let (firsts, ()) = tokio::join!(biased; connection.value::<Vec<i64>>(SEND, &values), notify(&connection, &streams));
+    let firsts = firsts.map_err(|error| {
+        let may_pass = error.is_retryable();
+        failure::in_doubt(error).with_retryable(may_pass)
+    })?;
+    database.note_written(bytes);
+    order.written(&firsts.unwrap_or_default())
+}
+
+#[async_trait]
+impl Writer for LogWriter {
+    fn depth(&self) -> usize {
+        3
+    }
+
+    async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
+        prepare(&self.database, stream, shards).await
+    }
+
+    async fn write(&mut self, batch: &Batch) -> Result<Pending> {
+        let sending = send(
+            self.database.clone(),
+            self.connection().await?,
+            self.producer.clone(),
+            batch.clone(),
+        );
+        // The first poll puts the statement behind the earlier ones.
+        let mut sending = Box::pin(maybe_done(sending));
+        _ = tokio::task::coop::unconstrained(sending.as_mut()).now_or_never();
+        Ok(Box::pin(async move {
+            sending.as_mut().await;
+            sending.as_mut().take_output().unwrap_or_else(|| Err(failure::broken("no answer")))
+        }))
+    }
+}
