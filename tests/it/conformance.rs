@@ -129,6 +129,17 @@ mod sqlite {
     );
 }
 
+mod postgres {
+    use super::*;
+
+    static DATABASE: std::sync::LazyLock<String> = std::sync::LazyLock::new(servers::postgres_url);
+
+    conformance_tests!(
+        connect(DATABASE.clone()),
+        [Replay, Positions, Shards, WorkQueue, Admin, Compaction, RetentionByCount, Transactions]
+    );
+}
+
 mod memory {
     use super::*;
     conformance_tests!(

@@ -33,17 +33,22 @@ macro_rules! pairs {
 pairs!(a_killed_relay_writes_every_input_once:
     kafka_to_kafka = kafka_url kafka_url, kafka_to_redis = kafka_url redis_url, kafka_to_sqlite = kafka_url sqlite_url,
     redis_to_kafka = redis_url kafka_url, redis_to_redis = redis_url redis_url, redis_to_sqlite = redis_url sqlite_url,
-    sqlite_to_kafka = sqlite_url kafka_url, sqlite_to_redis = sqlite_url redis_url, sqlite_to_sqlite = sqlite_url sqlite_url
+    sqlite_to_kafka = sqlite_url kafka_url, sqlite_to_redis = sqlite_url redis_url, sqlite_to_sqlite = sqlite_url sqlite_url,
+    kafka_to_postgres = kafka_url postgres_url, redis_to_postgres = redis_url postgres_url, sqlite_to_postgres = sqlite_url postgres_url,
+    postgres_to_kafka = postgres_url kafka_url, postgres_to_redis = postgres_url redis_url, postgres_to_sqlite = postgres_url sqlite_url,
+    postgres_to_postgres = postgres_url postgres_url
 );
 
 pairs!(an_instance_that_freezes_during_a_takeover_writes_nothing_twice:
     kafka_to_kafka = kafka_url kafka_url, kafka_to_redis = kafka_url redis_url, kafka_to_sqlite = kafka_url sqlite_url,
     redis_to_kafka = redis_url kafka_url, redis_to_redis = redis_url redis_url, redis_to_sqlite = redis_url sqlite_url,
-    sqlite_to_kafka = sqlite_url kafka_url, sqlite_to_redis = sqlite_url redis_url, sqlite_to_sqlite = sqlite_url sqlite_url
+    sqlite_to_kafka = sqlite_url kafka_url, sqlite_to_redis = sqlite_url redis_url, sqlite_to_sqlite = sqlite_url sqlite_url,
+    postgres_to_postgres = postgres_url postgres_url
 );
 
 pairs!(two_instances_of_which_one_freezes_write_every_input_once:
-    into_kafka = redis_url kafka_url, into_redis = sqlite_url redis_url, into_sqlite = kafka_url sqlite_url
+    into_kafka = redis_url kafka_url, into_redis = sqlite_url redis_url, into_sqlite = kafka_url sqlite_url,
+    into_postgres = sqlite_url postgres_url
 );
 
 on_each_server!(a_recreated_input_is_refused_until_the_application_is_reset);

@@ -22,6 +22,7 @@ mod membership;
 mod memory;
 mod mqtt;
 mod observability;
+mod postgres;
 mod processor;
 mod redis;
 mod redis_losses;

@@ -22,6 +22,7 @@ fn the_capability_tables_are_true() {
         ("mqtt", broker.url()),
         ("stdio", "stdio://".into()),
         ("sqlite", sqlite_url()),
+        ("postgres", postgres_url()),
         ("redis", redis_url()),
         ("kafka", kafka_url()),
     ] {

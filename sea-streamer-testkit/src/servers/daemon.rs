@@ -15,6 +15,8 @@ use super::wait_for;
 pub struct Daemon {
     command: Command,
     process: Child,
+    /// The signals that shut it down in good order, and that end it at once.
+    pub(super) endings: (Signal, Signal),
     port: u16,
     directory: TempDir,
 }
@@ -25,7 +27,13 @@ impl Daemon {
         let log = log.expect("a log file");
         command.current_dir(&directory).stdin(Stdio::null());
         command.stdout(log.try_clone().expect("a log file")).stderr(log);
-        Self { process: launch(&mut command), command, port, directory }
+        Self {
+            process: launch(&mut command),
+            endings: (Signal::TERM, Signal::KILL),
+            command,
+            port,
+            directory,
+        }
     }
 
     pub(super) fn await_listening(&mut self) {
@@ -47,7 +55,17 @@ impl Daemon {
     fn signal(&mut self, signal: Signal) {
         // Once it has been waited for, its number may be another process's.
         if !self.has_ended() {
-            _ = kill_process(Pid::from_child(&self.process), signal);
+            let parent = Pid::from_child(&self.process);
+            _ = kill_process(parent, signal);
+            // PostgreSQL serves each connection from a child, which a stalled machine would stop too.
+            let children = format!("/proc/{0}/task/{0}/children", self.process.id());
+            let children = std::fs::read_to_string(children)
+                .ok()
+                .filter(|_| matches!(signal, Signal::STOP | Signal::CONT));
+            let children = children.iter().flat_map(|ids| ids.split_whitespace());
+            children
+                .filter_map(|id| Pid::from_raw(id.parse().ok()?))
+                .for_each(|child| _ = kill_process(child, signal));
         }
     }
 
@@ -69,13 +87,14 @@ impl Daemon {
 
     /// Kills it as a crash would.
     pub fn kill(&mut self) {
-        _ = self.process.kill();
+        self.signal(self.endings.1);
+        self.thaw();
         _ = self.process.wait();
     }
 
     /// Has it shut down in good order, and waits for that.
     pub fn stop(&mut self) {
-        self.signal(Signal::TERM);
+        self.signal(self.endings.0);
         wait_for("a server to shut down", || self.has_ended());
     }
 

@@ -5,6 +5,7 @@ mod certificates;
 mod daemon;
 mod kafka;
 mod mosquitto;
+mod postgres;
 mod proxy;
 mod redis;
 mod redis_cluster;
@@ -22,6 +23,7 @@ pub use daemon::Daemon;
 pub use kafka::KafkaCluster;
 pub use mosquitto::Mosquitto;
 use parking_lot::Mutex;
+pub use postgres::{Postgres, psql};
 pub use proxy::Proxy;
 pub use redis::RedisServer;
 #[doc(hidden)]
@@ -47,6 +49,14 @@ pub fn redis_url() -> String {
 #[doc(hidden)]
 pub fn kafka_url() -> String {
     from_env("KAFKA_URL")
+}
+
+/// A new database on the shared PostgreSQL server, from `POSTGRES_URL`.
+#[doc(hidden)]
+pub fn postgres_url() -> String {
+    let (server, name) = (from_env("POSTGRES_URL"), crate::unique_name("test").replace('-', "_"));
+    psql(&format!("{server}/postgres"), &format!("CREATE DATABASE {name}"));
+    format!("{server}/{name}")
 }
 
 /// A loopback port that nothing listens on, and that this process has not been given before.

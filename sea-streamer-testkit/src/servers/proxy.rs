@@ -3,8 +3,10 @@ use std::{
     net::{Shutdown, TcpListener, TcpStream},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+        mpsc,
     },
+    time::{Duration, Instant},
 };
 
 use super::free_port;
@@ -23,6 +25,7 @@ struct State {
     cuts_to_come: AtomicUsize,
     cuts: AtomicUsize,
     is_closed: AtomicBool,
+    delay_micros: AtomicU64,
 }
 
 impl Proxy {
@@ -60,6 +63,12 @@ impl Proxy {
         self.state.cuts_to_come.store(count, SeqCst);
     }
 
+    /// Holds back the replies on new connections for this long, as a distant network does, and cuts none.
+    #[doc(hidden)]
+    pub fn delay_replies(&self, delay: Duration) {
+        self.state.delay_micros.store(delay.as_micros() as u64, SeqCst);
+    }
+
     /// How many connections it has cut.
     pub fn cuts(&self) -> usize {
         self.state.cuts.load(SeqCst)
@@ -75,7 +84,10 @@ impl State {
             _ = std::io::copy(&mut requests, &mut upstream);
             _ = upstream.shutdown(Shutdown::Write);
         });
-        std::thread::spawn(move || self.pass_replies(server, client));
+        std::thread::spawn(move || match self.delay_micros.load(SeqCst) {
+            0 => self.pass_replies(server, client),
+            micros => pass_late(server, client, Duration::from_micros(micros)),
+        });
         Ok(())
     }
 
@@ -98,6 +110,22 @@ impl State {
         // The server still gets, late, whatever the client had sent.
         _ = std::io::copy(&mut server, &mut std::io::sink());
     }
+}
+
+fn pass_late(mut server: TcpStream, mut client: TcpStream, delay: Duration) {
+    // Up to 256 MiB are on their way.
+    let (sender, underway) = mpsc::sync_channel::<(Instant, Vec<u8>)>(4096);
+    std::thread::spawn(move || {
+        _ = underway.into_iter().try_for_each(|(due, bytes)| {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            client.write_all(&bytes)
+        });
+        _ = client.shutdown(Shutdown::Both);
+    });
+    let mut buffer = vec![0; 64 << 10];
+    while let Ok(count @ 1..) = server.read(&mut buffer)
+        && sender.send((Instant::now() + delay, buffer[..count].to_vec())).is_ok()
+    {}
 }
 
 impl Drop for Proxy {

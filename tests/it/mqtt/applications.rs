@@ -20,16 +20,21 @@ fn a_processor_reads_two_brokers_and_acknowledges_only_what_it_has_written() {
         let processor =
             || Processor::new().input(&inputs[0]).input(&inputs[1]).output(format!("{server}/out"));
         ["fine", "fails at first"].iter().for_each(|text| publish(&brokers[1], "in/b", text));
-        let failing = processor().run(async |message, out| match message.text()? {
-            "fine" => Ok(out.send(message)),
-            _ => Err("not yet".into()),
+        let failing = processor().run(async |message, out| {
+            if message.text()? != "fine" {
+                return Err("not yet".into());
+            }
+            out.send(message);
+            Ok(())
         });
         soon(failing).await.unwrap_err();
 
         publish(&brokers[0], "in/a", "from the other");
         let stop = CancellationToken::new();
-        let running =
-            processor().shutdown_on(stop.clone()).run(async |message, out| Ok(out.send(message)));
+        let running = processor().shutdown_on(stop.clone()).run(async |message, out| {
+            out.send(message);
+            Ok(())
+        });
         let (summary, ()) = tokio::join!(running, async {
             take(&mut written, 3).await;
             stop.cancel();

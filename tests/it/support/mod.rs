@@ -11,7 +11,7 @@ pub(crate) use process::{Finished, Process, Run, example, sea, worker};
 use sea_streamer::{Message, SeaStreamer};
 pub(crate) use sea_streamer_testkit::{
     Fixture, PATIENCE,
-    servers::{Proxy, kafka_url, redis_url},
+    servers::{Proxy, kafka_url, postgres_url, psql, redis_url},
     soon, unique_name,
 };
 pub(crate) use web::serve_web;

@@ -18,7 +18,7 @@ use sea_streamer::{
     codec::Text,
     topology::{Application, Source, Topology},
 };
-use sea_streamer_testkit::servers::{KafkaCluster, RedisServer};
+use sea_streamer_testkit::servers::{KafkaCluster, Postgres, RedisServer};
 use tempfile::TempDir;
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 
@@ -48,6 +48,7 @@ enum Server {
     Redis(Box<RedisServer>),
     Sqlite(TempDir),
     Kafka(KafkaCluster),
+    Postgres(Box<Postgres>),
 }
 
 #[derive(Default)]
@@ -65,11 +66,12 @@ pub(crate) fn run(rounds: u32, seed: u64) -> Result<bool> {
         "|--:".repeat(5)
     );
     let (mut random, mut is_clean) = (fastrand::Rng::with_seed(seed), true);
-    for name in ["Redis", "SQLite", "Kafka"] {
+    for name in ["Redis", "SQLite", "Kafka", "PostgreSQL"] {
         let mut server = match name {
             "Redis" => Server::Redis(RedisServer::start(&["--save", "3600 1"]).into()),
             "SQLite" => Server::Sqlite(TempDir::new()?),
-            _ => Server::Kafka(KafkaCluster::start(1)),
+            "Kafka" => Server::Kafka(KafkaCluster::start(1)),
+            _ => Server::Postgres(Postgres::start(&[], &[]).into()),
         };
         let mut tally = Tally::default();
         for round in 0..rounds {
@@ -113,6 +115,7 @@ impl Server {
             Self::Redis(server) => server.url(),
             Self::Sqlite(directory) => format!("sqlite://{}/data.db", directory.path().display()),
             Self::Kafka(cluster) => cluster.url(),
+            Self::Postgres(server) => server.url(),
         }
     }
 
@@ -131,6 +134,13 @@ impl Server {
                 )?;
                 broker.thaw();
             }
+            Self::Postgres(server) => {
+                server.freeze();
+                execute(
+                    Command::new("cp").arg("-a").arg(server.directory().join("data")).arg(backup),
+                )?;
+                server.thaw();
+            }
         }
         Ok(())
     }
@@ -148,6 +158,15 @@ impl Server {
             }
             (Self::Sqlite(directory), Some(backup)) => sqlite(directory, ".restore", backup)?,
             (Self::Sqlite(directory), None) => sqlite(directory, "VACUUM; --", Path::new(""))?,
+            (Self::Postgres(server), _) => {
+                server.kill();
+                if let Some(backup) = backup {
+                    fs::remove_dir_all(server.directory().join("data"))?;
+                    fs::rename(backup, server.directory().join("data"))?;
+                }
+                server.restart();
+                server.await_health();
+            }
             (Self::Kafka(cluster), _) => {
                 let broker = &mut cluster.brokers[0];
                 broker.kill();

@@ -43,7 +43,7 @@ struct Settings {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Only recreate streams and restore backups, on Redis, SQLite and Kafka
+    /// Only recreate streams and restore backups, on Redis, SQLite, Kafka and PostgreSQL
     Disasters {
         /// How many on each server
         #[arg(long, default_value_t = DISASTERS, value_parser = clap::value_parser!(u32).range(1..=1000))]

@@ -3,7 +3,7 @@
 use std::{thread::sleep, time::Duration};
 
 use sea_streamer_testkit::servers::{
-    Daemon, KafkaCluster, Proxy, RedisCluster, RedisServer, SentinelGroup,
+    Daemon, KafkaCluster, Postgres, Proxy, RedisCluster, RedisServer, SentinelGroup,
 };
 
 use crate::client::Names;
@@ -16,6 +16,7 @@ pub(crate) enum Kind {
     Cluster,
     Sentinel,
     Kafka,
+    Postgres,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +38,7 @@ pub(crate) enum System {
     Cluster(RedisCluster),
     Sentinel(SentinelGroup),
     Kafka(KafkaCluster),
+    Postgres(Postgres, [Proxy; 1]),
 }
 
 impl System {
@@ -50,6 +52,11 @@ impl System {
             Kind::Cluster => Self::Cluster(RedisCluster::start(1, DURABLE)),
             Kind::Sentinel => Self::Sentinel(SentinelGroup::start(DURABLE)),
             Kind::Kafka => Self::Kafka(KafkaCluster::start(3)),
+            Kind::Postgres => {
+                let server = Postgres::start(&[], &[]);
+                let proxy = Proxy::to(server.port());
+                Self::Postgres(server, [proxy])
+            }
         }
     }
 
@@ -63,13 +70,19 @@ impl System {
             Self::Cluster(cluster) => format!("{}?{waits}", cluster.url()),
             Self::Sentinel(group) => format!("{}?sentinel=main&{waits}", group.url()),
             Self::Kafka(cluster) => format!("{}?socket.timeout.ms=10000", cluster.url()),
+            Self::Postgres(_, [proxy]) => {
+                format!(
+                    "postgres://postgres@127.0.0.1:{}/postgres?response_timeout=2s",
+                    proxy.port()
+                )
+            }
         }
     }
 
     pub(crate) fn faults(&self) -> Vec<Fault> {
         use Fault::*;
         let own: &[_] = match self {
-            Self::Redis(..) | Self::Kafka(_) => &[],
+            Self::Redis(..) | Self::Kafka(_) | Self::Postgres(..) => &[],
             Self::Cluster(_) => &[KillReplica, OrderFailover, MoveSlot],
             Self::Sentinel(_) => &[KillReplica, OrderFailover, KillSentinel],
         };
@@ -79,7 +92,7 @@ impl System {
 
     pub(crate) fn proxies(&self) -> &[Proxy] {
         match self {
-            Self::Redis(_, proxy) => proxy,
+            Self::Redis(_, proxy) | Self::Postgres(_, proxy) => proxy,
             Self::Cluster(cluster) => &cluster.proxies,
             Self::Sentinel(group) => &group.proxies,
             Self::Kafka(cluster) => &cluster.proxies,
@@ -92,6 +105,7 @@ impl System {
             Self::Cluster(cluster) => cluster.await_health(),
             Self::Sentinel(group) => group.await_health(),
             Self::Kafka(cluster) => cluster.await_health(),
+            Self::Postgres(server, _) => server.await_health(),
         }
     }
 
@@ -128,6 +142,7 @@ impl System {
     fn victim(&mut self, fault: Fault, choice: usize) -> &mut Daemon {
         match self {
             Self::Redis(server, _) => server,
+            Self::Postgres(server, _) => server,
             Self::Kafka(cluster) => &mut cluster.brokers[choice % 3],
             Self::Sentinel(group) => {
                 if fault == Fault::KillSentinel {
