@@ -10,7 +10,11 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, TryFutureExt, TryStreamExt, stream::FuturesOrdered};
+use futures::{
+    FutureExt, StreamExt, TryFutureExt, TryStreamExt,
+    future::{self, BoxFuture},
+    stream::{BoxStream, FuturesOrdered},
+};
 use parking_lot::Mutex;
 use sea_streamer_types::{Error, ErrorKind, Result};
 use tokio::time::timeout;
@@ -178,13 +182,12 @@ impl Connection {
     ///
     /// The commit is sent when all else has succeeded. So a transaction that reaches the server late, over a
     /// connection that was given up, holds its locks before any retry can, or is never committed.
-    pub(crate) async fn transact(&self, calls: &[Call<'_>]) -> Result<Vec<Vec<Row>>> {
-        let mut statements = Vec::new();
-        for call in calls {
-            statements.push((self.prepare(&call.sql).await?, call.values()));
-        }
+    pub(crate) async fn transact(
+        &self,
+        calls: BoxStream<'_, Result<Call<'_>>>,
+    ) -> Result<Vec<Vec<Row>>> {
         self.is_in_transaction.store(true, Ordering::Relaxed);
-        let done = match self.answer(self.begin_with(&statements)).await {
+        let done = match self.begin_with(calls).await {
             Ok(rows) => self.run("COMMIT").await.map(|()| rows).map_err(failure::in_doubt),
             Err(error) => {
                 self.run("ROLLBACK").await.map_err(|_| error.clone())?;
@@ -195,17 +198,35 @@ impl Connection {
         done
     }
 
-    /// Sends everything at once, and reads the answers in order, so that an error is that of its first cause.
+    /// Sends calls ahead of their answers, so the server works on one while the next is made.
     async fn begin_with(
         &self,
-        statements: &[(Statement, Vec<&(dyn ToSql + Sync)>)],
-    ) -> Result<Vec<Vec<Row>>, tokio_postgres::Error> {
-        let begin = self.client.batch_execute("BEGIN").map_ok(|()| Vec::new()).boxed();
-        let work = statements
-            .iter()
-            .map(|(statement, values)| self.client.query(statement, values).boxed());
-        let all: FuturesOrdered<_> = std::iter::once(begin).chain(work).collect();
-        Ok(all.try_collect::<Vec<_>>().await?.split_off(1))
+        mut calls: BoxStream<'_, Result<Call<'_>>>,
+    ) -> Result<Vec<Vec<Row>>> {
+        let mut answers = FuturesOrdered::new();
+        answers.push_back(sent(self.run("BEGIN").map_ok(|()| Vec::new()).boxed()));
+        while let Some(call) = calls.next().await {
+            let call = call?;
+            match self.prepare(&call.sql).await {
+                Ok(statement) => {
+                    let answer = async move {
+                        self.answer(self.client.query(&statement, &call.values())).await
+                    };
+                    answers.push_back(sent(answer.boxed()));
+                }
+                // If an earlier call has failed the transaction, that is the cause.
+                Err(error) => return answers.try_collect::<Vec<_>>().await.and(Err(error)),
+            }
+        }
+        Ok(answers.try_collect::<Vec<_>>().await?.split_off(1))
+    }
+}
+
+/// Polls a call once, which puts its statement behind the earlier ones.
+pub(crate) fn sent<'a, T: Send + 'a>(mut call: BoxFuture<'a, T>) -> BoxFuture<'a, T> {
+    match tokio::task::coop::unconstrained(&mut call).now_or_never() {
+        Some(answer) => future::ready(answer).boxed(),
+        None => call,
     }
 }
 

@@ -105,7 +105,9 @@ impl Database {
         // The user's triggers run in a table sink's sessions, and keep the planner as it is.
         let planner = match self.target.role {
             Role::Table => "",
-            _ => "SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;",
+            _ => {
+                "SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan;"
+            }
         };
         let settings = format!(
             "SET default_transaction_isolation = 'read committed'; SET lock_timeout = {lock_timeout};

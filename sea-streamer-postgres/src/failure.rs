@@ -12,6 +12,7 @@ pub(crate) const COMMITS_ARE_LOST: &str = "SS003";
 pub(crate) const OUT_OF_TURN: &str = "SS004";
 pub(crate) const TAKEN_BY_ANOTHER: &str = "SS005";
 
+pub(crate) const SAME_ROW_TWICE: &str = "21000";
 pub(crate) const NO_RIGHT: &str = "42501";
 pub(crate) const READ_ONLY: &str = "25006";
 

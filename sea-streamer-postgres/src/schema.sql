@@ -335,10 +335,13 @@ BEGIN
 END $$;
 
 -- The next messages of a shard: at least one if there is any, and no more once `size` bytes are reached.
+-- As a subquery in the condition, the bound would be looked up again for each row.
 CREATE FUNCTION page(wanted bigint, start bigint, count bigint, size bigint) RETURNS SETOF log LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT * FROM (SELECT * FROM log WHERE shard_id = wanted AND sequence >= start ORDER BY sequence LIMIT count) l
-    WHERE bytes_before < size + (SELECT bytes_before FROM log WHERE shard_id = wanted AND sequence >= start ORDER BY sequence LIMIT 1);
+    SELECT l.*
+    FROM (SELECT bytes_before + size AS bound FROM log WHERE shard_id = wanted AND sequence >= start ORDER BY sequence LIMIT 1) b,
+         LATERAL (SELECT * FROM (SELECT * FROM log WHERE shard_id = wanted AND sequence >= start ORDER BY sequence LIMIT count) r
+                  WHERE bytes_before < bound OFFSET 0) l;
 END;
 
 -- Gives a work queue's member those messages before `stop` whose claim has run out, or else new ones.

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::{StreamExt, stream};
 use sea_streamer_sql::table::Targets;
 use sea_streamer_types::{
     Error, ErrorKind, Result, Row, StreamName,
@@ -72,7 +73,7 @@ impl Session {
         calls.extend((!messages.is_empty()).then(|| appending.into_call(streams::APPEND)));
 
         let connection = self.database.pooled().await?;
-        let answers = connection.transact(&calls).await;
+        let answers = connection.transact(stream::iter(calls).map(Ok).boxed()).await;
         let answers =
             answers.map_err(|error| if rows.is_empty() { error } else { Catalog::blame(error) })?;
         if !streams.is_empty() {

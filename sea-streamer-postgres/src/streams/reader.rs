@@ -6,15 +6,18 @@ use sea_streamer_types::{
     backend::{Cursor, Fetched, Reader, Want, async_trait},
 };
 use tokio_postgres::Row;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{READ_BYTES, listener::Listener, outbox};
+use super::{listener::Listener, outbox};
 use crate::{
     connection::{Columns, Connection},
     database::Database,
+    failure,
     groups::{named_shards, names},
 };
 
-const READ_MESSAGES: i64 = 4000;
+const READ_MESSAGES: i64 = 8000;
+const READ_BYTES: i64 = 2 << 20;
 
 /// One statement, so that it has one snapshot. A row is a message, or has the negative of its shard's place:
 /// then it is the shard's end, beginning and identity. Place 0 says that the outbox has something.
@@ -56,23 +59,61 @@ pub(super) fn message_of(shard: &ShardId, row: &Row) -> Result<Message> {
     Ok(Message::new(shard.clone(), sequence, Timestamp::from_millis(0), record))
 }
 
-/// With a `count` of 0 it only checks. It also tells whether the outbox has something for these streams.
-async fn look(
-    connection: &Connection,
-    places: &[(&ShardId, Cursor)],
+/// The values of [`READ`].
+#[derive(Clone, PartialEq)]
+struct Question {
+    shards: (Vec<String>, Vec<i32>),
+    starts: Vec<i64>,
+    previous: Vec<i64>,
+    must_check: Vec<bool>,
     count: i64,
-) -> Result<(Vec<Found>, bool)> {
-    let (streams, indexes) = names("", places.iter().map(|(shard, _)| *shard));
-    let starts = Vec::from_iter(places.iter().map(|(_, at)| number(at.next)));
-    let previous = Vec::from_iter(places.iter().map(|(_, at)| extent::previous(*at)));
-    let must_check =
-        Vec::from_iter(places.iter().map(|(_, at)| count == 0 || at.previous().is_none()));
-    let rows = connection
-        .query(READ, &[&streams, &indexes, &starts, &previous, &must_check, &count, &READ_BYTES])
-        .await?;
+}
+
+impl Question {
+    /// With a `count` of 0 it only checks.
+    fn new(places: &[(&ShardId, Cursor)], count: i64) -> Self {
+        let cursors = || places.iter().map(|(_, at)| *at);
+        Self {
+            shards: names("", places.iter().map(|(shard, _)| *shard)),
+            starts: cursors().map(|at| number(at.next)).collect(),
+            previous: cursors().map(extent::previous).collect(),
+            must_check: cursors().map(|at| count == 0 || at.previous().is_none()).collect(),
+            count,
+        }
+    }
+
+    async fn ask(&self, connection: &Connection) -> Result<Vec<Row>> {
+        let Self { shards: (streams, indexes), starts, previous, must_check, count } = self;
+        connection
+            .query(READ, &[streams, indexes, starts, previous, must_check, count, &READ_BYTES])
+            .await
+    }
+
+    /// The one that is likely to follow this answer, if that has left a backlog.
+    fn after(&self, rows: &[Row]) -> Result<Option<Self>> {
+        let (mut next, mut ends) = (self.clone(), vec![0; self.starts.len()]);
+        for row in rows {
+            let (place, sequence): (i32, i64) = (row.at(0)?, row.at(1)?);
+            let index = (place.unsigned_abs() as usize).wrapping_sub(1);
+            match ends.get_mut(index) {
+                Some(end) if place < 0 => *end = sequence,
+                Some(_) if sequence >= next.starts[index] => {
+                    (next.starts[index], next.previous[index]) = (sequence + 1, sequence);
+                    next.must_check[index] = false;
+                }
+                _ => {}
+            }
+        }
+        let has_backlog = next.starts.iter().zip(ends).any(|(start, end)| *start < end);
+        Ok((has_backlog && next != *self).then_some(next))
+    }
+}
+
+/// What each shard has, and whether the outbox has something for these streams.
+fn sort_out(rows: &[Row], places: &[(&ShardId, Cursor)]) -> Result<(Vec<Found>, bool)> {
     let (mut found, mut has_outbox) =
         (Vec::from_iter(places.iter().map(|_| Found::default())), false);
-    for row in &rows {
+    for row in rows {
         let place: i32 = row.at(0)?;
         let index = (place.unsigned_abs() as usize).wrapping_sub(1);
         let Some(found) = found.get_mut(index) else {
@@ -84,7 +125,7 @@ async fn look(
             continue;
         }
         let message = message_of(places[index].0, row)?;
-        match number(message.sequence()) < starts[index] {
+        match message.sequence() < places[index].1.next {
             true => found.previous = Some(message),
             false => found.messages.push(message),
         }
@@ -97,18 +138,20 @@ pub(super) async fn check(
     cursors: &[(ShardId, Cursor)],
 ) -> Result<Vec<Verdict>> {
     let places = Vec::from_iter(cursors.iter().map(|(shard, at)| (shard, *at)));
-    let (found, _) = look(connection, &places, 0).await?;
+    let (found, _) = sort_out(&Question::new(&places, 0).ask(connection).await?, &places)?;
     Ok(found.iter().zip(cursors).map(|(found, (_, at))| found.check(*at)).collect())
 }
 
 pub(super) struct LogReader {
     database: Arc<Database>,
     listener: Listener,
+    /// The server works on this while the previous answer is made into messages.
+    ahead: Option<(Question, AbortOnDropHandle<Result<Vec<Row>>>)>,
 }
 
 impl LogReader {
     pub(super) fn new(database: Arc<Database>) -> Self {
-        Self { listener: Listener::new(database.clone()), database }
+        Self { listener: Listener::new(database.clone()), database, ahead: None }
     }
 
     fn progress(&self, wants: &[Want], found: Vec<Found>) -> Vec<Fetched> {
@@ -141,9 +184,21 @@ impl Reader for LogReader {
         let mut streams = Vec::from_iter(wants.iter().map(|want| want.shard.stream()));
         streams.dedup();
         let streams = Vec::from_iter(streams.iter().map(ToString::to_string));
+        let question = Question::new(&places, READ_MESSAGES);
         loop {
             let connection = self.listener.watch(&streams).await?;
-            let (found, has_outbox) = look(&connection, &places, READ_MESSAGES).await?;
+            let rows = match self.ahead.take().filter(|(asked, _)| *asked == question) {
+                Some((_, answer)) => answer.await.map_err(failure::broken)??,
+                None => question.ask(&connection).await?,
+            };
+            self.ahead = question.after(&rows)?.map(|next| {
+                let asked = next.clone();
+                let answer = tokio::spawn(async move { next.ask(&connection).await });
+                (asked, AbortOnDropHandle::new(answer))
+            });
+            // A task that has just been spawned would wait for this thread.
+            tokio::task::yield_now().await;
+            let (found, has_outbox) = sort_out(&rows, &places)?;
             if has_outbox {
                 outbox::drain_a_page(&self.database, &streams).await?;
             }

@@ -3,14 +3,17 @@
 
 use std::sync::Arc;
 
-use futures::{FutureExt, future::maybe_done};
 use sea_streamer_types::{
     Result, StreamName,
     backend::{Batch, Pending, Writer, WriterSettings, Written, async_trait},
 };
 
 use super::append::{Appending, NOTIFY, append_call, notify, prepare};
-use crate::{connection::Connection, database::Database, failure};
+use crate::{
+    connection::{Connection, sent},
+    database::Database,
+    failure,
+};
 
 const SEND: &str = concat!(
     "SELECT coalesce(sea_streamer.earlier_receipt($12, $13, $14), sea_streamer.keep_receipt($12, $13, $14, ",
@@ -78,12 +81,6 @@ impl Writer for LogWriter {
             self.producer.clone(),
             batch.clone(),
         );
-        // The first poll puts the statement behind the earlier ones.
-        let mut sending = Box::pin(maybe_done(sending));
-        _ = tokio::task::coop::unconstrained(sending.as_mut()).now_or_never();
-        Ok(Box::pin(async move {
-            sending.as_mut().await;
-            sending.as_mut().take_output().unwrap_or_else(|| Err(failure::broken("no answer")))
-        }))
+        Ok(sent(Box::pin(sending)))
     }
 }

@@ -1,6 +1,12 @@
 //! The user's tables, as the server describes them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use sea_streamer_sql::table::{Shape, no_primary_key, no_such_table};
@@ -48,11 +54,13 @@ pub(super) enum Kind {
 pub(crate) struct Catalog {
     database: Arc<Database>,
     tables: Mutex<HashMap<StreamName, Arc<Table>>>,
+    /// Until the server finds keys equal whose texts differ, as 1.0 and 1.00 do.
+    trusts_text: AtomicBool,
 }
 
 impl Catalog {
     pub(crate) fn new(database: Arc<Database>) -> Self {
-        Self { database, tables: Mutex::default() }
+        Self { database, tables: Mutex::default(), trusts_text: true.into() }
     }
 
     /// Asks the server again. Returns whether the table has changed.
@@ -110,7 +118,10 @@ impl Catalog {
                 self.refresh(name).await?;
             }
             let table = self.tables.lock().get(name).cloned().ok_or_else(|| no_such_table(name))?;
-            let of_table = table.calls(run.iter().map(|(_, record)| record));
+            let of_table = table.calls(
+                self.trusts_text.load(Ordering::Relaxed),
+                run.iter().map(|(_, record)| record),
+            );
             calls.extend(of_table.map_err(|it| {
                 it.with_stream(name).with_server(self.database.address().server())
             })?);
@@ -122,7 +133,7 @@ impl Catalog {
     pub(crate) fn blame(error: Error) -> Error {
         let is_of_a_row = matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::TooLarge);
         let is_of_a_row = is_of_a_row && failure::code(&error).is_some();
-        error.with_bad_record(is_of_a_row)
+        if is_of_a_row { error.with_bad_record(true) } else { error }
     }
 
     /// A table may have been altered since it was described, and then what has failed is tried again.
@@ -131,7 +142,14 @@ impl Catalog {
         F: Future<Output = Result<T>>,
     {
         loop {
+            let has_trusted = self.trusts_text.load(Ordering::Relaxed);
             let error = match attempt().await {
+                Err(error)
+                    if has_trusted && failure::code(&error) == Some(failure::SAME_ROW_TWICE) =>
+                {
+                    self.trusts_text.store(false, Ordering::Relaxed);
+                    continue;
+                }
                 Err(error)
                     if !error.is_retryable() && error.kind() != ErrorKind::OutcomeUnknown =>
                 {

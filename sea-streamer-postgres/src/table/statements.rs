@@ -1,6 +1,6 @@
 //! A run of changes as two statements. Values are parameters, and names come from the catalog.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::HashSet};
 
 use sea_streamer_sql::table::{Change, JSON_NULLS, quoted, text_of};
 use sea_streamer_types::{Record, Result};
@@ -48,8 +48,10 @@ impl Column {
 }
 
 impl Table {
+    /// With `trusts_text`, keys whose texts differ are taken to differ, and the server refuses if they do not.
     pub(super) fn calls<'a>(
         &self,
+        trusts_text: bool,
         records: impl Iterator<Item = &'a Record>,
     ) -> Result<Vec<Call<'a>>> {
         let (mut calls, mut run) = (Vec::new(), Run::default());
@@ -60,13 +62,13 @@ impl Table {
                 && !run.columns.as_ref().is_some_and(|columns| given().eq(columns.iter().copied()))
             {
                 if run.columns.is_some() {
-                    self.finish(std::mem::take(&mut run), &mut calls);
+                    self.finish(std::mem::take(&mut run), trusts_text, &mut calls);
                 }
                 run.columns = Some(given().collect());
             }
             run.rows.push((is_deletion, values));
         }
-        self.finish(run, &mut calls);
+        self.finish(run, trusts_text, &mut calls);
         Ok(calls)
     }
 
@@ -86,8 +88,14 @@ impl Table {
 
     /// Deletes each key that is ever deleted, and then writes each key's last change unless that is a deletion.
     /// This has the effect of the changes one by one. Only the server knows which keys are equal.
-    fn finish<'a>(&self, Run { columns, mut rows }: Run<'a>, calls: &mut Vec<Call<'a>>) {
-        if rows.iter().any(|(is_deletion, _)| *is_deletion) {
+    fn finish<'a>(
+        &self,
+        Run { columns, mut rows }: Run<'a>,
+        trusts_text: bool,
+        calls: &mut Vec<Call<'a>>,
+    ) {
+        let has_deletions = rows.iter().any(|(is_deletion, _)| *is_deletion);
+        if has_deletions {
             let keys = |&place: &usize| {
                 let deletions = rows.iter().filter(|(is_deletion, _)| *is_deletion);
                 Box::new(Vec::from_iter(
@@ -101,16 +109,22 @@ impl Table {
         }
         if let Some(columns) = columns {
             let deletions = Vec::from_iter(rows.iter().map(|(is_deletion, _)| *is_deletion));
+            let mut keys = HashSet::with_capacity(rows.len());
+            let key_of =
+                |values| Vec::from_iter(self.shape.key.iter().map(|&it| <[_]>::get(values, it)));
+            let is_plain = trusts_text
+                && !has_deletions
+                && rows.iter().all(|(_, values)| keys.insert(key_of(values)));
             let column = |&place: &usize| {
                 Box::new(Vec::from_iter(
                     rows.iter_mut().map(|(_, values)| values[place].take().flatten()),
                 )) as _
             };
             let mut call = Call {
-                sql: self.upsert(&columns).into(),
+                sql: self.upsert(&columns, is_plain).into(),
                 values: columns.iter().map(column).collect(),
             };
-            call.values.push(Box::new(deletions));
+            call.values.extend((!is_plain).then(|| Box::new(deletions) as _));
             calls.push(call);
         }
     }
@@ -133,26 +147,31 @@ impl Table {
         )
     }
 
-    fn upsert(&self, columns: &[usize]) -> String {
+    /// Picking each key's last change takes a sort, which plain rows are spared.
+    fn upsert(&self, columns: &[usize], is_plain: bool) -> String {
         let (key, deletions) = (&self.shape.key, columns.len() + 1);
         let is_updated =
             |place: &usize| !key.contains(place) && !self.columns[*place].is_always_identity;
         let updated = Vec::from_iter(columns.iter().copied().filter(is_updated));
         let assignments =
             joined(&updated, ", ", |place| format!("{0} = excluded.{0}", self.name_of(place)));
+        let (parameters, key_values) =
+            (unnested(columns), joined(key, ", ", |place| self.value_of(place)));
+        let rows = match is_plain {
+            true => format!("(SELECT {parameters}) r"),
+            false => format!(
+                "(SELECT DISTINCT ON ({key_values}) * FROM (
+                      SELECT {parameters}, unnest(${deletions}::bool[]) AS is_deletion,
+                             generate_series(1, cardinality(${deletions}::bool[])) AS place) r
+                  ORDER BY {key_values}, place DESC) r WHERE NOT is_deletion"
+            ),
+        };
         format!(
-            "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM (
-                 SELECT DISTINCT ON ({key_values}) * FROM (
-                     SELECT {parameters}, unnest(${deletions}::bool[]) AS is_deletion,
-                            generate_series(1, cardinality(${deletions}::bool[])) AS place) r
-                 ORDER BY {key_values}, place DESC) r
-             WHERE NOT is_deletion ON CONFLICT ({key_names}) DO {action}",
+            "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM {rows} ON CONFLICT ({key_names}) DO {action}",
             table = self.name,
             names = joined(columns, ", ", |place| self.name_of(place)),
             values = joined(columns, ", ", |place| self.value_of(place)),
-            key_values = joined(key, ", ", |place| self.value_of(place)),
             key_names = joined(key, ", ", |place| self.name_of(place)),
-            parameters = unnested(columns),
             action = if updated.is_empty() {
                 "NOTHING".to_owned()
             } else {

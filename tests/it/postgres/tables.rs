@@ -59,6 +59,16 @@ fn rows_are_upserted_and_deleted_in_order() {
 }
 
 #[test]
+fn keys_that_only_the_server_finds_equal_are_one_row() {
+    for guarantee in GUARANTEES {
+        let database = Database::new("CREATE TABLE t (id numeric PRIMARY KEY, n int)");
+        let records = [("1", r#"{"n":1}"#), ("1.0", r#"{"n":2}"#), ("1.00", r#"{"n":3}"#)];
+        relay(&source(&records), &database.table("t"), guarantee).text();
+        assert_eq!(database.sql("SELECT n FROM t"), "3");
+    }
+}
+
+#[test]
 fn a_row_that_is_refused_follows_the_failure_policy_alone() {
     let good = r#"{"n":1}"#;
     let bad = [r#"{"n":-1}"#, r#"{"n":null}"#, r#"{"m":1}"#, "text"];
