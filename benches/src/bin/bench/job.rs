@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Builder;
 
-use crate::{auctions, kafka, mqtt, operators, ours, redis, schemas, sqlite, stateful};
+use crate::{auctions, kafka, mqtt, operators, ours, postgres, redis, schemas, sqlite, stateful};
 
 /// Messages in a pipeline, a page or a transaction.
 pub(crate) const BATCH: usize = 1000;
@@ -19,6 +19,7 @@ pub(crate) enum Program {
     Kafka(kafka::Program),
     Sqlite(sqlite::Program),
     Mqtt(mqtt::Program),
+    Postgres(postgres::Program),
     Tool(crate::tools::Tool),
     Topology(stateful::Task),
     KafkaStreams(stateful::Task),
@@ -63,6 +64,8 @@ pub(crate) struct Job {
     pub(crate) output: String,
     pub(crate) payload: Payload,
     pub(crate) count: usize,
+    /// The server is behind a delay, and the baselines are tuned for that.
+    pub(crate) is_distant: bool,
 }
 
 /// The messages that have arrived, and their bytes.
@@ -80,6 +83,11 @@ impl Job {
     /// The address after `scheme://`.
     pub(crate) fn address(&self) -> &str {
         self.server.split_once("://").map_or("", |(_, rest)| rest)
+    }
+
+    /// The requests that a baseline keeps on their way.
+    pub(crate) fn in_flight(&self) -> usize {
+        if self.is_distant { 32 } else { 2 }
     }
 
     pub(crate) fn payloads<'a>(
@@ -123,6 +131,7 @@ impl Job {
             Program::Kafka(program) => kafka::run(program, &self).await,
             Program::Sqlite(program) => sqlite::run(program, &self),
             Program::Mqtt(program) => mqtt::run(program, &self).await,
+            Program::Postgres(program) => postgres::run(program, &self).await,
             Program::Topology(task) => stateful::run(task, &self).await,
             Program::Query(query) => auctions::run(query, &self).await,
             Program::Schemas(program) => schemas::run(program, &self).await,
@@ -134,7 +143,7 @@ impl Job {
     }
 }
 
-/// Stamps payloads, and prints the 99th percentile of their age on arrival in microseconds.
+/// Stamps payloads, and prints the median and the 99th percentile of their age on arrival in microseconds.
 pub(crate) struct Stopwatch(std::time::Instant);
 
 impl Stopwatch {
@@ -158,7 +167,7 @@ impl Stopwatch {
 
     pub(crate) fn report(mut ages: Vec<Duration>) {
         ages.sort();
-
-        println!("{}", ages[ages.len() * 99 / 100].as_secs_f64() * 1e6);
+        let [median, p99] = [50, 99].map(|it| ages[ages.len() * it / 100].as_secs_f64() * 1e6);
+        println!("{median} {p99}");
     }
 }

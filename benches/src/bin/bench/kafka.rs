@@ -1,16 +1,13 @@
 //! Baselines on rdkafka, idempotent and reading only committed messages, as we are.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
-    consumer::{BaseConsumer, Consumer, StreamConsumer},
+    consumer::{BaseConsumer, Consumer},
     error::RDKafkaErrorCode,
-    producer::{
-        BaseRecord, DefaultProducerContext, FutureProducer, FutureRecord, Producer,
-        ThreadedProducer,
-    },
+    producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer},
 };
 use serde::{Deserialize, Serialize};
 
@@ -21,9 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Program {
     ThreadedProducer,
-    FutureProducer,
     BaseConsumer,
-    StreamConsumer,
 }
 
 /// The clients are never dropped, because that takes time and adds nothing.
@@ -31,15 +26,20 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", job.address()).set("socket.nagle.disable", "true");
     match program {
-        Program::ThreadedProducer | Program::FutureProducer => {
-            config.set("enable.idempotence", "true")
-        }
+        Program::ThreadedProducer => config.set("enable.idempotence", "true"),
         // By default, a full queue pauses fetching for a whole second.
         _ => config
             .set("group.id", &job.output)
             .set("enable.auto.commit", "false")
             .set("fetch.queue.backoff.ms", "5"),
     };
+    if job.is_distant {
+        // Five requests may be in flight, or one fetch, so each is made large.
+        match program {
+            Program::ThreadedProducer => config.set("linger.ms", "20"),
+            _ => config.set("max.partition.fetch.bytes", (16 << 20).to_string()),
+        };
+    }
     let (samples, mut tally, mut shard) =
         (job.payload.samples()?, Tally::default(), TopicPartitionList::new());
     shard.add_partition_offset(&job.input, 0, Offset::Offset(0))?;
@@ -65,22 +65,6 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
             }
             return Ok(());
         }
-        Program::FutureProducer => {
-            let (producer, mut pending) =
-                (Box::leak(Box::new(config.create::<FutureProducer>()?)), VecDeque::new());
-            producer.client().fetch_metadata(Some(&job.output), PATIENCE)?;
-            let window = 50_000.min((64 << 20) / samples[0].len().max(1));
-            let mut payloads = job.payloads(&samples);
-            loop {
-                for payload in payloads.by_ref().take(window - pending.len()) {
-                    let record =
-                        FutureRecord::<(), _>::to(&job.output).partition(0).payload(payload);
-                    pending.push_back(producer.send_result(record).map_err(|(error, _)| error)?);
-                }
-                let Some(oldest) = pending.pop_front() else { return Ok(()) };
-                oldest.await?.map_err(|(error, _)| anyhow!(error))?;
-            }
-        }
         Program::BaseConsumer => {
             let consumer = Box::leak(Box::new(config.create::<BaseConsumer>()?));
             consumer.fetch_metadata(Some(&job.input), PATIENCE)?;
@@ -89,14 +73,6 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
                 tally.add(
                     consumer.poll(PATIENCE).context("no message")??.payload().unwrap_or_default(),
                 );
-            }
-        }
-        Program::StreamConsumer => {
-            let consumer = Box::leak(Box::new(config.create::<StreamConsumer>()?));
-            consumer.fetch_metadata(Some(&job.input), PATIENCE)?;
-            consumer.assign(&shard)?;
-            while tally.0 < job.count {
-                tally.add(consumer.recv().await?.payload().unwrap_or_default());
             }
         }
     }

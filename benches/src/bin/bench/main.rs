@@ -8,6 +8,8 @@ mod mqtt;
 mod operators;
 mod ours;
 mod plan;
+mod postgres;
+mod ratio;
 mod redis;
 mod report;
 mod runner;
@@ -16,7 +18,7 @@ mod sqlite;
 mod stateful;
 mod tools;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -24,11 +26,12 @@ use clap::{Parser, value_parser};
 
 use job::{BATCH, Job, Payload, Program};
 use plan::Work;
+use tools::Tool;
 
 /// With large payloads, a run has fewer messages, so as to move about as many bytes as with these.
 const USUAL_PAYLOAD: usize = 256;
 
-/// Measures this library beside hand-written clients, and prints tables of medians.
+/// Measures this library beside hand-written clients, and prints medians and ratios.
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Settings {
@@ -43,13 +46,22 @@ struct Settings {
     /// Shards in each stream; with more than one, only this library runs
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
     shards: u32,
-    /// Runs of each program
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=25))]
-    runs: u32,
+    /// Exactly this many runs of each program. Otherwise there are 5 to 40, as --precision and --seconds decide
+    #[arg(long, value_parser = value_parser!(u32).range(1..=100))]
+    runs: Option<u32>,
+    /// A suite ends when the 95% confidence interval of each ratio is within so many percent of it
+    #[arg(long, default_value_t = 5.0)]
+    precision: f64,
+    /// Or when it has taken this long
+    #[arg(long, default_value_t = 120)]
+    seconds: u64,
+    /// Reach the servers through a proxy that holds each reply back for so many milliseconds
+    #[arg(long, default_value_t = 0, value_parser = value_parser!(u64).range(..=1000))]
+    delay: u64,
     /// Leave out the baselines
     #[arg(long)]
     alone: bool,
-    /// Also run redis-benchmark, kcat and Kafka's own tools, at 256 bytes
+    /// Also run redis-benchmark, kcat's producer and Kafka's own tools, at 256 bytes
     #[arg(long)]
     tools: bool,
     /// Draw the first payload's ratios into this SVG file
@@ -60,14 +72,22 @@ struct Settings {
 }
 
 impl Settings {
+    fn is_enough(&self, rounds: u32, taken: Duration, estimates: &[ratio::Estimate]) -> bool {
+        let is_narrow = estimates.iter().all(|it| it.margin <= 1.0 + self.precision / 100.0);
+        let is_decided = rounds >= 5 && (is_narrow || taken.as_secs() >= self.seconds);
+        self.runs.map_or(is_decided || rounds >= 40, |runs| rounds >= runs)
+    }
+
     fn admits(&self, program: Program, payload: &Payload) -> bool {
         match program {
             Program::Mqtt(mqtt::Program::OursProduce | mqtt::Program::OursConsume) => true,
             Program::Ours(_) | Program::Topology(_) | Program::Query(_) | Program::Operator(_) => {
                 true
             }
+            Program::Postgres(postgres::Program::OursUpsert | postgres::Program::OursCapture)
+            | Program::Tool(Tool::ProduceCommand | Tool::RelayCommand) => true,
             _ if self.alone || self.shards > 1 => false,
-            Program::Tool(tool) if tool != tools::Tool::Cat => {
+            Program::Tool(tool) if !matches!(tool, Tool::Cat | Tool::KcatConsume) => {
                 self.tools && matches!(payload, Payload::Bytes(USUAL_PAYLOAD))
             }
             _ => true,
@@ -112,7 +132,7 @@ fn main() -> Result<()> {
         names.push(name);
     }
     if !ratios.is_empty() {
-        report::print_ratios(&ratios, &names);
+        report::print_ratios(&ratios);
     }
     if let Some(path) = &settings.chart {
         std::fs::write(path, report::chart(&ratios)?)?;

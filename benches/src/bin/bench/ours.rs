@@ -12,7 +12,6 @@ use crate::job::{BATCH, Job, LATENCY_SAMPLES, Stopwatch, Tally};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Program {
     Produce,
-    ProduceWithoutRetries,
     Consume,
     ConsumeInGroup,
     Loop,
@@ -20,7 +19,6 @@ pub(crate) enum Program {
     ExactlyOnce,
     Latency,
     SingleThreadLatency,
-    LatencyWithoutRetries,
     Idle,
 }
 
@@ -31,14 +29,12 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
         (format!("{input}?until=end"), format!("{input}?until=end&group={}", job.output));
     match program {
         Program::Produce => produce(&output, job).await,
-        Program::ProduceWithoutRetries => produce(&format!("{output}?idempotent=false"), job).await,
         Program::Consume => consume(&to_end, job).await,
         Program::ConsumeInGroup => consume(&in_group, job).await,
         Program::Loop => relay(&to_end, &output).await,
         Program::Processor => process(&in_group, &output, Guarantee::AtLeastOnce).await,
         Program::ExactlyOnce => process(&in_group, &output, Guarantee::ExactlyOnce).await,
         Program::Latency | Program::SingleThreadLatency => latency(&output, job).await,
-        Program::LatencyWithoutRetries => latency(&format!("{output}?idempotent=false"), job).await,
         Program::Idle => idle(&output, job).await,
     }
 }

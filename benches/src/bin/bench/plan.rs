@@ -3,7 +3,8 @@
 use sea_streamer_benches::nexmark;
 
 use crate::{
-    job::Program, kafka, mqtt, operators, ours::Program::*, redis, sqlite, stateful, tools::Tool,
+    job::Program, kafka, mqtt, operators, ours::Program::*, postgres, redis, sqlite, stateful,
+    tools::Tool,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -13,10 +14,12 @@ pub(crate) enum Work {
     Relay,
     /// Three processes in a row.
     Pipe,
+    /// Into or out of a user's table.
+    Table,
     Stateful(stateful::Task),
     Nexmark(u8),
-    /// The program prints a figure in this unit, and lower is better.
-    Figure(&'static str),
+    /// The program prints a figure in each of these units, and lower is better.
+    Figure(&'static [&'static str]),
 }
 
 /// Programs that take turns at the same work.
@@ -43,12 +46,11 @@ pub(crate) fn suites() -> Vec<Suite> {
     let tool = |name, tool| (name, Program::Tool(tool));
     let relays = [("loop", Loop), ("Processor", Processor), ("exactly-once", ExactlyOnce)];
     let (relays, relay_ratios) =
-        (relays.map(|(name, ours)| (name, Program::Ours(ours))), [(1, 0, 0.9), (2, 1, 0.7)]);
-    let (kafka_ratios, sqlite_ratio) = ([(0, 1, 0.9), (0, 2, 1.1)], [(0, 1, 0.8)]);
+        (relays.map(|(name, ours)| (name, Program::Ours(ours))), [(1, 0, 0.95), (2, 1, 0.85)]);
 
     let redis_writers = [
         us(Produce),
-        ("idempotent=false", Program::Ours(ProduceWithoutRetries)),
+        tool("the produce command", Tool::ProduceCommand),
         redis_rs(redis::Program::Produce),
         tool("redis-benchmark", Tool::RedisBenchmark),
     ];
@@ -58,25 +60,22 @@ pub(crate) fn suites() -> Vec<Suite> {
         us(Latency),
         redis_rs(redis::Program::Latency),
         ("sea-streamer, one thread", Program::Ours(SingleThreadLatency)),
-        ("idempotent=false", Program::Ours(LatencyWithoutRetries)),
         ("redis-rs, two threads", Program::Redis(redis::Program::ThreadedLatency)),
     ];
     let kafka_writers = [
         us(Produce),
         ("ThreadedProducer", Program::Kafka(kafka::Program::ThreadedProducer)),
-        ("FutureProducer", Program::Kafka(kafka::Program::FutureProducer)),
         tool("kcat", Tool::KcatProduce),
         tool("Java perf tool", Tool::JavaProduce),
     ];
     let kafka_readers = [
         us(Consume),
         ("BaseConsumer", Program::Kafka(kafka::Program::BaseConsumer)),
-        ("StreamConsumer", Program::Kafka(kafka::Program::StreamConsumer)),
         tool("kcat", Tool::KcatConsume),
         tool("Java perf tool", Tool::JavaConsume),
     ];
     let mut suites = vec![
-        suite("redis", "produce", Work::Produce, &redis_writers, &[(0, 2, 0.75), (1, 2, 0.95)]),
+        suite("redis", "produce", Work::Produce, &redis_writers, &[(0, 2, 0.95), (1, 2, 0.95)]),
         suite(
             "redis",
             "consume",
@@ -92,26 +91,38 @@ pub(crate) fn suites() -> Vec<Suite> {
             &redis_relays,
             &[&[(0, 3, 0.75)], &relay_ratios[..]].concat(),
         ),
-        suite("redis", "latency", Work::Figure("µs at p99"), &redis_latency, &[(0, 1, 1.3)]),
-        suite("kafka", "produce", Work::Produce, &kafka_writers, &kafka_ratios),
-        suite("kafka", "consume", Work::Consume, &kafka_readers, &kafka_ratios),
+        suite(
+            "redis",
+            "latency",
+            Work::Figure(&["µs at the median", "µs at p99"]),
+            &redis_latency,
+            &[(0, 1, 1.2), (2, 1, 1.2), (0, 3, 1.2)],
+        ),
+        suite("kafka", "produce", Work::Produce, &kafka_writers, &[(0, 1, 1.0)]),
+        suite("kafka", "consume", Work::Consume, &kafka_readers, &[(0, 1, 1.2), (0, 2, 0.9)]),
         suite("kafka", "relay", Work::Relay, &relays, &relay_ratios),
         suite(
             "sqlite",
             "produce",
             Work::Produce,
             &[us(Produce), rusqlite(sqlite::Program::Produce)],
-            &sqlite_ratio,
+            &[(0, 1, 0.8)],
         ),
         suite(
             "sqlite",
             "consume",
             Work::Consume,
             &[us(Consume), rusqlite(sqlite::Program::Consume)],
-            &sqlite_ratio,
+            &[(0, 1, 0.9)],
         ),
         suite("sqlite", "relay", Work::Relay, &relays, &relay_ratios),
-        suite("stdio", "pipe", Work::Pipe, &[us(Loop), tool("cat", Tool::Cat)], &[(0, 1, 0.25)]),
+        suite(
+            "stdio",
+            "pipe",
+            Work::Pipe,
+            &[tool("the relay command", Tool::RelayCommand), tool("cat", Tool::Cat)],
+            &[(0, 1, 0.3)],
+        ),
     ];
     for (task, work, ours, by_hand) in [
         ("produce", Work::Produce, mqtt::Program::OursProduce, mqtt::Program::Produce),
@@ -119,6 +130,23 @@ pub(crate) fn suites() -> Vec<Suite> {
     ] {
         let programs = [("sea-streamer", Program::Mqtt(ours)), ("rumqttc", Program::Mqtt(by_hand))];
         suites.push(suite("mqtt", task, work, &programs, &[(0, 1, 0.9)]));
+    }
+    let sql = Program::Postgres;
+    for (task, work, ours, baseline, target) in [
+        ("produce", Work::Produce, Program::Ours(Produce), postgres::Program::Produce, 0.8),
+        ("consume", Work::Consume, Program::Ours(Consume), postgres::Program::Consume, 0.8),
+        ("upsert", Work::Table, sql(postgres::Program::OursUpsert), postgres::Program::Upsert, 0.8),
+        (
+            "capture",
+            Work::Table,
+            sql(postgres::Program::OursCapture),
+            postgres::Program::Recvlogical,
+            0.7,
+        ),
+    ] {
+        let name = if task == "capture" { "pg_recvlogical" } else { "tokio-postgres" };
+        let programs = [("sea-streamer", ours), (name, sql(baseline))];
+        suites.push(suite("postgres", task, work, &programs, &[(0, 1, target)]));
     }
     suites.extend([stateful::Task::Count, stateful::Task::Window, stateful::Task::Join].map(
         |task| {
@@ -156,15 +184,15 @@ pub(crate) fn suites() -> Vec<Suite> {
         suite(
             "redis",
             "lookup",
-            Work::Figure("µs a record"),
+            Work::Figure(&["µs a record"]),
             &alone(operators::Program::Lookup),
             &[],
         ),
-        suite("redis", "foreign-key", Work::Figure("ms"), &foreign_keys, &[(0, 1, 2.0)]),
+        suite("redis", "foreign-key", Work::Figure(&["ms"]), &foreign_keys, &[(0, 1, 2.0)]),
         suite(
             "redis",
             "restore",
-            Work::Figure("s of CPU"),
+            Work::Figure(&["s of CPU"]),
             &alone(operators::Program::Restore),
             &[],
         ),
@@ -175,8 +203,8 @@ pub(crate) fn suites() -> Vec<Suite> {
         ("plain codec", crate::schemas::Program::Plain),
     ];
     let decoders = decoders.map(|(name, program)| (name, Program::Schemas(program)));
-    suites.push(suite("sqlite", "avro", Work::Figure("ns"), &decoders, &[(0, 2, 1.11)]));
-    let idle = |backend| suite(backend, "idle", Work::Figure("% of a core"), &[us(Idle)], &[]);
+    suites.push(suite("sqlite", "avro", Work::Figure(&["ns"]), &decoders, &[(0, 2, 1.11)]));
+    let idle = |backend| suite(backend, "idle", Work::Figure(&["% of a core"]), &[us(Idle)], &[]);
     suites.extend(["redis", "kafka", "sqlite"].map(idle));
     suites
 }

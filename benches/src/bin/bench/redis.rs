@@ -30,17 +30,18 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
     let reading = client.get_multiplexed_async_connection_with_config(&patient).await?;
     // A mebibyte at a time is faster than more.
     let batch = BATCH.min((1 << 20) / samples[0].len().max(1)).max(1);
-    let mut tally = Tally::default();
+    // Each read needs the previous one's last ID, so only a larger page makes up for a delay.
+    let (page, mut tally) = (if job.is_distant { 32 * batch } else { batch }, Tally::default());
     match program {
         Program::Produce => {
             let mut payloads = job.payloads(&samples);
             let pipelines = std::iter::from_fn(|| {
                 Some(xadd(&job.output, payloads.by_ref().take(batch))).filter(|p| !p.is_empty())
             });
-            return send(&control, stream::iter(pipelines.map(Ok))).await;
+            return send(&control, job, stream::iter(pipelines.map(Ok))).await;
         }
         Program::Consume => {
-            let mut pages = std::pin::pin!(read(reading, job, batch, None));
+            let mut pages = std::pin::pin!(read(reading, job, page, None));
             while let Some(page) = pages.try_next().await? {
                 page.iter().for_each(|(_, payload)| tally.add(payload));
             }
@@ -50,7 +51,7 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
                 .arg(&["CREATE", &job.input, &job.output, "0"])
                 .exec_async(&mut control)
                 .await?;
-            let acks = read(reading, job, batch, Some(job.output.clone())).map_ok(|page| {
+            let acks = read(reading, job, page, Some(job.output.clone())).map_ok(|page| {
                 let mut ack = Pipeline::new();
                 ack.cmd("XACK").arg(&job.input).arg(&job.output);
                 for (id, payload) in &page {
@@ -59,11 +60,11 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
                 }
                 ack
             });
-            send(&control, acks).await?;
+            send(&control, job, acks).await?;
         }
         Program::Relay => {
             let copy = |page: Page| xadd(&job.output, page.iter().map(|(_, payload)| &payload[..]));
-            return send(&control, read(reading, job, batch, None).map_ok(copy)).await;
+            return send(&control, job, read(reading, job, page, None).map_ok(copy)).await;
         }
         Program::Latency | Program::ThreadedLatency => {
             return latency(control, reading, job.output.clone(), samples[0].clone()).await;
@@ -82,13 +83,14 @@ fn xadd<'a>(key: &str, payloads: impl Iterator<Item = &'a [u8]>) -> Pipeline {
 
 async fn send(
     connection: &Connection,
+    job: &Job,
     pipelines: impl Stream<Item = Result<Pipeline>>,
 ) -> Result<()> {
     let sending = pipelines.map_ok(|pipeline| {
         let mut connection = connection.clone();
         async move { Ok(pipeline.exec_async(&mut connection).await?) }
     });
-    sending.try_buffered(2).try_collect().await
+    sending.try_buffered(job.in_flight()).try_collect().await
 }
 
 fn read(

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use crate::{
     measure::Measured,
     plan::{Suite, Work},
+    ratio::Estimate,
 };
 
 pub(crate) const RUNS_HEADER: &str = "| Work | Payload | Program | Median | Spread | CPU per message | Peak memory |\n|---|---|---|--:|--:|--:|--:|";
@@ -15,15 +16,72 @@ pub(crate) struct Ratio {
     suite: String,
     payload: String,
     programs: [&'static str; 2],
-    value: f64,
+    estimate: Estimate,
+    /// Of each program, in microseconds for a message.
+    cpu: [f64; 2],
     target: f64,
     is_lower_better: bool,
 }
 
-fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<_> = values.collect();
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
-    values
+    values[values.len() / 2]
+}
+
+fn units(suite: &Suite) -> &'static [&'static str] {
+    if let Work::Figure(units) = suite.work { units } else { &["/s"] }
+}
+
+/// Each run's figure in the unit that has this place.
+fn figures(suite: &Suite, count: usize, runs: &[Measured], unit: usize) -> Result<Vec<f64>> {
+    let figure = |run: &Measured| match suite.work {
+        Work::Figure(_) => {
+            let printed = run.printed.split_whitespace().nth(unit);
+            printed.and_then(|it| it.parse().ok()).context("the program printed no figure")
+        }
+        _ => Ok(count as f64 / run.seconds),
+    };
+    runs.iter().map(figure).collect()
+}
+
+fn cpu(runs: &[Measured], count: usize) -> f64 {
+    median(runs.iter().map(|run| run.cpu_seconds)) * 1e6 / count as f64
+}
+
+fn ratios(
+    suite: &Suite,
+    payload: &str,
+    count: usize,
+    runs: &[Vec<Measured>],
+) -> Result<Vec<Ratio>> {
+    let mut ratios = Vec::new();
+    for (place, unit) in units(suite).iter().enumerate() {
+        for &(ours, baseline, target) in &suite.ratios {
+            let of = |program: usize| figures(suite, count, &runs[program], place);
+            ratios.extend(Estimate::of(&of(ours)?, &of(baseline)?).map(|estimate| Ratio {
+                suite: match units(suite).len() {
+                    1 => suite.name.clone(),
+                    _ => format!("{}, {unit}", suite.name),
+                },
+                payload: payload.to_owned(),
+                programs: [ours, baseline].map(|it| suite.programs[it].0),
+                estimate,
+                cpu: [ours, baseline].map(|it| cpu(&runs[it], count)),
+                target,
+                is_lower_better: matches!(suite.work, Work::Figure(_)),
+            }));
+        }
+    }
+    Ok(ratios)
+}
+
+pub(crate) fn estimates(
+    suite: &Suite,
+    count: usize,
+    runs: &[Vec<Measured>],
+) -> Result<Vec<Estimate>> {
+    Ok(ratios(suite, "", count, runs)?.iter().map(|ratio| ratio.estimate).collect())
 }
 
 /// Prints a row for each program that ran.
@@ -31,100 +89,71 @@ pub(crate) fn summarise(
     suite: &Suite,
     payload: &str,
     count: usize,
-    runs: &[Vec<Measured>],
+    all_runs: &[Vec<Measured>],
 ) -> Result<Vec<Ratio>> {
-    let mut medians = Vec::new();
-    for ((program, _), runs) in suite.programs.iter().zip(runs) {
-        let figure = |run: &Measured| match suite.work {
-            Work::Figure(_) => run.printed.trim().parse().context("the program printed no figure"),
-            _ => Ok(count as f64 / run.seconds),
-        };
-        let figures = sorted(runs.iter().map(figure).collect::<Result<Vec<_>>>()?.into_iter());
-        medians.push(figures.get(runs.len() / 2).copied());
-        let Some(&median) = figures.get(runs.len() / 2) else { continue };
-        let middle = |of: fn(&Measured) -> f64| sorted(runs.iter().map(of))[runs.len() / 2];
-        let (shown, cpu) = match suite.work {
-            Work::Figure(unit) => {
-                (format!("{median:.*} {unit}", if median < 10.0 { 2 } else { 0 }), String::new())
+    for ((program, _), runs) in
+        suite.programs.iter().zip(all_runs).filter(|(_, runs)| !runs.is_empty())
+    {
+        for (place, unit) in units(suite).iter().enumerate() {
+            let figures = figures(suite, count, runs, place)?;
+            let middle = median(figures.iter().copied());
+            let (mut shown, cpu) = match suite.work {
+                Work::Figure(_) => (
+                    format!("{middle:.*} {unit}", if middle < 10.0 { 2 } else { 0 }),
+                    String::new(),
+                ),
+                _ => (format!("{:.0}k/s", middle / 1e3), format!("{:.2} µs", cpu(runs, count))),
+            };
+            if runs[0].with_start_up.is_some() {
+                let seconds = median(runs.iter().filter_map(|run| run.with_start_up));
+                write!(shown, " ({:.0}k/s with start-up)", count as f64 / seconds / 1e3)?;
             }
-            _ => (
-                match runs[0].with_start_up {
-                    Some(_) => {
-                        let whole =
-                            count as f64 / middle(|run| run.with_start_up.unwrap_or(run.seconds));
-                        format!("{:.0}k/s ({:.0}k/s with start-up)", median / 1e3, whole / 1e3)
-                    }
-                    None => format!("{:.0}k/s", median / 1e3),
-                },
-                format!("{:.2} µs", middle(|run| run.cpu_seconds) * 1e6 / count as f64),
-            ),
-        };
-        let (spread, peak) = (
-            50.0 * (figures[runs.len() - 1] - figures[0]) / median,
-            middle(|run| run.peak_mebibytes),
-        );
-        println!(
-            "| {} | {payload} | {program} | {shown} | ±{spread:.0}% | {cpu} | {peak:.0} MiB |",
-            suite.name
-        );
+            let range = figures.iter().fold(middle, |a, b| a.max(*b))
+                - figures.iter().fold(middle, |a, b| a.min(*b));
+            println!(
+                "| {} | {payload} | {program} | {shown} | ±{:.0}% | {cpu} | {:.0} MiB |",
+                suite.name,
+                50.0 * range / middle,
+                median(runs.iter().map(|run| run.peak_mebibytes))
+            );
+        }
     }
-    let ratio = |&(ours, baseline, target): &(usize, usize, f64)| {
-        Some(Ratio {
-            suite: suite.name.clone(),
-            payload: payload.to_owned(),
-            programs: [ours, baseline].map(|place| suite.programs[place].0),
-            value: medians[ours]? / medians[baseline]?,
-            target,
-            is_lower_better: matches!(suite.work, Work::Figure(_)),
-        })
-    };
-    Ok(suite.ratios.iter().filter_map(ratio).collect())
+    ratios(suite, payload, count, all_runs)
 }
 
 impl Ratio {
-    fn is_met(&self) -> bool {
-        if self.is_lower_better { self.value <= self.target } else { self.value >= self.target }
-    }
-
-    fn is_like(&self, other: &Self) -> bool {
-        (&self.suite, self.programs) == (&other.suite, other.programs)
+    fn verdict(&self) -> &'static str {
+        let (low, high) = self.estimate.interval();
+        match (low >= self.target, high <= self.target, self.is_lower_better) {
+            (true, _, false) | (_, true, true) => "met",
+            (false, false, _) => "undecided",
+            _ => "missed",
+        }
     }
 }
 
-/// The first ratio of each kind, which is that of the first payload.
-fn kinds(ratios: &[Ratio]) -> impl Iterator<Item = &Ratio> {
-    let is_first = |&(place, ratio): &(usize, &Ratio)| {
-        !ratios[..place].iter().any(|other| other.is_like(ratio))
-    };
-    ratios.iter().enumerate().filter(is_first).map(|(_, ratio)| ratio)
-}
-
-pub(crate) fn print_ratios(ratios: &[Ratio], payloads: &[String]) {
+pub(crate) fn print_ratios(ratios: &[Ratio]) {
     println!(
-        "\n| Work | Program | Baseline | Target | {} |\n|---|---|---|--:|{}",
-        payloads.join(" | "),
-        "--:|".repeat(payloads.len())
+        "\n| Work | Payload | Program | Baseline | Ratio | 95% interval | Pairs | CPU per message | The baseline's | Target | Verdict |"
     );
-    for kind in kinds(ratios) {
-        let cell = |payload: &String| {
-            let ratio =
-                ratios.iter().find(|ratio| ratio.is_like(kind) && ratio.payload == *payload);
-            ratio.map_or(String::new(), |ratio| format!("{:.2}×", ratio.value))
+    println!("|---|---|---|---|--:|--:|--:|--:|--:|--:|---|");
+    for ratio in ratios {
+        let Ratio { suite, payload, programs: [ours, baseline], estimate, target, .. } = ratio;
+        let (Estimate { value, pairs, .. }, (low, high)) = (estimate, estimate.interval());
+        let (bound, cpu) = match ratio.is_lower_better {
+            true => ("≤ ", " | ".into()),
+            false => ("", format!("{:.2} µs | {:.2} µs", ratio.cpu[0], ratio.cpu[1])),
         };
-        let (cells, bound) = (
-            payloads.iter().map(cell).collect::<Vec<_>>(),
-            if kind.is_lower_better { "≤ " } else { "" },
-        );
         println!(
-            "| {} | {} | {bound}{}× | {} |",
-            kind.suite,
-            kind.programs.join(" | "),
-            kind.target,
-            cells.join(" | ")
+            "| {suite} | {payload} | {ours} | {baseline} | {value:.2}× | {low:.2} to {high:.2} | {pairs} | {cpu} | {bound}{target}× | {} |",
+            ratio.verdict()
         );
     }
-    let logarithms: Vec<_> =
-        ratios.iter().filter(|it| it.suite.contains("nexmark")).map(|it| it.value.ln()).collect();
+    let logarithms: Vec<_> = ratios
+        .iter()
+        .filter(|it| it.suite.contains("nexmark"))
+        .map(|it| it.estimate.value.ln())
+        .collect();
     if !logarithms.is_empty() {
         let mean = (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp();
         println!("\nThe geometric mean over {} Nexmark queries is {mean:.2}×.", logarithms.len());
@@ -134,9 +163,10 @@ pub(crate) fn print_ratios(ratios: &[Ratio], payloads: &[String]) {
 /// A bar for each ratio of throughputs, with a tick at its target.
 pub(crate) fn chart(ratios: &[Ratio]) -> Result<String> {
     const LEFT: f64 = 340.0;
-    let bars: Vec<_> = kinds(ratios).filter(|ratio| !ratio.is_lower_better).collect();
+    let bars: Vec<_> =
+        ratios.iter().filter(|it| !it.is_lower_better && it.payload == ratios[0].payload).collect();
     let (height, longest) =
-        (60 + 24 * bars.len(), bars.iter().map(|bar| bar.value).fold(1.5, f64::max));
+        (60 + 24 * bars.len(), bars.iter().map(|bar| bar.estimate.value).fold(1.5, f64::max));
     let x = |ratio: f64| (LEFT + 380.0 * ratio / longest).round();
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="780" height="{height}" font-family="sans-serif" font-size="13">
@@ -146,7 +176,7 @@ pub(crate) fn chart(ratios: &[Ratio]) -> Result<String> {
     );
     for (bar, y) in bars.iter().zip((40..).step_by(24)) {
         let ([ours, baseline], colour) =
-            (bar.programs, if bar.is_met() { "#3b7dbd" } else { "#d9893b" });
+            (bar.programs, if bar.estimate.value >= bar.target { "#3b7dbd" } else { "#d9893b" });
         writeln!(
             svg,
             r#"<text x="{}" y="{}" text-anchor="end">{}: {ours} / {baseline}</text>"#,
@@ -157,7 +187,7 @@ pub(crate) fn chart(ratios: &[Ratio]) -> Result<String> {
         writeln!(
             svg,
             r#"<rect x="{LEFT}" y="{y}" width="{}" height="17" fill="{colour}"/>"#,
-            x(bar.value) - LEFT
+            x(bar.estimate.value) - LEFT
         )?;
         writeln!(
             svg,
@@ -169,7 +199,7 @@ pub(crate) fn chart(ratios: &[Ratio]) -> Result<String> {
             svg,
             r#"<text x="770" y="{}" text-anchor="end">{:.2}×</text>"#,
             y + 13,
-            bar.value
+            bar.estimate.value
         )?;
     }
     writeln!(

@@ -5,11 +5,15 @@ use std::{
     io::{BufWriter, Write},
     path::Path,
     process::Command,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
-use sea_streamer::{SeaStreamer, StreamOptions, Streamer};
-use sea_streamer_testkit::{servers, unique_name};
+use anyhow::{Context, Result, ensure};
+use sea_streamer::{SeaStreamer, StreamOptions, StreamUrl, Streamer};
+use sea_streamer_testkit::{
+    servers::{self, KafkaCluster, Proxy},
+    unique_name,
+};
 use tokio::runtime::Runtime;
 
 use crate::{
@@ -18,7 +22,7 @@ use crate::{
     measure::{Measured, measure},
     ours,
     plan::{Suite, Work},
-    stateful,
+    report, stateful,
     tools::{self, Tool},
 };
 
@@ -31,14 +35,18 @@ pub(crate) fn run(
 ) -> Result<Vec<Vec<Measured>>> {
     let (runtime, directory) = (Runtime::new()?, tempfile::tempdir()?);
     let lines = directory.path().join("lines");
+    let server = match suite.backend {
+        "redis" => servers::redis_url(),
+        "kafka" => servers::kafka_url(),
+        "postgres" => servers::postgres_url(),
+        "sqlite" => format!("sqlite://{}/input.db", directory.path().display()),
+        _ => "stdio://".into(),
+    };
+    let (server, _proxy) = behind_delay(suite, server, Duration::from_millis(settings.delay))?;
     let template = Job {
         program: suite.programs[0].1,
-        server: match suite.backend {
-            "redis" => servers::redis_url(),
-            "kafka" => servers::kafka_url(),
-            "sqlite" => format!("sqlite://{}/input.db", directory.path().display()),
-            _ => "stdio://".into(),
-        },
+        server,
+        is_distant: settings.delay > 0,
         input: unique_name("in"),
         output: String::new(),
         payload: payload.clone(),
@@ -64,22 +72,32 @@ pub(crate) fn run(
         anyhow::Ok(streamer)
     });
     let input = input.transpose()?;
+    settle(suite, &template.server)?;
 
     let mut runs: Vec<_> = suite.programs.iter().map(|_| Vec::new()).collect();
-    let mut results = None;
-    for _ in 0..settings.runs {
-        for (&(_, program), runs) in suite
-            .programs
-            .iter()
-            .zip(&mut runs)
-            .filter(|((_, program), _)| settings.admits(*program, payload))
-        {
+    let (mut results, started) = (None, Instant::now());
+    for round in 0.. {
+        if settings.is_enough(round, started.elapsed(), &report::estimates(suite, count, &runs)?) {
+            break;
+        }
+        let mut turns = Vec::from_iter(suite.programs.iter().zip(&mut runs));
+        turns.retain(|((_, program), _)| settings.admits(*program, payload));
+        // What one run leaves behind, such as pages to write out, must not always slow the same program.
+        if round % 2 == 1 {
+            turns.reverse();
+        }
+        for (&(_, program), runs) in turns {
+            if let (Work::Table, Program::Postgres(program)) = (suite.work, program) {
+                runs.push(runtime.block_on(crate::postgres::measure_run(program, &template))?);
+                continue;
+            }
             if let Program::Mqtt(program) = program {
                 runs.push(runtime.block_on(crate::mqtt::measure_run(program, &template))?);
                 continue;
             }
             let mut job = Job { program, output: unique_name("out"), ..template.clone() };
-            if (suite.work == Work::Pipe || program == Program::Tool(Tool::KcatProduce))
+            if (suite.work == Work::Pipe
+                || matches!(program, Program::Tool(Tool::KcatProduce | Tool::ProduceCommand)))
                 && !lines.exists()
             {
                 write_lines(&job, &lines, suite.work == Work::Pipe)?;
@@ -105,7 +123,8 @@ pub(crate) fn run(
                 job.server = format!("sqlite://{}", file.display());
             }
             let streamer = runtime.block_on(create(&job.server, &job.output))?;
-            let mut run = measure(vec![command(&job, &lines)?], None)?;
+            let stdin = (program == Program::Tool(Tool::ProduceCommand)).then_some(&*lines);
+            let mut run = measure(vec![command(&job, &lines)?], stdin)?;
             if matches!(program, Program::KafkaStreams(_) | Program::Flink(_)) {
                 // It has done the job twice, and timed the second.
                 (run.seconds, run.cpu_seconds) =
@@ -137,27 +156,50 @@ pub(crate) fn run(
             if suite.backend != "sqlite" {
                 runtime.block_on(streamer.delete_stream(&job.output))?;
             }
-            settle(suite)?;
+            settle(suite, &template.server)?;
             runs.push(run);
         }
     }
     if let Some(streamer) = input.filter(|_| suite.backend != "sqlite") {
         runtime.block_on(streamer.delete_stream(&template.input))?;
-        settle(suite)?;
+        settle(suite, &template.server)?;
     }
     Ok(runs)
 }
 
-/// Redis frees a deleted stream in the background, which would take a core from the next run.
-fn settle(suite: &Suite) -> Result<()> {
-    if suite.backend == "redis" {
+/// The server's URL by way of a proxy, and what keeps that running. A Kafka broker names its own address, so
+/// that takes one of its own.
+fn behind_delay(
+    suite: &Suite,
+    server: String,
+    delay: Duration,
+) -> Result<(String, Box<dyn std::any::Any>)> {
+    if delay.is_zero() {
+        return Ok((server, Box::new(())));
+    } else if suite.backend == "kafka" {
+        let cluster = KafkaCluster::start(1);
+        cluster.proxies[0].delay_replies(delay);
+        return Ok((cluster.url(), Box::new(cluster)));
+    }
+    let port = server.parse::<StreamUrl>()?.hosts().first().and_then(|host| host.port());
+    let port = port.context("--delay is for Redis, Kafka and PostgreSQL")?;
+    let proxy = Proxy::to(port);
+    proxy.delay_replies(delay);
+    Ok((server.replace(&format!(":{port}"), &format!(":{}", proxy.port())), Box::new(proxy)))
+}
+
+/// A server clears a deleted stream away in the background, which would take a core from the next run.
+fn settle(suite: &Suite, server: &str) -> Result<()> {
+    if suite.backend == "postgres" {
+        ["VACUUM", "CHECKPOINT"].iter().for_each(|sql| _ = servers::psql(server, sql));
+    } else if suite.backend == "redis" {
         let mut redis = redis::Client::open(servers::redis_url())?.get_connection()?;
         while !redis::cmd("INFO")
             .arg("memory")
             .query::<String>(&mut redis)?
             .contains("lazyfree_pending_objects:0")
         {
-            std::thread::sleep(std::time::Duration::from_millis(10));
+            std::thread::sleep(Duration::from_millis(10));
         }
     }
     Ok(())

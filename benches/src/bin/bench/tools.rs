@@ -1,4 +1,4 @@
-//! Other people's programs, shown for scale.
+//! Whole programs: our command, and other people's.
 
 use std::{path::Path, process::Command};
 
@@ -15,7 +15,11 @@ pub(crate) enum Tool {
     JavaProduce,
     JavaConsume,
     Cat,
+    ProduceCommand,
+    RelayCommand,
 }
+
+const OURS: &str = "sea-streamer";
 
 /// `lines` is a file of the job's payloads.
 pub(crate) fn command(tool: Tool, job: &Job, lines: &Path) -> Result<Command> {
@@ -56,8 +60,13 @@ pub(crate) fn command(tool: Tool, job: &Job, lines: &Path) -> Result<Command> {
             ),
         ),
         Tool::Cat => ("cat", String::new()),
+        Tool::ProduceCommand => (OURS, format!("produce {}/{output}", job.server)),
+        Tool::RelayCommand => (OURS, "relay stdio:///s stdio:///s".into()),
     };
-    let mut command = Command::new(program);
+    let mut command = match program {
+        OURS => Command::new(std::env::current_exe()?.with_file_name(OURS)),
+        _ => Command::new(program),
+    };
     if program == "java" {
         command.env("CLASSPATH", format!("{}/*", std::env::var("KAFKA_JARS")?));
     }
