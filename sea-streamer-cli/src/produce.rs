@@ -1,5 +1,6 @@
 use std::io::IsTerminal;
 
+use futures::FutureExt;
 use sea_streamer::{
     BadLine, Consumer, ConsumerOptions, Error, ErrorKind, Message, Record, Result, StreamUrl,
     Streamer,
@@ -82,10 +83,16 @@ pub(crate) async fn run(args: Produce, format: Format, is_csv: bool) -> Result<(
 
     let shutdown = Shutdown::when_writing_to(&args.url)?;
     let sent: Result<()> = async {
-        let mut line_number = 0_u64;
-        while let Some(batch) =
-            shutdown.next_batch(&mut lines, BATCH, &mut Losses::default()).await?
-        {
+        let (mut line_number, mut losses) = (0_u64, Losses::default());
+        let mut earlier = std::pin::pin!(producer.flush());
+        loop {
+            // A failure should end the command now, not when stdin does.
+            let batch = tokio::select! {
+                biased;
+                batch = shutdown.next_batch(&mut lines, BATCH, &mut losses) => batch?,
+                Err(error) = producer.flush() => return Err(error),
+            };
+            let Some(batch) = batch else { return Ok(()) };
             for message in &batch {
                 line_number += 1;
                 // Where lines are parsed, one of spaces is as blank as an empty one.
@@ -99,10 +106,12 @@ pub(crate) async fn run(args: Produce, format: Format, is_csv: bool) -> Result<(
                 }
                 producer.send(record).await?;
             }
-            // A failure should end the command now, not when stdin does.
-            producer.flush().await?;
+            // Input that never pauses is checked some batches behind, so that the server is kept busy.
+            if let Some(flushed) = earlier.as_mut().now_or_never() {
+                flushed?;
+                earlier.set(producer.flush());
+            }
         }
-        Ok(())
     }
     .await;
     producer.close().await.and(sent)
