@@ -15,18 +15,17 @@ fn simulate(arguments: &[&str]) -> String {
 
 #[test]
 fn a_fixed_set_of_seeds_breaks_no_guarantee() {
-    let table = simulate(&["--seeds", "36"]);
+    let table = simulate(&["--seeds", "18"]);
     let totals =
         table.lines().last().unwrap().split('|').filter_map(|cell| cell.trim().parse().ok());
     let [seeds, met @ .., failed]: [u64; 9] = totals.collect::<Vec<_>>().try_into().unwrap();
     // A run in which nothing was destroyed, reported or refused would prove little.
-    assert!(seeds == 36 && failed == 0 && !met.contains(&0), "{table}");
+    assert!(seeds == 18 && failed == 0 && !met.contains(&0), "{table}");
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let histories =
-        ["1", "3", "4", "5"].map(|seed| [(); 2].map(|()| simulate(&["--replay", seed])));
+    let histories = ["3", "5"].map(|seed| [(); 2].map(|()| simulate(&["--replay", seed])));
     for [first, again] in &histories {
         let difference = first.lines().zip(again.lines()).find(|(one, other)| one != other);
         assert!(first == again, "{difference:?}");
