@@ -62,6 +62,8 @@ mod manual {
     mod time {}
     #[doc = include_str!("../docs/traits.md")]
     mod traits {}
+    #[doc = include_str!("../docs/tutorial.md")]
+    mod tutorial {}
     #[doc = include_str!("../docs/years.md")]
     mod years {}
 }

@@ -60,7 +60,7 @@ fn every_link_leads_somewhere() {
     }
 }
 
-/// Runs each `console` block in an empty directory.
+/// Runs each `console` block in an empty directory, and the tutorial's one after the other.
 #[test]
 fn the_shell_examples_print_what_they_show() {
     let command = sea(&[]);
@@ -69,14 +69,23 @@ fn the_shell_examples_print_what_they_show() {
 
     let mut blocks = 0;
     for page in pages() {
-        for block in std::fs::read_to_string(&page).unwrap().split("```console\n").skip(1) {
-            let lines = block.lines().take_while(|line| *line != "```");
+        let text = std::fs::read_to_string(&page).unwrap();
+        let lines_of = |block| Vec::from_iter(str::lines(block).take_while(|line| *line != "```"));
+        let mut sessions = Vec::from_iter(text.split("```console\n").skip(1).map(lines_of));
+        if page.ends_with("tutorial.md") {
+            sessions = vec![sessions.concat()];
+        }
+        for lines in sessions {
             let (commands, shown): (Vec<_>, Vec<_>) =
-                lines.partition(|line| line.starts_with("$ "));
-            let script: Vec<_> = commands.iter().map(|line| &line[2..]).collect();
+                lines.into_iter().partition(|line| line.starts_with("$ "));
+            let script = Vec::from_iter(commands.iter().map(|line| &line[2..])).join("\n");
+            // The tests share one Kafka.
+            let script = script
+                .replace("$KAFKA_URL/", &fresh_url(&kafka_url()))
+                .replace("cafe", &unique_name("cafe"));
             let (directory, mut shell) = (tempfile::tempdir().unwrap(), Command::new("bash"));
             shell
-                .args(["-eo", "pipefail", "-c", &script.join("\n")])
+                .args(["-eo", "pipefail", "-c", &script])
                 .env("PATH", &path)
                 .current_dir(&directory);
             assert_eq!(
