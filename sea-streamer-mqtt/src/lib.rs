@@ -94,7 +94,7 @@ impl Backend for Mqtt {
         topic::check_filter(stream)
     }
 
-    fn wildcard_covers(&self, filter: &StreamName, stream: &StreamName) -> bool {
+    fn filter_covers(&self, filter: &StreamName, stream: &StreamName) -> bool {
         topic::covers(filter, stream)
     }
 

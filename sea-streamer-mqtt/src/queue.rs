@@ -22,6 +22,7 @@ use crate::{
     broker::Broker,
     client::Identity,
     inbox::{Inbox, Kind},
+    options::NAMES,
     session::{Session, Shared},
     topic, wrong,
 };
@@ -54,13 +55,21 @@ fn kind_of(broker: &Broker, subscription: &Subscription) -> Result<Kind> {
     if assign.iter().flatten().any(|&shard| shard > 0) {
         return Err(wrong("a topic has only shard 0; remove assign="));
     }
+    let lacks_key = |it: &&StreamName| {
+        !it.ends_with('#') && options.key.is_some_and(|key| key.of(it).is_none())
+    };
+    if let Some(filter) = streams.iter().find(lacks_key) {
+        return Err(wrong("key= names a level that the filter does not have").with_stream(filter));
+    }
     match mode {
         Mode::Balanced if !options.shared => {
+            let own = address.url().options().filter(|(name, _)| NAMES.contains(name));
             let message = format!(
                 "a broker cannot share a group's messages without risk of losing some; for one instance, \
-                 use {}/{}?group={group}&mode=resumable, or else accept the risk with shared=true",
+                 use {}/{}?{}group={group}&mode=resumable, or else accept the risk with shared=true",
                 address.server(),
-                streams[0]
+                Vec::from_iter(streams.iter().map(StreamName::as_str)).join(","),
+                String::from_iter(own.map(|(name, value)| format!("{name}={value}&")))
             );
             Err(Error::new(ErrorKind::Unsupported, message))
         }
@@ -167,6 +176,28 @@ impl Subscriber {
         })
     }
 
+    fn unsubscribe_if_shared(&self, inbox: &mut Inbox) {
+        for (session, filters) in inbox.sessions.iter_mut().zip(&self.filters) {
+            if let Some(link) = session.link.as_ref().filter(|_| self.kind == Kind::Shared) {
+                session.is_unsubscribed = false;
+                link.requests.unsubscribe(filters);
+            }
+        }
+    }
+
+    /// Takes in what is still on its way to a shared subscription's member, so that it is counted as lost.
+    async fn await_stragglers(&self, losses: &mut Vec<Error>) {
+        let mut settled = |inbox: &mut Inbox| {
+            losses.extend(inbox.take(usize::MAX).into_iter().filter_map(Result::err));
+            (self.has_ended(inbox) && inbox.links().all(|it| !it.has_unsent_acks())).then_some(())
+        };
+        self.stop();
+        self.shared.wait_for(&mut settled).await;
+        // The last acknowledgements may have made room for more, which comes before the answer to this.
+        self.shared.update(|inbox| self.unsubscribe_if_shared(inbox));
+        self.shared.wait_for(settled).await;
+    }
+
     fn has_ended(&self, inbox: &Inbox) -> bool {
         let is_over =
             |session: &crate::inbox::Status| session.is_unsubscribed || session.link.is_none();
@@ -208,11 +239,7 @@ impl Queue for Subscriber {
             }
             inbox.drop_read_ahead();
             // What the broker has sent to a member goes to no other, so it is all handed out first.
-            for (session, filters) in inbox.sessions.iter().zip(&self.filters) {
-                if let Some(link) = session.link.as_ref().filter(|_| self.kind == Kind::Shared) {
-                    link.requests.unsubscribe(filters);
-                }
-            }
+            self.unsubscribe_if_shared(inbox);
         });
     }
 
@@ -233,12 +260,17 @@ impl Queue for Subscriber {
     }
 
     async fn leave(&self, _: &[ShardId]) -> Result<()> {
-        let (are_connected, unacknowledged, losses) = self.shared.update(|inbox| {
+        let mut losses = Vec::new();
+        if self.kind == Kind::Shared {
+            _ = timeout(self.broker.options.response_timeout, self.await_stragglers(&mut losses))
+                .await;
+        }
+        let (are_connected, unacknowledged) = self.shared.update(|inbox| {
             inbox.is_stopped = true;
             inbox.links().for_each(|link| link.requests.disconnect(self.kind == Kind::RealTime));
-            let losses = Vec::from_iter(inbox.take(usize::MAX).into_iter().filter_map(Result::err));
+            losses.extend(inbox.take(usize::MAX).into_iter().filter_map(Result::err));
             let are_connected = Vec::from_iter(inbox.sessions.iter().map(|it| it.link.is_some()));
-            (are_connected, inbox.unacknowledged(), losses)
+            (are_connected, inbox.unacknowledged())
         });
         let tasks = std::mem::take(&mut *self.tasks.lock());
         let mut closed = Ok(());
@@ -254,7 +286,7 @@ impl Queue for Subscriber {
         }
         if self.kind == Kind::Shared && unacknowledged > 0 {
             let message = format!(
-                "{unacknowledged} message(s) of a shared subscription were not acknowledged, and go to no other member"
+                "at least {unacknowledged} message(s) of a shared subscription were not acknowledged, and go to no other member"
             );
             return Err(self.broker.address.error(ErrorKind::DataLoss, message));
         }

@@ -183,7 +183,12 @@ impl Session {
     }
 
     async fn serve(&mut self, connection: &mut Connection) -> Result<()> {
-        let link = connection.link.clone();
+        let (link, options) = (connection.link.clone(), &self.broker.options);
+        // In 3.1.1, subscribing again would bring the retained messages again.
+        let is_subscribed = options.retain
+            && options.version == MqttVersion::V3_1_1
+            && connection.accepted.has_session
+            && self.started.is_none();
         self.shared.update(|inbox| {
             link.flow.set_paused(inbox.is_full);
             let status = &mut inbox.sessions[self.index];
@@ -191,7 +196,7 @@ impl Session {
             // A session that is present may still lack its subscription, after a crash in between.
             if inbox.is_stopped {
                 status.is_unsubscribed = true;
-            } else {
+            } else if !is_subscribed {
                 link.requests.subscribe(&self.filters);
             }
         });

@@ -15,7 +15,7 @@ pub(crate) fn has_wildcard(filter: &str) -> bool {
 }
 
 pub(crate) fn covers(filter: &str, topic: &str) -> bool {
-    has_wildcard(filter) && rumqttc_v5::matches(topic, filter)
+    filter == topic || rumqttc_v5::matches(topic, filter)
 }
 
 pub(crate) fn check_filter(filter: &StreamName) -> Result<()> {

@@ -30,7 +30,7 @@ impl Feedback {
     pub(crate) fn check(&self, stream: &StreamName) -> Result<()> {
         let by = |input: &Subscription| {
             let pattern = input.pattern().filter(|it| it.matches(stream));
-            let filter = input.streams.iter().find(|it| self.backend.wildcard_covers(it, stream));
+            let filter = input.streams.iter().find(|it| self.backend.filter_covers(it, stream));
             pattern
                 .map(|it| format!("match={it}"))
                 .or(filter.map(|it| format!("the filter {it:?}")))

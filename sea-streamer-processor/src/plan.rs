@@ -170,7 +170,9 @@ impl Plan {
         }
         for (streamer, subscription) in &self.inputs {
             if subscription.mode == Mode::RealTime
-                && streamer.capabilities().has(Capability::Replay)
+                && [Capability::Replay, Capability::Sessions]
+                    .iter()
+                    .any(|it| streamer.capabilities().has(*it))
             {
                 tracing::warn!(
                     "{:?} is read without a group, so no position is stored and a restart skips \

@@ -31,6 +31,12 @@ pub(crate) async fn reset(
             ));
         }
         let (backend, group) = (streamer.backend(), &subscription.group);
+        if streamer.capabilities().has(Capability::Sessions) {
+            tracing::warn!(
+                "a session cannot be moved, so group {group:?} still gets what {} holds for it; only state is reset",
+                streamer.server()
+            );
+        }
         if !stores_positions {
             // Stdio may still have fed some state.
             moves.push((backend, group, false, Vec::new()));

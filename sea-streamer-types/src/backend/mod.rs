@@ -88,9 +88,9 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Ok(())
     }
 
-    /// Whether `filter` has a wildcard by which its consumer gets the messages of `stream`. It keeps a
+    /// Where a consumer's names are filters, whether `filter` gets the messages of `stream`. It keeps a
     /// processor from reading its own output.
-    fn wildcard_covers(&self, _filter: &StreamName, _stream: &StreamName) -> bool {
+    fn filter_covers(&self, _filter: &StreamName, _stream: &StreamName) -> bool {
         false
     }
 

@@ -112,7 +112,8 @@ fn what_a_broker_cannot_do_is_refused_with_the_remedy() {
         ("consume", "a?until=end", "relay the topic into a log"),
         ("consume", "a?from=earliest", "relay the topic into a log"),
         ("consume", "a?group=g&mode=resumable&from=-1h", "relay the topic into a log"),
-        ("consume", "a/+?group=g", "/a/+?group=g&mode=resumable"),
+        ("consume", "a/+?group=g&key=2", "/a/+?key=2&group=g&mode=resumable"),
+        ("consume", "a/+?key=3", "a level that the filter does not have"),
         ("consume", "a?group=g&mode=resumable&qos=0", "remove qos=0"),
         ("consume", "a/b+", "one whole level"),
         ("consume", "a/#/b", "one whole level"),
@@ -128,6 +129,10 @@ fn what_a_broker_cannot_do_is_refused_with_the_remedy() {
     let (source, log) = (url("a/#?group=g&mode=resumable"), fresh_url(&sqlite_url()));
     sea(&["relay", &source, &log, "--exactly-once"]).output_for("").failed_with("into a log first");
     sea(&["relay", &source, &url("a/copy")]).output_for("").failed_with("round for ever");
+    sea(&["relay", &url("a"), &url("a")]).output_for("").failed_with("round for ever");
+    sea(&["relay", &url("a/+,b/+"), &format!("{}/a/+,b/+", sqlite_url())])
+        .output_for("")
+        .failed_with("one stream in TO");
     let mut counter = example("word_count", &["--input", &source, "--output", &url("a/counts")]);
     counter.output_for("").failed_with("round for ever");
 }
@@ -151,5 +156,20 @@ fn members_of_a_shared_subscription_divide_the_messages_and_own_up_to_what_they_
         let error = careless.close().await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::DataLoss);
         assert!(error.to_string().contains("50 message(s)"), "{error}");
+    });
+}
+
+#[test]
+fn a_member_that_closes_counts_what_was_still_on_its_way() {
+    let broker = Mosquitto::start("");
+    with(&broker.url(), async |fixture| {
+        // In 3.1.1 the broker sends 20 at a time, so the rest come only after these are acknowledged.
+        let mut member =
+            open(&format!("{}/jobs?group=g&shared=true&version=3.1.1", broker.url())).await;
+        fixture.send_numbers("jobs", 0..25).await;
+        let first = take(&mut member, 20).await;
+        member.ack_all(&first);
+        let error = member.close().await.unwrap_err();
+        assert!(error.to_string().contains("least 5 message(s)"), "{error}");
     });
 }
