@@ -17,6 +17,11 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
     let guarantee = if args.exactly_once { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
     let options = args.reading.options();
     let is_by_name = pairs_by_name(&args.source, &args.target).await?;
+    if is_table_into_itself(&args.source.parse()?, &args.target.parse()?) {
+        return Err(wrong(
+            "TO is the table that FROM captures, so its rows would go round for ever",
+        ));
+    }
     let (mut mirror, mut registry) = (None, Registry::default());
     if args.mirror {
         mirror = Some(Mirror::open(&args.source, &args.target, &options).await?);
@@ -58,6 +63,13 @@ pub(crate) async fn run(args: Relay) -> Result<()> {
     copied.await.map(drop)
 }
 
+fn is_table_into_itself(source: &StreamUrl, target: &StreamUrl) -> bool {
+    source.scheme().ends_with("+cdc")
+        && target.scheme().ends_with("+table")
+        && !source.hosts().is_empty()
+        && (source.hosts(), source.segments()) == (target.hosts(), target.segments())
+}
+
 /// Only a backend knows which part of a path names streams, but most URLs need no connection to tell.
 fn may_be_a_server(url: &StreamUrl) -> bool {
     url.segments().last().is_none_or(|last| last.contains('.') || last.parse::<u32>().is_ok())
@@ -82,7 +94,13 @@ async fn pairs_by_name(source: &str, target: &str) -> Result<bool> {
         return Ok(false);
     }
     let read = streams_of(source).await?;
-    if read == written {
+    if source.parse::<StreamUrl>()?.scheme().starts_with("mqtt")
+        && read.iter().any(|it| it.contains(['+', '#']))
+    {
+        return Err(wrong(
+            "a filter's messages have topics of their own; name one stream in TO, or run a relay for each filter",
+        ));
+    } else if read == written {
         return Ok(true);
     }
     let [read, written] = [read, written].map(Vec::from_iter);

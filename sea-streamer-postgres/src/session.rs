@@ -67,6 +67,7 @@ impl Session {
             records.partition(|(shard, _)| self.targets.is_table(shard.stream()));
         let mut calls = Vec::from_iter(writes.iter().map(|write| self.call_for(write)));
         calls.extend(self.catalog.calls(&rows).await?);
+        streams::drain_before(&self.database, &messages).await?;
         // Last, since it locks the shards for all other writers.
         let appending = Appending::new(&messages);
         let (streams, bytes) = (appending.streams(), appending.bytes());

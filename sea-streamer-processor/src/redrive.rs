@@ -119,8 +119,9 @@ async fn way_back(letter: &Message, server: &SeaStreamer) -> Result<Option<(Stre
             .locate(std::slice::from_ref(shard), Position::Sequence(origin.sequence))
             .await?;
         let Some(&at) = at.first() else { return Ok(None) };
-        let kept =
-            message_at(&*backend, shard, at).await?.filter(|it| it.sequence() == origin.sequence);
+        let kept = message_at(&*backend, None, shard, at)
+            .await?
+            .filter(|it| it.sequence() == origin.sequence);
         let Some(kept) = kept else { return Ok(None) };
         record = kept.into();
     }

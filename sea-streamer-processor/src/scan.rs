@@ -13,15 +13,22 @@ pub(crate) struct Scan {
 }
 
 impl Scan {
-    /// The shards are of one stream, and there is at least one.
-    pub(crate) async fn open(backend: &dyn Backend, from: Vec<(ShardId, Cursor)>) -> Result<Self> {
+    /// The shards are of one stream, and there is at least one. `group` is the one whose messages these are, on
+    /// a server that keeps them for each group.
+    pub(crate) async fn open(
+        backend: &dyn Backend,
+        group: Option<&str>,
+        from: Vec<(ShardId, Cursor)>,
+    ) -> Result<Self> {
         let shards: Vec<_> = from.iter().map(|(shard, _)| shard.clone()).collect();
         let stream = shards[0].stream();
         backend
             .shard_counts(std::slice::from_ref(stream), backend.address().url().option("shards")?)
             .await?;
         let ends = backend.locate(&shards, Position::Latest).await?;
-        let reader = backend.reader(&ConsumerOptions::new().for_streams(&[stream])?).await?;
+        let group = group.filter(|_| backend.forgets_what_is_read());
+        let options = group.into_iter().fold(ConsumerOptions::new(), ConsumerOptions::group);
+        let reader = backend.reader(&options.for_streams(&[stream])?).await?;
         let shards =
             from.into_iter().zip(ends).map(|((shard, at), end)| (shard, at, end)).collect();
         Ok(Self { reader, shards })
@@ -66,9 +73,10 @@ impl Scan {
 /// The first message from `cursor` on.
 pub(crate) async fn message_at(
     backend: &dyn Backend,
+    group: Option<&str>,
     shard: &ShardId,
     cursor: Cursor,
 ) -> Result<Option<Message>> {
-    let mut scan = Scan::open(backend, vec![(shard.clone(), cursor)]).await?;
+    let mut scan = Scan::open(backend, group, vec![(shard.clone(), cursor)]).await?;
     Ok(scan.next().await?.into_iter().next())
 }

@@ -1,7 +1,7 @@
 //! Steps a stopped application over one message.
 
 use sea_streamer_types::{
-    Error, ErrorKind, Mode, Result, Sequence, ShardId, Streamer, backend::Cursor,
+    Capability, Error, ErrorKind, Mode, Result, Sequence, ShardId, Streamer, backend::Cursor,
     internal::existing_shards,
 };
 
@@ -12,9 +12,12 @@ pub(crate) async fn run(processor: Processor, shard: ShardId, sequence: Sequence
     let input = plan.inputs.iter().find(|(_, it)| it.includes(shard.stream()));
     let (streamer, subscription) =
         input.ok_or_else(|| wrong("it is no input").with_stream(shard.stream()))?;
-    if subscription.mode == Mode::RealTime || subscription.work_queue {
+    if subscription.mode == Mode::RealTime
+        || subscription.work_queue
+        || streamer.capabilities().has(Capability::Sessions)
+    {
         return Err(wrong(
-            "only a group that reads in order can skip a message; else use on_failure=skip",
+            "only a group that reads in order from stored positions can skip a message; else use on_failure=skip",
         ));
     }
     let (backend, group, options) = (streamer.backend(), &subscription.group, plan.task_options()?);
@@ -47,7 +50,7 @@ pub(crate) async fn run(processor: Processor, shard: ShardId, sequence: Sequence
             None => {}
         }
     }
-    let next = message_at(&*backend, &shard, at).await?;
+    let next = message_at(&*backend, Some(group), &shard, at).await?;
     let Some(message) = next.as_ref().filter(|next| next.sequence() == sequence) else {
         let next = next.map_or("none".to_owned(), |next| next.sequence().to_string());
         return Err(wrong(format!(

@@ -29,7 +29,8 @@ enum Affinity {
     /// Declared as a blob, and not just left without a type.
     Blob,
     Real,
-    Other,
+    Numeric,
+    Untyped,
     Generated,
 }
 
@@ -38,11 +39,12 @@ impl Affinity {
         let has =
             |words: &[&str]| words.iter().any(|word| declared.to_ascii_uppercase().contains(word));
         match () {
-            () if has(&["INT"]) => Self::Other,
+            () if has(&["INT"]) => Self::Numeric,
             () if has(&["CHAR", "CLOB", "TEXT"]) => Self::Text,
             () if has(&["BLOB"]) => Self::Blob,
             () if has(&["REAL", "FLOA", "DOUB"]) => Self::Real,
-            () => Self::Other,
+            () if declared.is_empty() || declared.eq_ignore_ascii_case("ANY") => Self::Untyped,
+            () => Self::Numeric,
         }
     }
 
@@ -72,7 +74,22 @@ impl Affinity {
                     from_hex(&hex[2..])
                         .ok_or_else(|| bad_row(format!("{column:?} has bad hexadecimal digits")))?,
                 ),
-                other => Value::Text(other.into_owned()),
+                other => {
+                    // SQLite makes a number of such text, and would round that too.
+                    let number = other.trim().trim_start_matches('+');
+                    if self == Self::Numeric
+                        && number.parse::<f64>().is_ok()
+                        && number.contains(|c: char| c.is_ascii_digit())
+                    {
+                        self.value(
+                            &number
+                                .strip_prefix('.')
+                                .map_or(number.to_owned(), |it| format!("0.{it}")),
+                            column,
+                        )?;
+                    }
+                    Value::Text(other.into_owned())
+                }
             },
         })
     }

@@ -16,7 +16,8 @@ use crate::{OnTruncate, database::Database};
 
 /// PostgreSQL counts time from the year 2000.
 const EPOCH_MILLIS: i64 = 946_684_800_000;
-const START_AGAIN: &str = "reset the group to earliest for a new snapshot";
+const START_AGAIN: &str =
+    "reset the group, or with exactly-once the application, to earliest for a new snapshot";
 
 fn refused(problem: String) -> Error {
     Error::new(ErrorKind::Unsupported, problem)
@@ -154,6 +155,8 @@ pub(super) struct Changes<'a> {
     key_columns: &'a [String],
     described: Vec<(String, u32)>,
     layout: Option<Layout>,
+    /// Otherwise, an update of the key would look like one of another row.
+    sends_old_keys: bool,
     /// That of the transaction's next message.
     sequence: Sequence,
     time: Timestamp,
@@ -173,6 +176,7 @@ impl<'a> Changes<'a> {
             key_columns,
             described: Vec::new(),
             layout: None,
+            sends_old_keys: true,
             sequence: super::BEGINNING,
             time: Timestamp::from_millis(0),
             templates: Default::default(),
@@ -194,7 +198,12 @@ impl<'a> Changes<'a> {
         }
     }
 
-    pub(super) async fn describe(&mut self, columns: Vec<(String, u32)>) -> Result<()> {
+    pub(super) async fn describe(
+        &mut self,
+        columns: Vec<(String, u32)>,
+        identity: &[String],
+    ) -> Result<()> {
+        self.sends_old_keys = self.key_columns.iter().all(|name| identity.contains(name));
         if columns != self.described {
             if self.layout.is_some() {
                 tracing::warn!(
@@ -211,6 +220,9 @@ impl<'a> Changes<'a> {
     pub(super) fn take(&mut self, change: Change<'_>, output: &mut Output<'_>) -> Result<()> {
         match change {
             Change::Insert(row) => self.emit(Operation::Insert, &row, output),
+            Change::Update { .. } | Change::Delete(_) if !self.sends_old_keys => Err(refused(format!(
+                "a change was made while the replica identity lacked the primary key; give the table REPLICA IDENTITY FULL, and {START_AGAIN}"
+            ))),
             Change::Delete(row) => self.emit(Operation::Delete, &row, output),
             Change::Update { old: None, new } => self.emit(Operation::Update, &new, output),
             Change::Update { old: Some(old), mut new } => {
@@ -231,7 +243,7 @@ impl<'a> Changes<'a> {
             Change::Truncate => Err(refused(
                 "the table was truncated, which names no row; empty its copies, and go on with on_truncate=skip".into(),
             )),
-            Change::Relation(_) | Change::Other => Ok(()),
+            Change::Relation(..) | Change::Other => Ok(()),
         }
     }
 

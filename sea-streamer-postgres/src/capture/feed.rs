@@ -300,7 +300,9 @@ async fn follow(
                 Ok(())
             }
             Ok(ReplicationEvent::XLogData { data, .. }) => match pgoutput::parse(&data) {
-                Ok(Change::Relation(columns)) => changes.describe(columns).await,
+                Ok(Change::Relation(columns, identity)) => {
+                    changes.describe(columns, &identity).await
+                }
                 Ok(change) => changes.take(change, output),
                 Err(error) => Err(error),
             },

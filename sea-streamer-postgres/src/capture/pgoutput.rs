@@ -16,8 +16,8 @@ pub(super) type Tuple<'a> = Vec<Value<'a>>;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Change<'a> {
-    /// The columns from now on, each with its type.
-    Relation(Vec<(String, u32)>),
+    /// The columns from now on, each with its type; and the names of those in the replica identity.
+    Relation(Vec<(String, u32)>, Vec<String>),
     Insert(Tuple<'a>),
     /// The old row has the key alone, if that has changed, unless the replica identity is full.
     Update {
@@ -46,7 +46,9 @@ impl<'a> Input<'a> {
                 let _schema_and_table = (self.name()?, self.name()?);
                 self.take(1)?;
                 let count = self.0.try_get_u16().ok()?;
-                Change::Relation((0..count).map(|_| self.column()).collect::<Option<_>>()?)
+                let (columns, identity): (_, Vec<_>) =
+                    (0..count).map(|_| self.column()).collect::<Option<_>>()?;
+                Change::Relation(columns, identity.into_iter().flatten().collect())
             }
             b'I' => Change::Insert(self.tuple()?),
             b'U' => {
@@ -70,10 +72,10 @@ impl<'a> Input<'a> {
         name.to_str().ok()
     }
 
-    fn column(&mut self) -> Option<(String, u32)> {
-        let (_flags, name, type_id, _modifier) =
+    fn column(&mut self) -> Option<((String, u32), Option<String>)> {
+        let (flags, name, type_id, _modifier) =
             (self.take(1)?, self.name()?, self.0.try_get_u32().ok()?, self.take(4)?);
-        Some((name.to_owned(), type_id))
+        Some(((name.to_owned(), type_id), (flags[0] & 1 == 1).then(|| name.to_owned())))
     }
 
     fn tuple(&mut self) -> Option<Tuple<'a>> {

@@ -96,7 +96,8 @@ impl<'a> Setup<'a> {
                     relkind = 'r' AND relpersistence = 'p', relreplident = 'f',
                     relreplident IN ('d', 'f') OR relreplident = 'i' AND indisreplident, indimmediate,
                     pg_relation_size(nullif(reltoastrelid, 0)), has_table_privilege(c.oid, 'SELECT'),
-                    EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (indkey))
+                    EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (indkey)),
+                    EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
              FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN pg_index ON indrelid = c.oid AND indisprimary
              WHERE c.oid = {RESOLVED}"
         );
@@ -123,6 +124,9 @@ impl<'a> Setup<'a> {
             let grant = format!("run GRANT SELECT ON {name} TO {}", quoted(&self.database.target.user));
             Error::new(ErrorKind::Unauthorized, format!("the user may not read {name}; {grant}"))
         } else {
+            if is(11)? {
+                tracing::warn!("the rows of tables that inherit from {name} are left out; capture each of them too");
+            }
             if toasted.is_some() {
                 tracing::warn!("capturing {name} will fail if an update leaves a value of over 2 kB unchanged; {full}");
             }

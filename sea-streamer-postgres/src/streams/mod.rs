@@ -11,6 +11,7 @@ mod writer;
 use std::sync::Arc;
 
 pub(crate) use append::{APPEND, Appending, notify, prepare};
+pub(crate) use outbox::drain_before;
 use sea_streamer_sql::extent::{self, Extent, Verdict};
 use sea_streamer_types::{
     Capabilities, Capability, Error, ErrorKind, Position, Record, Result, ShardId, StreamName,

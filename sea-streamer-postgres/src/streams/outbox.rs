@@ -1,4 +1,4 @@
-//! Moves what `publish` has committed into its streams. Any reader does it, so the user's transaction locks
+//! Moves what `publish` has committed into its streams. Any reader or writer does it, so the user's transaction locks
 //! nothing that another needs.
 
 use sea_streamer_sql::headers;
@@ -21,6 +21,21 @@ pub(super) async fn drain_all(
         while drain_some(database, &stream, last).await? {}
     }
     Ok(())
+}
+
+/// What was published before these records were sent has to be ahead of them.
+pub(crate) async fn drain_before(
+    database: &std::sync::Arc<Database>,
+    records: &[impl std::borrow::Borrow<(ShardId, Record)>],
+) -> Result<()> {
+    let mut streams = Vec::from_iter(records.iter().map(|it| it.borrow().0.stream()));
+    streams.dedup();
+    match streams.is_empty() {
+        true => Ok(()),
+        false => {
+            drain_all(database, &Vec::from_iter(streams.iter().map(ToString::to_string))).await
+        }
+    }
 }
 
 /// Moves a page for each stream, so that its reader need not wait for a whole backlog.

@@ -75,6 +75,7 @@ impl Writer for LogWriter {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
+        super::drain_before(&self.database, batch.records()).await?;
         let sending = send(
             self.database.clone(),
             self.connection().await?,

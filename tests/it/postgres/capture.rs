@@ -145,6 +145,34 @@ fn a_large_value_that_an_update_leaves_alone_is_whole_or_refused() {
 }
 
 #[test]
+fn a_key_that_changed_under_another_replica_identity_is_refused() {
+    let (database, url) = captured();
+    database.sql(
+        "ALTER TABLE orders ALTER n SET NOT NULL; CREATE UNIQUE INDEX by_n ON orders (n);
+         ALTER TABLE orders REPLICA IDENTITY USING INDEX by_n; UPDATE orders SET id = 7; ALTER TABLE orders REPLICA IDENTITY FULL",
+    );
+    consume(&url).failed_with("lacked the primary key");
+}
+
+#[test]
+fn a_row_that_a_copy_refuses_can_be_skipped() {
+    let database = Database::new(&format!(
+        "{ORDERS} CREATE TABLE copy (id int PRIMARY KEY, n int CHECK (n > 0))"
+    ));
+    let (url, copy) = (database.capture("orders?group=g"), database.table("copy"));
+    relay(&url, &database.table("orders"), &[]).failed_with("round for ever");
+    relay(&url, &copy, &["--exactly-once"]).text();
+    database.sql("INSERT INTO orders VALUES (2, -1), (3, 30)");
+    let error = relay(&url, &copy, &["--exactly-once"]).failed_with("constraint").stderr;
+    let sequence = error.split(" of shard 0").next().unwrap().rsplit(' ').next().unwrap();
+    sea(&["skip", &url, &copy, "--shard", "0", "--sequence", sequence, "--yes"])
+        .output_for("")
+        .text();
+    relay(&url, &copy, &["--exactly-once"]).text();
+    assert_eq!(database.rows("copy"), "(1,10)\n(3,30)");
+}
+
+#[test]
 fn a_truncation_stops_the_capture_until_it_is_told_to_go_on() {
     let (database, url) = captured();
     database.sql("TRUNCATE orders; INSERT INTO orders VALUES (2, 20)");

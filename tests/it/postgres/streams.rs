@@ -63,11 +63,16 @@ fn the_outbox_publishes_what_is_committed_and_a_slow_transaction_holds_up_no_oth
         let sent = fixture.send(&stream, [Record::new("sent").with_key("k")]).await;
         assert_eq!(sent[0].shard(), quick.shard());
 
+        reader.close().await.unwrap();
         slow.batch_execute("COMMIT").await.unwrap();
         database.sql(&publish("NULL::text"));
+        fixture.send(&stream, [Record::new("last").with_key("k")]).await;
         let all = fixture.read_to_end(&stream, from_the_start()).await;
         let payloads = Vec::from_iter(all.iter().map(Message::payload));
-        assert_eq!(payloads, [Some(&b"quick"[..]), Some(b"sent"), Some(b"slow"), None]);
+        assert_eq!(
+            payloads,
+            [Some(&b"quick"[..]), Some(b"sent"), Some(b"slow"), None, Some(b"last")]
+        );
         let sql = "SELECT convert_from(payload, 'UTF8'), headers FROM sea_streamer.messages WHERE sequence = 0";
         assert_eq!(database.sql(sql), r#"quick|[["by","sql"]]"#);
     });
@@ -108,11 +113,13 @@ fn a_lost_reply_writes_nothing_twice() {
     let proxy = Proxy::to(port.parse().unwrap());
     with(&database.0.replace(&port, &proxy.port().to_string()), async |fixture| {
         let producer = fixture.writer("s").await;
-        for number in 0..6 {
-            proxy.cut_next_replies(number % 2);
+        // The writer's connection carries little but the answers to commits.
+        proxy.cut_replies_after(4000);
+        for number in 0..200 {
             let receipt = soon(producer.send(number.to_string()).await.unwrap()).await.unwrap();
             assert_eq!(receipt.sequence().unwrap().to_string(), number.to_string());
         }
-        assert_eq!((proxy.cuts(), database.count("sea_streamer.messages")), (3, 6));
+        assert!(fixture.log().contains("did not confirm a commit"), "{}", fixture.log());
+        assert_eq!(database.count("sea_streamer.messages"), 200);
     });
 }

@@ -171,6 +171,7 @@ fn sqlite_keeps_a_number_whole_or_refuses_it() {
         r#"{"id":9223372036854775807,"exact":0.123456789012345678900,"n":0.1,"bytes":"\\x00ff"}"#,
     )
     .text();
+    produce(r#"{"id":1,"n":"12345678901234567.89"}"#).failed_with("would round");
     produce(r#"{"id":1,"n":0.123456789012345678900}"#).failed_with("would round");
     assert_eq!(
         sql("SELECT id, exact, n, hex(bytes) FROM t"),

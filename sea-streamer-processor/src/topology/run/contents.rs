@@ -73,5 +73,5 @@ pub(super) async fn unread(
     let start = |((shard, at), first): ((ShardId, Option<Cursor>), Cursor)| {
         (shard, at.filter(|at| at.next >= first.next).unwrap_or(first))
     };
-    Scan::open(backend, from.into_iter().zip(firsts).map(start).collect()).await
+    Scan::open(backend, None, from.into_iter().zip(firsts).map(start).collect()).await
 }

@@ -278,7 +278,9 @@ pub(crate) async fn skip(
     let at = input.locate(shards, Position::Sequence(sequence)).await?.pop();
     let first = input.locate(shards, Position::Earliest).await?.pop();
     if let Some((at, _)) = at.zip(first).filter(|(_, first)| first.next <= sequence)
-        && message_at(input, shard, at).await?.is_none_or(|found| found.sequence() != sequence)
+        && message_at(input, Some(group), shard, at)
+            .await?
+            .is_none_or(|found| found.sequence() != sequence)
     {
         return Err(Error::new(ErrorKind::NotFound, format!("{shard} has no message {sequence}")));
     }
