@@ -38,5 +38,5 @@ fn recreated_streams_and_restored_backups() {
     let mut harness = Command::new(env!("CARGO_BIN_EXE_faults"));
     let output = harness.args(["disasters", "--rounds", "3"]).output().unwrap();
     let [table, log] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(output.status.success() && table.matches("| 0 | 0 |").count() == 3, "{table}{log}");
+    assert!(output.status.success() && table.matches("| 0 | 0 |").count() == 4, "{table}{log}");
 }

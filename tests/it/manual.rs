@@ -80,9 +80,12 @@ fn the_shell_examples_print_what_they_show() {
                 lines.into_iter().partition(|line| line.starts_with("$ "));
             let script = Vec::from_iter(commands.iter().map(|line| &line[2..])).join("\n");
             // The tests share one Kafka.
-            let script = script
-                .replace("$KAFKA_URL/", &fresh_url(&kafka_url()))
-                .replace("cafe", &unique_name("cafe"));
+            let script = match script.contains("$KAFKA_URL") {
+                true => ["orders", "/tabs", "cafe"]
+                    .iter()
+                    .fold(script, |it, name| it.replace(name, &unique_name(name))),
+                false => script,
+            };
             let (directory, mut shell) = (tempfile::tempdir().unwrap(), Command::new("bash"));
             shell
                 .args(["-eo", "pipefail", "-c", &script])

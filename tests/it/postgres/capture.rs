@@ -207,7 +207,7 @@ fn a_group_shows_the_wal_that_it_holds_and_takes_its_slot_with_it() {
     let described = sea(&["group", "describe", &url, "--json"]).output_for("").json();
     assert!(described["positions"][0]["held_bytes"].as_u64() > Some(500_000), "{described}");
     assert!(sea(&["group", "describe", &url]).output_for("").text().contains("WAL HELD"));
-    sea(&["group", "delete", &url]).output_for("").text();
+    sea(&["group", "delete", &url, "--yes"]).output_for("").text();
     assert_eq!([database.count("pg_publication"), database.count(&OUR_SLOT[5..])], [0, 0]);
 }
 

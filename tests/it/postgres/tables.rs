@@ -158,7 +158,7 @@ fn every_kind_of_value_arrives_exact_by_snapshot_and_by_change() {
     }
     let rows = changes(&database.capture("source?group=other"));
     let row: Value = serde_json::from_str(&rows[0][rows[0].find("} ").unwrap() + 2..]).unwrap();
-    assert_eq!(row["instant"], "2026-03-28T20:00:00.123456Z");
+    assert_eq!(row["instant"], "2026-03-28T20:00:00.123456+00:00");
     assert_eq!((&row["bytes"], &row["numbers"]), (&json!("\\x00ff"), &json!([i64::MIN, null])));
 }
 

@@ -112,9 +112,13 @@ pub(crate) fn lag(url: &str, group: &str) -> u64 {
     described["lag"].as_u64().unwrap()
 }
 
+/// Without the program's own code, of which a debug build has much.
 #[cfg(target_os = "linux")]
 pub(crate) fn peak_mebibytes(process: &Process) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024
+    let kibibytes = |name| {
+        let value = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        value.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    (kibibytes("VmHWM:") - kibibytes("RssFile:")) / 1024
 }
