@@ -69,21 +69,21 @@ fn a_stalled_relay_from_stdio_stays_small() {
     let mut relay = sea(&["relay", "stdio:///in", "stdio:///out?format=raw"]).start();
     let mut stdin = relay.take_stdin();
     let feeder = std::thread::spawn(move || (feed(&mut stdin), stdin));
-    assert!(peak_mebibytes_of_a_stalled(relay) < 64);
+    assert!(peak_mebibytes_of_a_stalled(relay) < 56);
     feeder.join().unwrap();
 }
 
 #[test]
 fn a_stalled_relay_from_redis_stays_small() {
-    assert!(peak_mebibytes_from(&redis_url()) < 64);
+    assert!(peak_mebibytes_from(&redis_url()) < 56);
 }
 
 #[test]
 fn a_stalled_relay_from_sqlite_stays_small() {
-    assert!(peak_mebibytes_from(&sqlite_url()) < 64);
+    assert!(peak_mebibytes_from(&sqlite_url()) < 56);
 }
 
 #[test]
 fn a_stalled_relay_from_kafka_stays_small() {
-    assert!(peak_mebibytes_from(&kafka_url()) < 128);
+    assert!(peak_mebibytes_from(&kafka_url()) < 116);
 }
