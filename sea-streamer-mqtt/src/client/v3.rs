@@ -42,6 +42,7 @@ pub(super) fn client(
         (Some(user), None) => _ = settings.set_username(user),
         (None, _) => {}
     }
+    // The producer's buffer bounds the publications in this queue, and the broker's window the acknowledgements.
     let (client, mut events) = (AsyncClient::builder(settings).unbounded().try_build())
         .map_err(|cause| wrong("cannot set up the client").with_source(cause.to_string()))?;
     // It also limits each write.

@@ -48,6 +48,7 @@ pub(super) fn client(
         (None, Some(password)) => _ = settings.set_password(password),
         (None, None) => {}
     }
+    // The producer's buffer bounds the publications in this queue, and the broker's window the acknowledgements.
     let (client, events) = (AsyncClient::builder(settings).unbounded().try_build())
         .map_err(|cause| wrong("cannot set up the client").with_source(cause.to_string()))?;
     let qos = mqtt::qos(options.qos as u8).unwrap_or(QoS::AtLeastOnce);
