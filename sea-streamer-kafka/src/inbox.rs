@@ -21,6 +21,7 @@ use crate::{
     offsets::cursor,
     own_types::{Provenance, TimestampType},
     queue::Queue,
+    record_layout::{Parts, leaves_no_room_for_headers},
 };
 
 const ARENA_BYTES: usize = 64 << 10;
@@ -28,41 +29,56 @@ const BATCH: usize = 128;
 
 /// A message, or a partition's error, that librdkafka owns.
 #[derive(Clone, Copy)]
-pub(crate) struct Raw<'a>(&'a sys::rd_kafka_message_t);
+pub(crate) struct Raw<'a> {
+    native: &'a sys::rd_kafka_message_t,
+    may_have_headers: bool,
+}
 
 impl<'a> Raw<'a> {
     pub(crate) fn of(message: &'a BorrowedMessage<'_>) -> Self {
         // SAFETY: the message lives for as long as it is borrowed.
-        Self(unsafe { &*message.ptr() })
+        Self::new(unsafe { &*message.ptr() })
+    }
+
+    fn new(native: &'a sys::rd_kafka_message_t) -> Self {
+        Self { native, may_have_headers: true }
+    }
+
+    #[inline]
+    fn followed_by(self, next: Option<Self>) -> Self {
+        let next = next.filter(|next| next.native.err == NO_ERROR);
+        let has_none =
+            next.is_some_and(|next| leaves_no_room_for_headers(self.parts(), next.parts()));
+        debug_assert!(!has_none || self.headers().is_empty());
+        Self { may_have_headers: !has_none, ..self }
     }
 
     /// The same for all messages of one partition.
     pub(crate) fn source(self) -> (usize, u32) {
-        (self.0.rkt as usize, self.0.partition.unsigned_abs())
+        (self.native.rkt as usize, self.native.partition.unsigned_abs())
     }
 
     pub(crate) fn topic(self) -> Cow<'a, str> {
         // SAFETY: a message, or an error that has a topic, holds that topic, whose name is a C string.
-        unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.0.rkt)) }.to_string_lossy()
+        unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(self.native.rkt)) }.to_string_lossy()
     }
 
     pub(crate) fn offset(self) -> i64 {
-        self.0.offset
+        self.native.offset
     }
 
-    /// The key and the payload.
-    pub(crate) fn parts(self) -> [Option<&'a [u8]>; 2] {
+    pub(crate) fn parts(self) -> Parts<'a> {
         let part = |(start, length): (*mut c_void, _)| {
             // SAFETY: each is null, or that many bytes that the message holds.
             (!start.is_null())
                 .then(|| unsafe { std::slice::from_raw_parts(start.cast::<u8>(), length) })
         };
-        [(self.0.key, self.0.key_len), (self.0.payload, self.0.len)].map(part)
+        [(self.native.key, self.native.key_len), (self.native.payload, self.native.len)].map(part)
     }
 
     fn millis(self) -> Option<i64> {
         // SAFETY: the message is alive, and the kind of timestamp need not be asked for.
-        Some(unsafe { sys::rd_kafka_message_timestamp(self.0, ptr::null_mut()) })
+        Some(unsafe { sys::rd_kafka_message_timestamp(self.native, ptr::null_mut()) })
             .filter(|&millis| millis != -1)
     }
 
@@ -71,8 +87,8 @@ impl<'a> Raw<'a> {
         let mut kind = RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
         // SAFETY: the message is alive.
         let epoch = unsafe {
-            sys::rd_kafka_message_timestamp(self.0, &mut kind);
-            sys::rd_kafka_message_leader_epoch(self.0)
+            sys::rd_kafka_message_timestamp(self.native, &mut kind);
+            sys::rd_kafka_message_leader_epoch(self.native)
         };
         let timestamp_type = self.millis().and(match kind {
             RD_KAFKA_TIMESTAMP_CREATE_TIME => Some(TimestampType::CreateTime),
@@ -110,7 +126,9 @@ impl<'a> Raw<'a> {
         // SAFETY: the message is alive and owns the list. Each name is a C string and each value is null
         // or `size` bytes long, and both are copied before the borrow ends.
         unsafe {
-            if sys::rd_kafka_message_headers(self.0, &mut list) != NO_ERROR {
+            if !self.may_have_headers
+                || sys::rd_kafka_message_headers(self.native, &mut list) != NO_ERROR
+            {
                 return headers;
             }
             let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
@@ -139,9 +157,9 @@ pub(crate) struct Failure {
 
 impl Failure {
     fn of(raw: Raw<'_>) -> Self {
-        let has_source = !raw.0.rkt.is_null() && raw.0.partition >= 0;
+        let has_source = !raw.native.rkt.is_null() && raw.native.partition >= 0;
         Self {
-            error: KafkaError::MessageConsumption(raw.0.err.into()),
+            error: KafkaError::MessageConsumption(raw.native.err.into()),
             shard: has_source.then(|| ShardId::new(&*raw.topic(), raw.source().1)),
         }
     }
@@ -187,12 +205,13 @@ impl Inbox {
             sys::rd_kafka_consume_batch_queue(self.0.native(), 0, messages.as_mut_ptr(), BATCH)
         };
         let messages = &messages[..count.max(0) as usize];
-        for &message in messages {
+        for (place, &message) in messages.iter().enumerate() {
             // SAFETY: each is ours until it is destroyed, and is not used after that.
             unsafe {
-                outcome = outcome.and_then(|()| match (*message).err {
-                    NO_ERROR => each(Ok(Raw(&*message))),
-                    _ => each(Err(Failure::of(Raw(&*message)))),
+                let (raw, next) = (Raw::new(&*message), messages.get(place + 1));
+                outcome = outcome.and_then(|()| match raw.native.err {
+                    NO_ERROR => each(Ok(raw.followed_by(next.map(|&next| Raw::new(&*next))))),
+                    _ => each(Err(Failure::of(raw))),
                 });
                 sys::rd_kafka_message_destroy(message);
             }

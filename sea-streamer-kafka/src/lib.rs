@@ -23,6 +23,7 @@ mod own_types;
 mod probe;
 mod queue;
 mod reader;
+mod record_layout;
 mod seam;
 mod security;
 mod settings_file;

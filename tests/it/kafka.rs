@@ -213,3 +213,27 @@ fn a_lease_that_the_broker_decides_or_forbids_is_refused() {
     consume("group.protocol=consumer&lease=5s").failed_with("remove lease=");
     consume("lease=600ms").failed_with("group.min.session.timeout.ms");
 }
+
+#[test]
+fn the_smallest_header_is_found_among_records_that_have_none() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut part =
+        || random.choice([None, Some(0), Some(1), Some(57), Some(64), Some(300)]).flatten();
+    let mut record = |number: i64| {
+        let record = part().map_or_else(Record::tombstone, |length| Record::new(vec![0; length]));
+        let record = part().into_iter().fold(record, |it, length| it.with_key(vec![0; length]));
+        let header = part().is_none().then(|| Header::new("", None));
+        record
+            .with_headers(header)
+            .with_timestamp(Timestamp::from_millis(1_640_995_200_000 + number / 8))
+    };
+    let records = Vec::from_iter((0..3000).map(&mut record));
+    for codec in ["none", "zstd"] {
+        with(&format!("{}?compression.type={codec}", kafka_url()), async |kafka| {
+            let topic = kafka.new_stream(1).await;
+            kafka.send(&topic, records.clone()).await;
+            let messages = kafka.read_to_end(&topic, all()).await;
+            assert!(messages.iter().map(Record::from).eq(records.clone()), "{codec}");
+        });
+    }
+}
