@@ -65,7 +65,8 @@ impl Mirror {
     pub(crate) async fn place<'a>(&'a self, message: &'a Message) -> Result<&'a StreamName> {
         let ready = self.ready.lock().ok().and_then(|ready| ready.get(message.stream()).copied());
         if ready.is_none_or(|shards| message.shard() >= shards) {
-            self.prepare(message.stream(), ready.is_some()).await?;
+            // Its large future would otherwise be copied for every message that is relayed.
+            Box::pin(self.prepare(message.stream(), ready.is_some())).await?;
         }
         Ok(self.renamed.as_ref().unwrap_or(message.stream()))
     }

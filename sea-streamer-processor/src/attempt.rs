@@ -1,6 +1,6 @@
 //! Calling the handler: retries first, then the failure policy.
 
-use std::{any::Any, panic::AssertUnwindSafe, sync::Arc};
+use std::{any::Any, panic::AssertUnwindSafe, pin::pin, sync::Arc};
 
 use futures::FutureExt;
 use sea_streamer_types::{
@@ -36,7 +36,25 @@ impl<H: Handler> Caller<H> {
         input: usize,
         messages: &[Message],
     ) -> Result<(Emitted, Summary)> {
-        let failure = match self.call(input, messages, self.settings.retries).await {
+        let mut failure = None;
+        if !self.policy.is_retry(input) {
+            match self.call_once(messages).await {
+                Ok(records) => return Ok(counted(messages, records)),
+                Err(first) => failure = Some(first),
+            }
+        }
+        // This future is made and moved for every message, so it holds only what most of them need.
+        Box::pin(self.persist(input, messages, failure)).await
+    }
+
+    /// Goes on from the first call's failure, if that call has been made.
+    async fn persist(
+        &self,
+        input: usize,
+        messages: &[Message],
+        first: Option<Failure>,
+    ) -> Result<(Emitted, Summary)> {
+        let failure = match self.call(input, messages, self.settings.retries, first).await {
             Ok(done) => return Ok(done),
             Err(failure) => failure,
         };
@@ -46,7 +64,7 @@ impl<H: Handler> Caller<H> {
         }
         let (mut emitted, mut summary, mut bytes) = (Emitted::new(), Summary::default(), 0);
         for alone in messages.chunks(1) {
-            let (records, counts) = self.call(input, alone, 0).await.or_else(|last| {
+            let (records, counts) = self.call(input, alone, 0, None).await.or_else(|last| {
                 self.policy.give_up(input, alone, GaveUp { attempts: failure.attempts + 1, ..last })
             })?;
             bytes += records.iter().map(|(_, record)| weight(record)).sum::<usize>();
@@ -68,17 +86,18 @@ impl<H: Handler> Caller<H> {
         input: usize,
         messages: &[Message],
         retries: usize,
+        mut first: Option<Failure>,
     ) -> Result<(Emitted, Summary), GaveUp> {
         let mut retries = Retries::new(retries, self.settings.backoff, &self.policy.on_failure);
         let restored = messages.first().and_then(|first| self.policy.restore(input, first));
         let given = restored.as_ref().map_or(messages, std::slice::from_ref);
         loop {
-            let Failure { cause, kind } = match self.call_once(given).await {
-                Ok(records) => {
-                    let (processed, emitted) = (messages.len() as u64, records.len() as u64);
-                    return Ok((records, Summary { processed, emitted, ..Summary::default() }));
-                }
-                Err(failure) => failure,
+            let Failure { cause, kind } = match first.take() {
+                Some(failure) => failure,
+                None => match self.call_once(given).await {
+                    Ok(records) => return Ok(counted(messages, records)),
+                    Err(failure) => failure,
+                },
             };
             let Some(pause) = retries.pause_after(kind) else {
                 return Err(GaveUp {
@@ -105,21 +124,33 @@ impl<H: Handler> Caller<H> {
             self.policy.outputs.clone(),
             cause.map(trace::context).unwrap_or_default(),
         );
-        let call = AssertUnwindSafe(self.handler.call(messages, &mut out)).catch_unwind();
-        let returned = match self.settings.timeout {
-            Some(limit) => match watch_for_waits(tokio::time::timeout(limit, call)).await {
-                (Ok(returned), _) => returned,
-                (Err(_), false) => return Err(format!("it took longer than {limit:?}").into()),
-                (Err(_), true) => {
-                    let problem = format!("a codec's server has not answered within {limit:?}");
-                    return Err(Outage::of(Error::new(ErrorKind::Unavailable, problem)).into());
-                }
-            },
-            None => call.await,
+        let returned = {
+            // A handler's future may have kilobytes, which each wrapper that owned it would copy.
+            let call = pin!(self.handler.call(messages, &mut out));
+            let call = AssertUnwindSafe(call).catch_unwind();
+            match self.settings.timeout {
+                Some(limit) => match Box::pin(watch_for_waits(tokio::time::timeout(limit, call)))
+                    .await
+                {
+                    (Ok(returned), _) => returned,
+                    (Err(_), false) => return Err(format!("it took longer than {limit:?}").into()),
+                    (Err(_), true) => {
+                        let problem = format!("a codec's server has not answered within {limit:?}");
+                        return Err(Outage::of(Error::new(ErrorKind::Unavailable, problem)).into());
+                    }
+                },
+                None => call.await,
+            }
         };
         returned.map_err(|panic| panic_words(&*panic))??;
         Ok(out.finish()?)
     }
+}
+
+#[inline]
+fn counted(messages: &[Message], records: Emitted) -> (Emitted, Summary) {
+    let (processed, emitted) = (messages.len() as u64, records.len() as u64);
+    (records, Summary { processed, emitted, ..Summary::default() })
 }
 
 pub(crate) fn panic_words(panic: &dyn Any) -> String {

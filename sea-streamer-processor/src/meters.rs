@@ -4,6 +4,7 @@ use sea_streamer_types::telemetry::{self, Counter, Histogram};
 
 use crate::Summary;
 
+#[derive(Clone)]
 pub(crate) struct Meters {
     pub(crate) handler_time: Histogram,
     counters: [Counter; 5],

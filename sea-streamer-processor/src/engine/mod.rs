@@ -1,17 +1,19 @@
 //! The loop: receive, call the handler, write, acknowledge.
 
 mod agenda;
+mod call;
 mod inputs;
 mod lanes;
 mod shards;
 
 use std::{pin::Pin, sync::Arc, time::Duration};
 
+use call::{Calls, Worked};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use inputs::Inputs;
 use lanes::Lanes;
 use sea_streamer_types::{
-    ConsumerOptions, Error, ErrorKind, Event, Message, Result, Status,
+    ConsumerOptions, Error, ErrorKind, Event, Result, Status,
     internal::{HealthReporter, watch_run},
     telemetry::{IN_FLIGHT, Level},
 };
@@ -28,7 +30,7 @@ use crate::{
     sink::Sink,
     stop::Stop,
     supervisor::{Drain, Outcome, overdue, skip_bad_line},
-    window::{Done, JobId, Window},
+    window::Window,
     worker::Worker,
 };
 
@@ -92,7 +94,7 @@ async fn start_and_serve<H, W: Worker>(
         meters: Meters::new(&group),
         in_flight: IN_FLIGHT.level(&[("group", &group)]),
         reporter,
-        window: Window::new(&settings),
+        window: Window::new(&settings, matches!(sink, Sink::Transactions(_))),
         lanes: Lanes::new(Arc::new(sink)),
         drain: Drain::new(stop, settings.drain_timeout),
         settings,
@@ -110,19 +112,6 @@ async fn start_and_serve<H, W: Worker>(
     drop(worker);
     engine.reporter.set(Status::Stopped);
     engine.close(plan.outputs.len()).await
-}
-
-/// A job, when it began, and what came of it.
-type Worked = (JobId, Instant, Result<Done>);
-
-async fn work(
-    worker: &impl Worker,
-    input: usize,
-    (job, messages): (JobId, Vec<Message>),
-    now: Instant,
-) -> Worked {
-    let (began, result) = worker.work(input, messages, now).await;
-    (job, began, result)
 }
 
 impl Engine {
@@ -160,6 +149,7 @@ impl Engine {
     }
 
     async fn serve(&mut self, worker: &impl Worker) {
+        let calls = Calls { worker, meters: self.meters.clone(), ended: None.into() };
         let (mut running, mut spare) = (FuturesUnordered::new(), None);
         loop {
             let retry_due = self.receive_due_retries();
@@ -171,7 +161,9 @@ impl Engine {
                     match self.window.start(self.window.room() > 0 && !self.inputs.have_ended()) {
                         Ok(job) => {
                             // Most calls never wait, and so can all run in the same box.
-                            let call = work(worker, self.lanes.input_of(job.0.lane), job, now);
+                            let id = job.0;
+                            let call =
+                                calls.make(self.lanes.input_of(id.lane), job, (now, slice_end));
                             let mut boxed = match spare.take() {
                                 Some(mut boxed) => {
                                     Pin::set(&mut boxed, call);
@@ -179,7 +171,12 @@ impl Engine {
                                 }
                                 None => Box::pin(call),
                             };
-                            now = match boxed.as_mut().now_or_never() {
+                            let worked = boxed.as_mut().now_or_never();
+                            let streak = calls.ended.lock().take();
+                            if streak.is_some_and(|streak| self.window.take_back(id, streak)) {
+                                self.lanes.agenda.add([id.lane]);
+                            }
+                            now = match worked {
                                 Some(worked) => {
                                     spare = Some(boxed);
                                     self.finish_job(worked)

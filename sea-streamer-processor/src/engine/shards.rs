@@ -38,22 +38,23 @@ impl Engine {
             self.forget_idle_lanes();
             self.lanes.forget_at = MOST_IDLE_LANES.max(2 * self.lanes.lanes.len());
         }
-        let (mut current, is_retry) = (None::<(ShardId, LaneId)>, self.policy.is_retry(input));
-        for message in messages {
-            let shard = message.shard_id();
-            let lane = match &current {
-                Some((known, lane)) if known == shard => *lane,
-                _ => {
-                    let lane = self
-                        .lanes
-                        .find(input, shard)
-                        .unwrap_or_else(|| self.lanes.add(input, shard.clone(), false));
-                    current.insert((shard.clone(), lane)).1
-                }
+        let runs = messages.chunk_by(|a, b| a.shard_id() == b.shard_id());
+        let runs = Vec::from_iter(runs.map(|run| (run[0].shard_id().clone(), run.len())));
+        let (total, mut messages, is_retry) =
+            (messages.len(), messages.into_iter(), self.policy.is_retry(input));
+        for (shard, length) in runs {
+            let run = match length == total {
+                // This keeps the allocation, and copies nothing.
+                true => std::mem::take(&mut messages).collect(),
+                false => messages.by_ref().take(length).collect(),
             };
-            let is_suspect = !self.lanes.singly.is_empty()
-                && self.lanes.singly.get(&(input, shard.clone())) >= Some(&message.sequence());
-            self.window.push(lane, message, is_retry || is_suspect);
+            let lane = self
+                .lanes
+                .find(input, &shard)
+                .unwrap_or_else(|| self.lanes.add(input, shard.clone(), false));
+            let suspects_end = self.lanes.singly.get(&(input, shard));
+            self.window
+                .push(lane, run, |message| is_retry || suspects_end >= Some(&message.sequence()));
         }
     }
 

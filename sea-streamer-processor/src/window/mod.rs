@@ -18,7 +18,9 @@ use crate::{
 
 /// For input, and again for output that waits to be written.
 const MOST_BYTES: usize = 16 << 20;
-const BYTES_PER_WRITE: usize = 8 << 20;
+const BYTES_PER_TRANSACTION: usize = 8 << 20;
+/// A producer makes its own batches, so a larger write would only take fresh memory.
+const BYTES_PER_SEND: usize = 1 << 20;
 const IDLE_CAPACITY: usize = 64;
 
 /// One stretch of reading one shard. A lane that is removed never comes back.
@@ -42,6 +44,19 @@ pub(crate) struct Load {
 }
 
 impl Load {
+    #[inline]
+    fn of(message: &Message) -> Self {
+        let input_bytes = message.size() + 64 * message.headers().len();
+        Self { messages: 1, unfinished: 1, input_bytes, output_bytes: 0 }
+    }
+
+    /// What this becomes once the handler has given these records for it.
+    #[inline]
+    fn finished(self, records: &Emitted) -> Self {
+        let output_bytes = records.iter().map(|(_, record)| weight(record)).sum();
+        Self { unfinished: 0, output_bytes, ..self }
+    }
+
     fn add(&mut self, other: Self) {
         self.messages += other.messages;
         self.unfinished += other.unfinished;
@@ -76,6 +91,33 @@ pub(crate) struct Write {
     pub(crate) load: Load,
 }
 
+/// Messages of one lane that are handled one after the other. A job for each would cost more than a
+/// quick handler does, so only the call that is under way has one.
+pub(crate) struct Streak {
+    done: Write,
+    current: Load,
+    rest: VecDeque<Message>,
+}
+
+impl Streak {
+    #[inline]
+    pub(crate) fn may_go_on(&self) -> bool {
+        !self.rest.is_empty() && self.done.load.output_bytes < BYTES_PER_SEND
+    }
+
+    /// Keeps the result of the call under way, and gives the next call's message.
+    #[inline]
+    pub(crate) fn go_on(&mut self, done: &mut Done) -> Vec<Message> {
+        if self.done.ends.is_empty() {
+            self.done.reserve(self.rest.len());
+        }
+        self.done.add_call(done, self.current.finished(&done.records));
+        let mut next = std::mem::take(&mut done.messages);
+        next.extend(self.rest.pop_front().inspect(|message| self.current = Load::of(message)));
+        next
+    }
+}
+
 enum Stage {
     /// It waits without an allocation of its own.
     Alone(Message),
@@ -91,6 +133,8 @@ struct Lane {
     jobs: VecDeque<(Stage, Load)>,
     /// The finished jobs before `first`, merged into writes.
     writes: VecDeque<Write>,
+    /// With one call at a time, the messages that wait, in the runs that they came in.
+    runs: VecDeque<VecDeque<Message>>,
     is_cut: bool,
 }
 
@@ -100,17 +144,13 @@ impl Lane {
     }
 
     /// Moves the finished jobs at the front into writes.
-    fn gather(&mut self) {
+    fn gather(&mut self, write_bytes: usize) {
         while let Some((Stage::Done(done), load)) = self.jobs.front_mut() {
-            if self.writes.back().is_none_or(Write::is_full) {
+            if self.writes.back().is_none_or(|write| write.load.output_bytes >= write_bytes) {
                 self.writes.push_back(Write::default());
             }
             if let Some(write) = self.writes.back_mut() {
-                write.messages.append(&mut done.messages);
-                write.records.append(&mut done.records);
-                write.ends.push((write.messages.len(), write.records.len()));
-                write.summary += done.summary;
-                write.load.add(*load);
+                write.add_call(done, *load);
             }
             self.jobs.pop_front();
             self.first += 1;
@@ -123,17 +163,40 @@ impl Lane {
 }
 
 impl Write {
-    fn is_full(&self) -> bool {
-        self.load.output_bytes >= BYTES_PER_WRITE
+    fn reserve(&mut self, calls: usize) {
+        self.messages.reserve(calls + 1);
+        self.records.reserve(calls + 1);
+        self.ends.reserve(calls + 1);
+    }
+
+    #[inline]
+    fn add_call(&mut self, done: &mut Done, load: Load) {
+        self.messages.append(&mut done.messages);
+        self.records.append(&mut done.records);
+        self.ends.push((self.messages.len(), self.records.len()));
+        self.summary += done.summary;
+        self.load.add(load);
+    }
+
+    fn append(&mut self, mut later: Self) {
+        let (messages, records) = (self.messages.len(), self.records.len());
+        self.ends.extend(later.ends.iter().map(|end| (messages + end.0, records + end.1)));
+        self.messages.append(&mut later.messages);
+        self.records.append(&mut later.records);
+        self.summary += later.summary;
+        self.load.add(later.load);
     }
 }
 
 pub(crate) struct Window {
     max_in_flight: usize,
+    /// The output at which a write is full.
+    write_bytes: usize,
     batching: Option<(usize, Duration)>,
     /// With one call at a time, arrival order is order enough.
     hasher: Option<RandomState>,
     lanes: BTreeMap<LaneId, Lane>,
+    /// In streaks, each stands for a run of its lane.
     ready: VecDeque<JobId>,
     /// For each key that has a job ready or running, the jobs behind that one.
     behind: HashMap<u64, VecDeque<JobId>>,
@@ -141,9 +204,10 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub(crate) fn new(settings: &Settings) -> Self {
+    pub(crate) fn new(settings: &Settings, is_transactional: bool) -> Self {
         Self {
             max_in_flight: settings.max_in_flight,
+            write_bytes: if is_transactional { BYTES_PER_TRANSACTION } else { BYTES_PER_SEND },
             batching: settings.batching,
             hasher: (settings.concurrency() > 1 || settings.is_parallel).then(RandomState::new),
             lanes: BTreeMap::new(),
@@ -174,7 +238,7 @@ impl Window {
     pub(crate) fn waits_for_handler(&self) -> bool {
         !self.ready.is_empty()
             && self.load.unfinished > self.load.messages / 4 * 3
-            && self.load.output_bytes < BYTES_PER_WRITE
+            && self.load.output_bytes < BYTES_PER_TRANSACTION
     }
 
     pub(crate) fn has_output_backlog(&self) -> bool {
@@ -182,17 +246,42 @@ impl Window {
     }
 
     pub(crate) fn is_drained(&self, lane: LaneId) -> bool {
-        self.lanes.get(&lane).is_none_or(|lane| lane.jobs.is_empty() && lane.writes.is_empty())
+        self.lanes.get(&lane).is_none_or(|lane| {
+            lane.jobs.is_empty() && lane.writes.is_empty() && lane.runs.is_empty()
+        })
     }
 
-    /// With `is_alone`, it joins no batch.
-    pub(crate) fn push(&mut self, id: LaneId, message: Message, is_alone: bool) {
+    fn works_in_streaks(&self) -> bool {
+        self.hasher.is_none() && self.batching.is_none()
+    }
+
+    /// A message that `is_alone` joins no batch.
+    pub(crate) fn push(
+        &mut self,
+        id: LaneId,
+        messages: Vec<Message>,
+        is_alone: impl Fn(&Message) -> bool,
+    ) {
+        if !self.works_in_streaks() {
+            return messages.into_iter().for_each(|message| {
+                let is_alone = is_alone(&message);
+                self.push_job(id, message, is_alone);
+            });
+        }
+        let lane = self.lanes.entry(id).or_default();
+        if !lane.is_cut && !messages.is_empty() {
+            messages.iter().for_each(|message| self.load.add(Load::of(message)));
+            lane.runs.push_back(messages.into());
+            self.ready.push_back(JobId { lane: id, number: 0, key: None });
+        }
+    }
+
+    fn push_job(&mut self, id: LaneId, message: Message, is_alone: bool) {
         let lane = self.lanes.entry(id).or_default();
         if lane.is_cut {
             return;
         }
-        let bytes = message.size() + 64 * message.headers().len();
-        let load = Load { messages: 1, unfinished: 1, input_bytes: bytes, output_bytes: 0 };
+        let load = Load::of(&message);
         self.load.add(load);
         if let (Some((max, _)), Some((Stage::Waiting(batch, until), so_far))) =
             (self.batching, lane.jobs.back_mut())
@@ -222,11 +311,15 @@ impl Window {
         self.ready.push_back(job);
     }
 
-    /// The next job to run, or else the time at which one will stop waiting for more messages.
+    /// The next job to run, or else the time at which one will stop waiting for more messages. A streak that
+    /// comes with it has to be [taken back](Self::take_back) before anything else is done here.
     pub(crate) fn start(
         &mut self,
         may_linger: bool,
-    ) -> Result<(JobId, Vec<Message>), Option<Instant>> {
+    ) -> Result<(JobId, Vec<Message>, Option<Streak>), Option<Instant>> {
+        if self.works_in_streaks() {
+            return self.start_streak().ok_or(None);
+        }
         let (mut place, mut earliest) = (0, None);
         while let Some(&job) = self.ready.get(place) {
             match self
@@ -243,8 +336,8 @@ impl Window {
                 Some((_, (stage, _))) => {
                     self.ready.remove(place);
                     match std::mem::replace(stage, Stage::Running) {
-                        Stage::Alone(message) => return Ok((job, vec![message])),
-                        Stage::Waiting(messages, _) => return Ok((job, messages)),
+                        Stage::Alone(message) => return Ok((job, vec![message], None)),
+                        Stage::Waiting(messages, _) => return Ok((job, messages, None)),
                         _ => {}
                     }
                 }
@@ -255,6 +348,43 @@ impl Window {
             }
         }
         Err(earliest)
+    }
+
+    fn start_streak(&mut self) -> Option<(JobId, Vec<Message>, Option<Streak>)> {
+        loop {
+            let job = self.ready.pop_front()?;
+            let Some(lane) = self.lanes.get_mut(&job.lane) else { continue };
+            let Some(mut rest) = lane.runs.pop_front() else { continue };
+            let Some(first) = rest.pop_front() else { continue };
+            let (job, current) = (JobId { number: lane.first, ..job }, Load::of(&first));
+            lane.jobs.push_back((Stage::Running, current));
+            return Some((
+                job,
+                vec![first],
+                Some(Streak { done: Write::default(), current, rest }),
+            ));
+        }
+    }
+
+    /// The job is now the streak's last call. Returns what [`finish`](Self::finish) does.
+    pub(crate) fn take_back(&mut self, job: JobId, Streak { done, current, rest }: Streak) -> bool {
+        let Some(lane) = self.lanes.get_mut(&job.lane) else { return false };
+        lane.job(job.number).into_iter().for_each(|(_, load)| *load = current);
+        if !rest.is_empty() {
+            lane.runs.push_front(rest);
+            self.ready.push_front(job);
+        }
+        if done.ends.is_empty() {
+            return false;
+        }
+        self.load.unfinished -= done.load.messages;
+        self.load.output_bytes += done.load.output_bytes;
+        let had_nothing = lane.writes.is_empty();
+        match lane.writes.back_mut().filter(|last| last.load.output_bytes < self.write_bytes) {
+            Some(last) => last.append(done),
+            None => lane.writes.push_back(done),
+        }
+        had_nothing
     }
 
     fn pass_turn(&mut self, job: JobId) {
@@ -271,12 +401,12 @@ impl Window {
         self.pass_turn(job);
         let Some(lane) = self.lanes.get_mut(&job.lane) else { return false };
         let Some((stage, load)) = lane.job(job.number) else { return false };
-        load.output_bytes = done.records.iter().map(|(_, record)| weight(record)).sum();
+        self.load.unfinished -= load.unfinished;
+        *load = load.finished(&done.records);
         self.load.output_bytes += load.output_bytes;
-        self.load.unfinished -= std::mem::take(&mut load.unfinished);
         *stage = Stage::Done(done);
         let had_nothing = lane.writes.is_empty();
-        lane.gather();
+        lane.gather(self.write_bytes);
         had_nothing && !lane.writes.is_empty()
     }
 
@@ -304,6 +434,10 @@ impl Window {
         if let Some(lane) = self.lanes.get_mut(&id) {
             lane.is_cut = true;
             lane.jobs.drain(place..).for_each(|(_, load)| self.load.subtract(load));
+            lane.runs
+                .drain(..)
+                .flatten()
+                .for_each(|message| self.load.subtract(Load::of(&message)));
         }
     }
 
@@ -328,58 +462,4 @@ impl Window {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use sea_streamer_types::{Record, ShardId, Timestamp};
-
-    use super::*;
-
-    proptest! {
-        #[test]
-        fn keys_take_turns_and_each_lane_comes_out_in_order(
-            inputs in prop::collection::vec((0u32..3, 0u8..4), 1..60),
-            choices in prop::collection::vec(any::<prop::sample::Index>(), 60),
-            batch in prop::option::of(1usize..5),
-            cut_after in 0usize..80,
-        ) {
-            let batching = batch.map(|max| (max, Duration::ZERO));
-            let mut window = Window::new(&Settings { concurrency: Some(8), batching, ..Settings::default() });
-            let mut expected = [Vec::new(), Vec::new(), Vec::new()];
-            for (sequence, &(lane, key)) in inputs.iter().enumerate() {
-                let record = Record::new("").with_key(&[lane as u8, key]);
-                let message = Message::new(ShardId::new("s", lane), (sequence as u64).into(), Timestamp::from_millis(0), record);
-                expected[lane as usize].push(sequence);
-                window.push(lane.into(), message, false);
-            }
-
-            let mut running: Vec<(JobId, Vec<Message>)> = Vec::new();
-            let (mut last_of_key, mut written) = (HashMap::new(), [Vec::new(), Vec::new(), Vec::new()]);
-            for (step, choice) in choices.iter().enumerate() {
-                if step == cut_after {
-                    window.cut(0);
-                }
-                while let Ok((job, messages)) = window.start(false) {
-                    for message in &messages {
-                        prop_assert!(running.iter().flat_map(|(_, held)| held).all(|held| held.key() != message.key()));
-                        let earlier = last_of_key.insert(message.key().unwrap().to_vec(), message.sequence());
-                        prop_assert!(earlier < Some(message.sequence()));
-                    }
-                    running.push((job, messages));
-                }
-                if !running.is_empty() {
-                    let (job, messages) = running.swap_remove(choice.index(running.len()));
-                    let records = messages.iter().map(|message| (message.sequence().parts().0 as usize, message.into())).collect();
-                    window.finish(job, Done { messages, records, ..Done::default() });
-                    if let Some(write) = window.take_done(job.lane) {
-                        written[job.lane as usize].extend(write.records.iter().map(|(sequence, _)| *sequence));
-                        prop_assert_eq!(write.messages.last().map(|last| last.sequence().parts().0 as usize), written[job.lane as usize].last().copied());
-                        window.written(write.load);
-                    }
-                }
-            }
-            prop_assert!(expected[0].starts_with(&written[0]) && (cut_after < 60 || expected[0] == written[0]));
-            prop_assert_eq!(&written[1..], &expected[1..]);
-            prop_assert_eq!(window.load, Load::default());
-        }
-    }
-}
+mod tests;

@@ -2,6 +2,8 @@
 
 mod pool;
 
+use std::pin::pin;
+
 use sea_streamer_types::{Message, Result};
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -37,7 +39,7 @@ impl<H: Handler> Worker for Caller<H> {
         messages: Vec<Message>,
         given: Instant,
     ) -> (Instant, Result<Done>) {
-        let handled = self.process(input, &messages).instrument(span_of(&messages)).await;
+        let handled = pin!(self.process(input, &messages)).instrument(span_of(&messages)).await;
         (given, handled.map(|(records, summary)| Done { messages, records, summary }))
     }
 }

@@ -422,3 +422,18 @@ fn the_checkpoint_outranks_a_group_that_a_plain_consumer_moved_to_the_end() {
     assert!(relay().stderr.contains("the checkpoint decides"));
     assert_eq!(sea(&["consume", &output, "--until", "end"]).output_for("").text(), "a\nb\n");
 }
+
+#[test]
+fn the_output_of_quick_calls_does_not_wait_for_a_slow_one_behind_them() {
+    under_both_guarantees(async |bench| {
+        bench.memory.send_numbers("in", 0..6).await;
+        let run = bench.finite().run(async |message, out| {
+            if message.text()? == "3" {
+                eventually(async || bench.written("out").await == "0 1 2").await;
+            }
+            copy(message, out).await
+        });
+        assert_eq!(soon(run).await.unwrap().processed, 6);
+        assert_eq!(bench.written("out").await, "0 1 2 3 4 5");
+    });
+}
