@@ -259,6 +259,13 @@ impl Lanes {
         }
     }
 
+    /// Whether the ends are known, and each is that of a shard that is read here.
+    pub(super) fn have_every_end(&self) -> bool {
+        self.ends
+            .as_ref()
+            .is_some_and(|ends| ends.keys().all(|shard| self.epochs.contains_key(shard)))
+    }
+
     pub(super) fn are_read_to_end(&self) -> bool {
         self.ends.is_some() && self.iter().all(|lane| self.is_read_to_end(lane))
     }

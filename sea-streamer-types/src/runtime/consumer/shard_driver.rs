@@ -207,9 +207,13 @@ impl ShardDriver {
     }
 
     async fn check_the_rest(&mut self) -> Result<()> {
+        let is_opening = !self.ownership.opening().is_empty();
+        if !is_opening && self.shared.lock().lanes.ends.is_some() {
+            // With no other member to wait for, the end need not wait for a tick.
+            self.shared.update(|state| state.rest_is_done |= state.lanes.have_every_end());
+        }
         let others: Vec<_> = {
             let mut state = self.shared.lock();
-            let is_opening = !self.ownership.opening().is_empty();
             if state.rest_is_done || !state.lanes.are_read_to_end() || is_opening {
                 return Ok(());
             }

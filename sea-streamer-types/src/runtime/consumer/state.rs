@@ -127,8 +127,12 @@ impl Shared {
 
     /// Changes which shards are read, or from where.
     pub(super) fn steer<T>(&self, change: impl FnOnce(&mut Lanes, &mut Inbox) -> T) -> T {
+        self.steer_state(|state| change(&mut state.lanes, &mut state.inbox))
+    }
+
+    fn steer_state<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = self.update(|state| {
-            let result = change(&mut state.lanes, &mut state.inbox);
+            let result = change(state);
             state.unacked -= std::mem::take(&mut state.lanes.dropped_slots);
             result
         });
@@ -152,14 +156,18 @@ impl Shared {
 
     /// [`drop_lanes`](Self::drop_lanes) for shards that were not given up in good order.
     pub(super) fn lose_lanes(&self, shards: &[ShardId]) {
-        self.lock().rest_is_done = false;
-        self.steer(|lanes, inbox| shards.iter().for_each(|shard| lanes.lose(shard, inbox)));
+        self.steer_state(|state| {
+            state.rest_is_done = false;
+            shards.iter().for_each(|shard| state.lanes.lose(shard, &mut state.inbox));
+        });
     }
 
     /// Stops reading shards that this member no longer has.
     pub(super) fn drop_lanes(&self, shards: &[ShardId]) {
-        self.lock().rest_is_done = false;
-        self.steer(|lanes, inbox| shards.iter().for_each(|shard| lanes.remove(shard, inbox)));
+        self.steer_state(|state| {
+            state.rest_is_done = false;
+            shards.iter().for_each(|shard| state.lanes.remove(shard, &mut state.inbox));
+        });
     }
 
     pub(super) fn ack<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
