@@ -7,6 +7,7 @@ use std::{
     collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use sea_streamer::{
@@ -85,6 +86,26 @@ fn redis_keys() {
     }
 }
 
+#[test]
+fn a_postgres_schema() {
+    // Release 0.9 had no such backend.
+    for release in releases().into_iter().filter(|release| !release.ends_with("0.9")) {
+        let (url, dump) = (postgres_url(), fs::read(release.join("postgres.sql")).unwrap());
+        postgres_program("psql", &url)
+            .args(["-Xq", "-v", "ON_ERROR_STOP=1"])
+            .output_for(dump)
+            .text();
+        go_on(&url, &release);
+    }
+}
+
+fn postgres_program(name: &str, url: &str) -> Command {
+    let mut command =
+        Command::new(Path::new(&std::env::var("POSTGRES_PROGRAMS").unwrap()).join(name));
+    command.args(["-d", url]);
+    command
+}
+
 fn go_on(server: &str, release: &Path) {
     with(server, async |fixture| {
         scene::check_options_and_groups(fixture).await;
@@ -158,8 +179,8 @@ fn write() {
         .into_iter()
         .for_each(|(format, name)| save(&format!("lines.{name}"), format, &messages));
 
-    let (file, redis) = (sqlite_path(), RedisServer::start(&[]));
-    for server in [format!("sqlite://{file}"), redis.url()] {
+    let (file, redis, postgres) = (sqlite_path(), RedisServer::start(&[]), postgres_url());
+    for server in [format!("sqlite://{file}"), redis.url(), postgres.clone()] {
         with(&server, async |fixture| {
             scene::begin(fixture, &server, 2).await;
             tables::work(&server, false).await;
@@ -174,11 +195,19 @@ fn write() {
     assert_eq!(redis.ask("SAVE"), "OK");
     fs::copy(redis.directory().join("dump.rdb"), folder.join("redis.rdb")).unwrap();
 
+    let dump = postgres_program("pg_dump", &postgres)
+        .args(["--no-owner", "--inserts"])
+        .output_for("")
+        .text();
+    // Not every version of psql knows the commands that pg_dump adds for it.
+    let statements = dump.split_inclusive('\n').filter(|line| !line.starts_with('\\'));
+    fs::write(folder.join("postgres.sql"), String::from_iter(statements)).unwrap();
+
     // With one shard there is no repartitioning, whose offsets a copy could not keep.
     let cluster = KafkaCluster::start(1);
     with(&cluster.url(), async |fixture| {
         scene::begin(fixture, &cluster.url(), 1).await;
-        let listing = std::process::Command::new("kcat")
+        let listing = Command::new("kcat")
             .args(["-LJ", "-b", &cluster.url().replace("kafka://", "")])
             .output_for("")
             .json();
