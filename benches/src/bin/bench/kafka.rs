@@ -25,6 +25,7 @@ pub(crate) enum Program {
 pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", job.address()).set("socket.nagle.disable", "true");
+    config.set("reconnect.backoff.ms", "20");
     match program {
         Program::ThreadedProducer => config.set("enable.idempotence", "true"),
         // By default, a full queue pauses fetching for a whole second.
@@ -48,7 +49,9 @@ pub(crate) async fn run(program: Program, job: &Job) -> Result<()> {
         Program::ThreadedProducer => {
             let producer =
                 Box::leak(Box::new(config.create::<ThreadedProducer<DefaultProducerContext>>()?));
-            producer.client().fetch_metadata(Some(&job.output), PATIENCE)?;
+            for _ in 0..2 {
+                producer.client().fetch_metadata(Some(&job.output), PATIENCE)?;
+            }
             for payload in job.payloads(&samples) {
                 while let Err((error, _)) = producer
                     .send(BaseRecord::<(), _>::to(&job.output).partition(0).payload(payload))

@@ -120,8 +120,8 @@ pub(crate) fn suites() -> Vec<Suite> {
             "stdio",
             "pipe",
             Work::Pipe,
-            &[tool("the relay command", Tool::RelayCommand), tool("cat", Tool::Cat)],
-            &[(0, 1, 0.3)],
+            &[tool("the relay command", Tool::RelayCommand), relays[0], tool("cat", Tool::Cat)],
+            &[(0, 2, 0.3), (1, 2, 0.3)],
         ),
     ];
     for (task, work, ours, by_hand) in [
