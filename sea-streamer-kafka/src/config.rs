@@ -6,7 +6,7 @@ use rdkafka::{ClientConfig, config::RDKafkaLogLevel, error::KafkaError};
 use sea_streamer_types::{
     Error, ErrorKind, Result, Secret, StreamUrl,
     backend::{Address, Subscription, WriterSettings, nearest, off_runtime},
-    internal::{Threads, advertised_by},
+    internal::{Distance, Threads, advertised_by},
 };
 
 use crate::{
@@ -17,6 +17,12 @@ use crate::{
 
 /// How many of a connection's questions to the cluster are under way at once.
 const CALLS_AT_ONCE: usize = 4;
+
+/// What librdkafka asks of one partition at a time.
+const FETCH_BYTES: usize = 1 << 20;
+/// What may wait in a reading client before it stops fetching.
+const QUEUE_LIMITS: [(&str, usize); 2] =
+    [("queued.min.messages", 25_000), ("queued.max.messages.kbytes", 16_384)];
 
 const UNDOTTED: &[&str] = &["acks", "debug", "retries"];
 
@@ -65,6 +71,7 @@ pub(crate) struct Config {
     pub(crate) properties: BTreeMap<String, String>,
     pub(crate) tokens: Option<Arc<Tokens>>,
     pub(crate) threads: Threads,
+    pub(crate) distance: Distance,
 }
 
 pub(crate) fn wrong(message: impl Into<String>) -> Error {
@@ -166,6 +173,7 @@ impl Config {
             timeout,
             tokens,
             threads: Threads::new("sea-streamer-kafka", CALLS_AT_ONCE)?,
+            distance: Distance::default(),
             max_message_bytes: limit.unwrap_or(1_000_000),
             properties,
             address,
@@ -181,6 +189,8 @@ impl Config {
         config.set_log_level(level).set("client.id", "sea-streamer");
         // Topics are created on purpose, so that asking about one does not make it.
         config.set("allow.auto.create.topics", "false").set("reconnect.backoff.max.ms", "1000");
+        // A new client waits half of this before it turns from the URL's broker to the cluster's own.
+        config.set("reconnect.backoff.ms", "20");
         config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
         let user = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         for (name, value) in defaults.iter().copied().chain(user) {
@@ -252,12 +262,37 @@ impl Config {
             ("enable.auto.commit", "false"),
             ("enable.auto.offset.store", "false"),
             ("auto.offset.reset", "error"),
-            ("fetch.max.bytes", &self.max_message_bytes.max(4 << 20).to_string()),
-            ("queued.min.messages", "25000"),
-            ("queued.max.messages.kbytes", "16384"),
+            ("fetch.max.bytes", &self.fetch_bytes().to_string()),
+            (QUEUE_LIMITS[0].0, &QUEUE_LIMITS[0].1.to_string()),
+            (QUEUE_LIMITS[1].0, &QUEUE_LIMITS[1].1.to_string()),
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", "100"),
         ]))
+    }
+
+    /// Only one fetch is under way to each broker, so a distant one is asked for more at a time.
+    pub(crate) fn widen_fetches(&self, settings: &mut ClientConfig, prefetch: usize) {
+        let bytes = FETCH_BYTES * self.distance.read_factor(FETCH_BYTES, prefetch);
+        let names = [
+            "max.partition.fetch.bytes",
+            "fetch.message.max.bytes",
+            "fetch.max.bytes",
+            "receive.message.max.bytes",
+        ];
+        if !names.iter().any(|name| self.properties.contains_key(*name)) {
+            settings.set("max.partition.fetch.bytes", bytes.to_string());
+            settings.set("fetch.max.bytes", self.fetch_bytes().max(bytes).to_string());
+        }
+        // One answer must not fill the queue, or the next fetch would wait for it to be read.
+        for (name, usual) in
+            QUEUE_LIMITS.iter().filter(|(name, _)| !self.properties.contains_key(*name))
+        {
+            settings.set(*name, (usual * bytes.div_ceil(4 * FETCH_BYTES)).to_string());
+        }
+    }
+
+    fn fetch_bytes(&self) -> usize {
+        self.max_message_bytes.max(4 * FETCH_BYTES)
     }
 
     /// A client that is a member of the group, and fetches nothing.

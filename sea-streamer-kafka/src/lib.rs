@@ -133,8 +133,9 @@ impl Kafka {
         Ok(client)
     }
 
-    async fn reading_client(&self, group: &str) -> Result<Arc<Fetcher>> {
+    async fn reading_client(&self, group: &str, prefetch: usize) -> Result<Arc<Fetcher>> {
         let (config, mut settings) = (self.config.clone(), self.config.for_reading(group));
+        config.widen_fetches(&mut settings, prefetch);
         lookout::Lookout::prepare(&mut settings);
         if self.statistics.is_some() {
             Latest::ask_for(&mut settings);
@@ -239,7 +240,7 @@ impl Backend for Kafka {
     }
 
     async fn reader(&self, subscription: &Subscription) -> Result<Box<dyn Reader>> {
-        Ok(Box::new(reader::KafkaReader::open(self.clone(), &subscription.group).await?))
+        Ok(Box::new(reader::KafkaReader::open(self.clone(), subscription).await?))
     }
 
     async fn positions(&self, group: &str, shards: &[ShardId]) -> Result<Vec<Option<Cursor>>> {

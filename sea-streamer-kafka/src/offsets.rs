@@ -53,8 +53,10 @@ pub(crate) fn partitions<C: ClientContext>(
     topic: &StreamName,
 ) -> Result<Option<(u32, bool)>> {
     retry_blocking(config.timeout, || {
-        let metadata = client.fetch_metadata(Some(topic), config.timeout);
+        let (asked, metadata) =
+            (Instant::now(), client.fetch_metadata(Some(topic), config.timeout));
         let metadata = metadata.map_err(|error| config.failure("look up the topic", error))?;
+        config.distance.note(asked.elapsed());
         let Some(found) = metadata.topics().first() else { return Ok(None) };
         match found.error().map(Code::from) {
             Some(code) if is_unknown_topic(code) => Ok(None),

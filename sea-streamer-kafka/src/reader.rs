@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use sea_streamer_types::{
     Loss, Result,
-    backend::{Fetched, Reader, Want, async_trait},
+    backend::{Fetched, Reader, Subscription, Want, async_trait},
+    internal::Limits,
 };
 
 use crate::{
@@ -29,6 +30,7 @@ const RENEW_AFTER_AT_MOST: Duration = Duration::from_secs(120);
 pub(crate) struct KafkaReader {
     kafka: Kafka,
     group: String,
+    prefetch: usize,
     assignment: Assignment,
     lookout: Lookout,
     topics: Identities,
@@ -44,11 +46,20 @@ pub(crate) struct KafkaReader {
 }
 
 impl KafkaReader {
-    pub(crate) async fn open(kafka: Kafka, group: &str) -> Result<Self> {
-        let (fetcher, now) = (kafka.reading_client(group).await?, Instant::now());
+    pub(crate) async fn open(kafka: Kafka, subscription: &Subscription) -> Result<Self> {
+        let (group, prefetch) = (&subscription.group, Limits::of(subscription).prefetch);
+        // The only answer so far may have waited for a connection, and the client's fetch size is for good.
+        if let Some(topic) = subscription.streams.first().cloned()
+            && kafka.config.distance.factor() > 1
+        {
+            let control = kafka.control.clone();
+            _ = kafka.config.blocking(move || control.shard_count(&topic)).await;
+        }
+        let (fetcher, now) = (kafka.reading_client(group, prefetch).await?, Instant::now());
         kafka.share_client(group, &fetcher);
         Ok(Self {
-            group: group.to_owned(),
+            group: group.clone(),
+            prefetch,
             lookout: Lookout::new(fetcher.clone(), kafka.statistics.clone()),
             assignment: Assignment::new(fetcher, kafka.statistics.is_some())?,
             kafka,
@@ -145,7 +156,7 @@ impl KafkaReader {
         let Some(want) = wants.first().filter(|_| is_stuck) else { return Ok(()) };
         self.renewed = Instant::now();
         self.renew_after = RENEW_AFTER_AT_MOST.min(2 * self.renew_after);
-        let fetcher = self.kafka.reading_client(&self.group).await?;
+        let fetcher = self.kafka.reading_client(&self.group, self.prefetch).await?;
         // The old client may know brokers that are up while those in the URL are down.
         let (new, topic) = (fetcher.clone(), want.shard.stream().clone());
         if self.kafka.config.blocking(move || new.shard_count(&topic)).await.is_ok() {

@@ -264,6 +264,11 @@ impl Writer for KafkaWriter {
 
     async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
         let mut count = self.shard_count(stream).await?;
+        if self.sent == 0 && count.is_some() && self.settings.get("transactional.id").is_none() {
+            // librdkafka asks for its producer ID when a broker of the cluster's own list answers, or else after
+            // half a second. That answer may have come from the URL's broker.
+            count = self.shard_count(stream).await?;
+        }
         if count.is_none() {
             let mut options = StreamOptions::new();
             options.shards = shards;

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use sea_streamer_net::tls::client_config;
 use sea_streamer_types::{
     Error, ErrorKind, Result,
     backend::{Address, off_runtime},
+    internal::Distance,
 };
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 use tokio_postgres::{Row, types::FromSql};
@@ -35,6 +36,7 @@ const LOOK_FOR_DEAD_ROWS_EVERY: usize = 8 << 20;
 
 pub(crate) struct Database {
     pub(crate) target: Target,
+    pub(crate) distance: Distance,
     tls: MakeRustlsConnect,
     idle: Mutex<Vec<Connection>>,
     slots: Semaphore,
@@ -77,6 +79,7 @@ impl Database {
             MakeRustlsConnect::new(off_runtime(move || client_config(&options, verify)).await?);
         let database = Arc::new(Self {
             target,
+            distance: Distance::default(),
             tls,
             idle: Mutex::default(),
             slots: Semaphore::new(POOLED),
@@ -115,7 +118,10 @@ impl Database {
              SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'",
             LONGEST_IDLE_TRANSACTION.as_millis()
         );
-        connection.run(&settings).await.map(|()| connection)
+        let asked = Instant::now();
+        connection.run(&settings).await?;
+        self.distance.note(asked.elapsed());
+        Ok(connection)
     }
 
     /// A connection for work that takes as long as a table is large.

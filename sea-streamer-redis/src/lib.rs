@@ -42,6 +42,7 @@ use sea_streamer_types::{
         Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, SessionStore, Subscription,
         Writer, WriterSettings, async_trait,
     },
+    internal::Limits,
 };
 
 use net::{Link, Server};
@@ -219,8 +220,9 @@ impl Backend for Redis {
         self.check(cursors).await
     }
 
-    async fn reader(&self, _: &Subscription) -> Result<Box<dyn Reader>> {
-        Ok(Box::new(reader::RedisReader::new(self.clone())))
+    async fn reader(&self, subscription: &Subscription) -> Result<Box<dyn Reader>> {
+        let prefetch = Limits::of(subscription).prefetch;
+        Ok(Box::new(reader::RedisReader::new(self.clone(), prefetch)))
     }
 
     async fn queue(&self, subscription: &Subscription) -> Result<Box<dyn Queue>> {

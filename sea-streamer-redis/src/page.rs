@@ -1,4 +1,4 @@
-//! How many entries to ask for, so that a reply has about a mebibyte.
+//! How many entries to ask for, so that a reply has about a mebibyte, or several from a distant server.
 
 use sea_streamer_types::Message;
 
@@ -15,11 +15,13 @@ pub(crate) struct PageSize {
     has_overflowed: bool,
     /// That of an entry in the shards with a backlog.
     weight: usize,
+    /// How many times [`READ_BYTES`] a reply may have.
+    pub(crate) factor: usize,
 }
 
 impl PageSize {
     pub(crate) fn new(count: usize) -> Self {
-        Self { count, has_overflowed: false, weight: 0 }
+        Self { count, has_overflowed: false, weight: 0, factor: 1 }
     }
 
     pub(crate) fn get(&self) -> usize {
@@ -33,7 +35,7 @@ impl PageSize {
 
     /// How many shards a reply has room for at [`DEEP_PAGE`] entries each.
     pub(crate) fn deep_shards(&self) -> usize {
-        let fitting = READ_BYTES.checked_div(DEEP_PAGE * self.weight).unwrap_or(0);
+        let fitting = (self.factor * READ_BYTES).checked_div(DEEP_PAGE * self.weight).unwrap_or(0);
         if self.has_overflowed { 0 } else { fitting }
     }
 
@@ -45,13 +47,13 @@ impl PageSize {
     pub(crate) fn fit(&mut self, bytes: usize) {
         // What overflows is sent twice, so sizes that have varied that much get more caution.
         let growth = if self.has_overflowed { 2 } else { 8 };
-        if let Some(fitting) = READ_BYTES.checked_div(bytes) {
-            self.count = fitting.clamp(1, LONGEST_PAGE.min(self.count * growth));
+        if let Some(fitting) = (self.factor * READ_BYTES).checked_div(bytes) {
+            self.count = fitting.clamp(1, (self.factor * LONGEST_PAGE).min(self.count * growth));
         }
     }
 
     pub(crate) fn overflowed(&mut self) {
-        *self = Self { count: 1, has_overflowed: true, weight: 0 };
+        *self = Self { count: 1, has_overflowed: true, weight: 0, ..*self };
     }
 }
 

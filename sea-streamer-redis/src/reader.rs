@@ -17,7 +17,7 @@ use crate::{
     extent::{Extent, LARGE_ENTRY, id_before},
     loss::{self, Evidence, Page, Previous, Verdict},
     net::{BLOCK_MILLIS, Link, Watcher},
-    page::{DEEP_PAGE, PageSize, mean_weight},
+    page::{DEEP_PAGE, PageSize, READ_BYTES, mean_weight},
     wire::{Confirm, Pipeline, Reply},
 };
 
@@ -40,6 +40,7 @@ pub(crate) struct RedisReader {
     watcher: Watcher,
     /// The COUNT for each shard.
     page: PageSize,
+    prefetch: usize,
     /// The shards that a full reply had no room for. They are read before the others get another turn.
     crowded_out: HashSet<ShardId>,
     /// The shards that had more than a read of all could give each. They get a deep read, a few at a time.
@@ -79,12 +80,13 @@ fn take_some<'a>(
 }
 
 impl RedisReader {
-    pub(crate) fn new(redis: Redis) -> Self {
+    pub(crate) fn new(redis: Redis, prefetch: usize) -> Self {
         Self {
             watcher: Watcher::new(redis.server.clone()),
             redis,
             idle: None,
             page: PageSize::new(FIRST_PAGE),
+            prefetch,
             crowded_out: HashSet::new(),
             backlogged: HashSet::new(),
             unchecked_until: HashMap::new(),
@@ -132,7 +134,9 @@ impl RedisReader {
         let count = if is_deep { DEEP_PAGE } else { self.page.get() };
         let count = count.min(MOST_ENTRIES / parts.len()).max(1);
         let block = (may_wait && groups.len() == 1).then_some(("BLOCK", BLOCK_MILLIS));
-        let (reads, mut pipeline) = (groups.len(), Pipeline::confirming(Confirm::Reads).sieved());
+        self.page.factor = self.redis.server.distance.read_factor(READ_BYTES, self.prefetch);
+        let (reads, mut pipeline) =
+            (groups.len(), Pipeline::confirming(Confirm::Reads).sieved_for(self.page.factor));
         for group in groups {
             let (keys, ids): (Vec<_>, Vec<_>) = group.into_iter().unzip();
             pipeline.cmd(("XREAD", "COUNT", count, block, "STREAMS")).keys(&keys).arg(ids);

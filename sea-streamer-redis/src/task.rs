@@ -46,7 +46,11 @@ return rows";
 /// type, room for more IDs, and permissions. A lack of memory stops only a script's first write.
 /// `XINFO STREAM` copies the first entry, however large, so only a new or empty stream is asked for it.
 static COMMIT: LazyLock<String> = LazyLock::new(|| {
-    format!("local REMEMBERED = {REMEMBERED_VERSIONS}{}{CHECK_AND_COMMIT}", Targets::APPEND)
+    format!(
+        "local REMEMBERED = {REMEMBERED_VERSIONS}{}{}{CHECK_AND_COMMIT}",
+        Targets::APPEND,
+        Targets::CLASH
+    )
 });
 const CHECK_AND_COMMIT: &str = "
 local function need(...)

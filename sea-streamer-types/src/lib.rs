@@ -49,6 +49,7 @@ pub mod internal {
         backend::{
             address::{AddressExt, Pipe, is_same_server},
             group::Limits,
+            write::was_sent_before,
         },
         codec::outage::{Outage, await_server, watch_for_waits},
         model::advertised::{advertised_by, advertising, check_advertised},
@@ -58,6 +59,7 @@ pub mod internal {
         runtime::admin::{existing_shards, members, only_assigned},
         runtime::common::check_stream,
         runtime::consumer::{Tickets, mute_ack_advice, subscription},
+        runtime::distance::Distance,
         runtime::health::{HealthReporter, watch_run},
         runtime::retry::{Backoff, retry_for},
         runtime::shards::{

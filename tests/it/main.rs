@@ -6,6 +6,7 @@ mod compatibility;
 mod conformance;
 mod crashes;
 mod damaged_state;
+mod distance;
 mod exactly_once;
 mod examples;
 mod faults;

@@ -19,6 +19,7 @@ use sea_streamer_types::{
         Address, Admin, Backend, Cursor, LeaseStore, Queue, Reader, SessionStore, Subscription,
         Writer, WriterSettings, async_trait,
     },
+    internal::Limits,
 };
 
 use crate::{
@@ -120,8 +121,8 @@ impl Backend for Streams {
         reader::check(&*self.0.pooled().await?, cursors).await
     }
 
-    async fn reader(&self, _: &Subscription) -> Result<Box<dyn Reader>> {
-        Ok(Box::new(reader::LogReader::new(self.0.clone())))
+    async fn reader(&self, subscription: &Subscription) -> Result<Box<dyn Reader>> {
+        Ok(Box::new(reader::LogReader::new(self.0.clone(), Limits::of(subscription).prefetch)))
     }
 
     async fn queue(&self, subscription: &Subscription) -> Result<Box<dyn Queue>> {

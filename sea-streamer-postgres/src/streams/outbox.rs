@@ -28,14 +28,14 @@ pub(crate) async fn drain_before(
     database: &std::sync::Arc<Database>,
     records: &[impl std::borrow::Borrow<(ShardId, Record)>],
 ) -> Result<()> {
+    if records.is_empty() { Ok(()) } else { drain_all(database, &streams_of(records)).await }
+}
+
+pub(super) fn streams_of(records: &[impl std::borrow::Borrow<(ShardId, Record)>]) -> Vec<String> {
     let mut streams = Vec::from_iter(records.iter().map(|it| it.borrow().0.stream()));
+    streams.sort_unstable();
     streams.dedup();
-    match streams.is_empty() {
-        true => Ok(()),
-        false => {
-            drain_all(database, &Vec::from_iter(streams.iter().map(ToString::to_string))).await
-        }
-    }
+    streams.iter().map(ToString::to_string).collect()
 }
 
 /// Moves a page for each stream, so that its reader need not wait for a whole backlog.

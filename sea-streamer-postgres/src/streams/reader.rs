@@ -66,26 +66,28 @@ struct Question {
     starts: Vec<i64>,
     previous: Vec<i64>,
     must_check: Vec<bool>,
-    count: i64,
+    /// How many times the usual page it asks for.
+    pages: i64,
 }
 
 impl Question {
-    /// With a `count` of 0 it only checks.
-    fn new(places: &[(&ShardId, Cursor)], count: i64) -> Self {
+    /// With no `pages` it only checks.
+    fn new(places: &[(&ShardId, Cursor)], pages: i64) -> Self {
         let cursors = || places.iter().map(|(_, at)| *at);
         Self {
             shards: names("", places.iter().map(|(shard, _)| *shard)),
             starts: cursors().map(|at| number(at.next)).collect(),
             previous: cursors().map(extent::previous).collect(),
-            must_check: cursors().map(|at| count == 0 || at.previous().is_none()).collect(),
-            count,
+            must_check: cursors().map(|at| pages == 0 || at.previous().is_none()).collect(),
+            pages,
         }
     }
 
     async fn ask(&self, connection: &Connection) -> Result<Vec<Row>> {
-        let Self { shards: (streams, indexes), starts, previous, must_check, count } = self;
+        let Self { shards: (streams, indexes), starts, previous, must_check, pages } = self;
+        let (count, bytes) = (pages * READ_MESSAGES, pages * READ_BYTES);
         connection
-            .query(READ, &[streams, indexes, starts, previous, must_check, count, &READ_BYTES])
+            .query(READ, &[streams, indexes, starts, previous, must_check, &count, &bytes])
             .await
     }
 
@@ -145,13 +147,14 @@ pub(super) async fn check(
 pub(super) struct LogReader {
     database: Arc<Database>,
     listener: Listener,
+    prefetch: usize,
     /// The server works on this while the previous answer is made into messages.
     ahead: Option<(Question, AbortOnDropHandle<Result<Vec<Row>>>)>,
 }
 
 impl LogReader {
-    pub(super) fn new(database: Arc<Database>) -> Self {
-        Self { listener: Listener::new(database.clone()), database, ahead: None }
+    pub(super) fn new(database: Arc<Database>, prefetch: usize) -> Self {
+        Self { listener: Listener::new(database.clone()), database, prefetch, ahead: None }
     }
 
     fn progress(&self, wants: &[Want], found: Vec<Found>) -> Vec<Fetched> {
@@ -184,7 +187,8 @@ impl Reader for LogReader {
         let mut streams = Vec::from_iter(wants.iter().map(|want| want.shard.stream()));
         streams.dedup();
         let streams = Vec::from_iter(streams.iter().map(ToString::to_string));
-        let question = Question::new(&places, READ_MESSAGES);
+        let pages = self.database.distance.read_factor(READ_BYTES as usize, self.prefetch);
+        let question = Question::new(&places, pages as i64);
         loop {
             let connection = self.listener.watch(&streams).await?;
             let rows = match self.ahead.take().filter(|(asked, _)| *asked == question) {

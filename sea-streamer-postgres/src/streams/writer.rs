@@ -6,9 +6,14 @@ use std::sync::Arc;
 use sea_streamer_types::{
     Result, StreamName,
     backend::{Batch, Pending, Writer, WriterSettings, Written, async_trait},
+    internal::was_sent_before,
 };
+use tokio::time::Instant;
 
-use super::append::{Appending, NOTIFY, append_call, notify, prepare};
+use super::{
+    append::{Appending, NOTIFY, append_call, notify, prepare},
+    outbox,
+};
 use crate::{
     connection::{Connection, sent},
     database::Database,
@@ -25,11 +30,28 @@ pub(super) struct LogWriter {
     database: Arc<Database>,
     producer: String,
     connection: Option<Arc<Connection>>,
+    /// When the outbox was last emptied, and of which streams.
+    drained: Option<(Instant, Vec<String>)>,
 }
 
 impl LogWriter {
     pub(super) fn new(database: Arc<Database>, settings: &WriterSettings) -> Self {
-        Self { database, producer: settings.producer.clone(), connection: None }
+        Self { database, producer: settings.producer.clone(), connection: None, drained: None }
+    }
+
+    /// Each look at the outbox takes a round trip, so one serves all the batches that were waiting by then.
+    async fn drain_before(&mut self, batch: &Batch) -> Result<()> {
+        let streams = outbox::streams_of(batch.records());
+        if !self
+            .drained
+            .as_ref()
+            .is_some_and(|(began, drained)| was_sent_before(batch, *began) && streams == *drained)
+        {
+            let began = Instant::now();
+            outbox::drain_all(&self.database, &streams).await?;
+            self.drained = Some((began, streams));
+        }
+        Ok(())
     }
 
     async fn connection(&mut self) -> Result<Arc<Connection>> {
@@ -67,7 +89,7 @@ async fn send(
 #[async_trait]
 impl Writer for LogWriter {
     fn depth(&self) -> usize {
-        3
+        3.max(2 * self.database.distance.factor())
     }
 
     async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {
@@ -75,7 +97,7 @@ impl Writer for LogWriter {
     }
 
     async fn write(&mut self, batch: &Batch) -> Result<Pending> {
-        super::drain_before(&self.database, batch.records()).await?;
+        self.drain_before(batch).await?;
         let sending = send(
             self.database.clone(),
             self.connection().await?,

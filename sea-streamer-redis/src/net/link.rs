@@ -2,7 +2,7 @@
 //!
 //! Only a command that a node has redirected, and so has not run, is sent a second time here.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc, time::Instant};
 
 use futures::future::BoxFuture;
 use sea_streamer_types::{Error, Result};
@@ -42,6 +42,7 @@ type Stops = Vec<(usize, bool)>;
 struct Leg {
     node: Node,
     stops: Stops,
+    sent: Instant,
     answer: BoxFuture<'static, io::Result<Vec<Reply>>>,
 }
 
@@ -136,7 +137,7 @@ impl Sent {
         for ((node, stops), connection) in plan.into_iter().zip(connections) {
             let request = Request { commands: self.commands(&stops), budget: self.budget };
             let answer = Box::pin(connection.send(request).await);
-            self.legs.push(Leg { node, stops, answer });
+            self.legs.push(Leg { node, stops, sent: Instant::now(), answer });
         }
         Ok(())
     }
@@ -201,6 +202,7 @@ impl Sent {
     ) -> Result<()> {
         let Link { server, pool } = &self.link;
         let answer = leg.answer.await.map_err(|cause| self.link.failed(lost(&leg.node, cause)))?;
+        server.distance.note(leg.sent.elapsed());
         let mut replies = answer.into_iter();
         let mut has_served = false;
         for (place, is_asking) in leg.stops {

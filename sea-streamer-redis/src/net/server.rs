@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use sea_streamer_types::{Error, ErrorKind, Result, StreamUrl, backend::Address};
+use sea_streamer_types::{
+    Error, ErrorKind, Result, StreamUrl, backend::Address, internal::Distance,
+};
 
 use super::{
     Node,
@@ -26,6 +28,7 @@ const OLDEST_WITH_WAITAOF: (u32, u32) = (7, 2);
 pub(crate) struct Server {
     pub(crate) address: Address,
     pub(crate) options: RedisOptions,
+    pub(crate) distance: Distance,
     pub(super) dialer: Arc<Dialer>,
     pub(super) topology: Arc<Topology>,
 }
@@ -51,7 +54,8 @@ impl Server {
 
         let found = find(has_tls, seeds, database, &options).await;
         let (dialer, topology) = found.map_err(|error| error.with_server(&name))?;
-        Ok(Self { address: address.with_server(name), options, dialer, topology })
+        let (address, distance) = (address.with_server(name), Distance::default());
+        Ok(Self { address, options, distance, dialer, topology })
     }
 
     /// Whether each command has to keep to one hash slot.

@@ -47,7 +47,12 @@ impl Pipeline {
 
     /// Has the entries in its replies bounded in bytes, by a [`Sieve`](super::Sieve).
     pub(crate) fn sieved(self) -> Self {
-        Self { budget: Some(SIEVE_BUDGET), ..self }
+        self.sieved_for(1)
+    }
+
+    /// [`sieved`](Self::sieved), for a read of `factor` times the usual size.
+    pub(crate) fn sieved_for(self, factor: usize) -> Self {
+        Self { budget: Some(factor * SIEVE_BUDGET), ..self }
     }
 
     fn add(&mut self, command: Cmd) -> &mut Self {

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use sea_streamer_types::{
     Error, ErrorKind, Result,
     backend::{Batch, WriterSettings, Written},
+    internal::Distance,
 };
 
 use super::{Targets, gone, receipts};
@@ -34,7 +35,7 @@ use crate::{
 /// or a batch that is out of turn could be left unstopped.
 const CHECK: &str = "
 local batch = tonumber(ARGV[1])
-local recent = 'recent' .. batch % 4
+local recent = 'recent' .. batch % 32
 local seen = redis.call('HMGET', KEYS[1], 'batch', recent)
 local stored = tonumber(seen[1] or 0)
 local last = math.max(stored, tonumber(ARGV[2]))
@@ -52,17 +53,24 @@ end";
 static CHECK_ONLY: LazyLock<String> =
     LazyLock::new(|| format!("{CHECK} return {{verdict, stored}}"));
 
-static CHECK_AND_WRITE: LazyLock<String> = LazyLock::new(|| {
-    format!(
-        "{CHECK}{}
-local refusal = clash(4)
-if refusal then return refusal end
+/// Redis hashes a script each time it gets one, so only entries with IDs of their own pay for checking those.
+static CHECK_AND_WRITE: LazyLock<[String; 2]> = LazyLock::new(|| {
+    let clash =
+        format!("{}\nlocal refusal = clash(4)\nif refusal then return refusal end", Targets::CLASH);
+    ["", &clash].map(|clash| {
+        format!(
+            "{CHECK}{}{clash}
 redis.call('HSET', KEYS[1], 'version', 1, 'batch', ARGV[1], recent, ARGV[1])
 redis.call('PEXPIRE', KEYS[1], ARGV[3])
 return {{verdict, stored, append(4, redis.pcall)}}",
-        Targets::APPEND
-    )
+            Targets::APPEND
+        )
+    })
 });
+
+/// As in [`CHECK`]. It is more than can be under way at once.
+const RECENT_BATCHES: u64 = 32;
+const _: () = assert!(RECENT_BATCHES as usize > 2 * Distance::FARTHEST);
 
 /// Up to this many records, one script costs less than a transaction's commands.
 const FEW_RECORDS: usize = 8;
@@ -142,17 +150,17 @@ impl Guard {
     ) -> Guarded {
         let (number, count, expiry) = (batch.number, batch.records().len(), self.expiry_millis());
         let is_first_attempt = number > self.newest;
+        let has_own_ids = targets.has_own_ids();
         let is_transaction =
-            is_first_attempt && !self.has_slots && count > FEW_RECORDS && !targets.has_own_ids();
+            is_first_attempt && !self.has_slots && count > FEW_RECORDS && !has_own_ids;
+        let script = &CHECK_AND_WRITE[usize::from(has_own_ids)];
         let mut parts = Vec::new();
         if self.has_slots {
             for (key, records) in targets.keys().zip(targets.members()) {
                 let settled =
                     if self.newest_keys.contains(key) { batch.settled } else { number - 1 };
                 let part = self.part(Some(key), Some(records));
-                pipeline
-                    .eval(&CHECK_AND_WRITE, &[part.key.as_str(), key])
-                    .arg((number, settled, expiry));
+                pipeline.eval(script, &[part.key.as_str(), key]).arg((number, settled, expiry));
                 targets.script_arguments(
                     pipeline,
                     encoder,
@@ -172,12 +180,12 @@ impl Guard {
                 pipeline.eval(&CHECK_ONLY, &keys).arg((number, batch.settled, expiry));
                 pipeline.transaction(|pipeline| {
                     pipeline.cmd("HSET").key(&part.key).arg(("version", 1, "batch", number));
-                    pipeline.arg((format!("recent{}", number % 4), number));
+                    pipeline.arg((format!("recent{}", number % RECENT_BATCHES), number));
                     pipeline.cmd("PEXPIRE").key(&part.key).arg(expiry);
                     targets.xadd_all(pipeline, encoder);
                 });
             } else {
-                pipeline.eval(&CHECK_AND_WRITE, &keys).arg((number, batch.settled, expiry));
+                pipeline.eval(script, &keys).arg((number, batch.settled, expiry));
                 targets.script_arguments(pipeline, encoder, 0..count, |target| 2 + target);
             }
             parts.push(part);

@@ -73,9 +73,14 @@ impl RedisWriter {
 
 #[async_trait]
 impl Writer for RedisWriter {
-    /// Without the guard, a batch could overtake one that is being redirected.
     fn depth(&self) -> usize {
-        if self.guard.is_none() && self.redis.server.has_slots() { 1 } else { 2 }
+        match (self.redis.server.has_slots(), &self.guard) {
+            // A batch could overtake one that is being redirected.
+            (true, None) => 1,
+            // For each key, the guard knows only whether the batch before this one had records for it.
+            (true, Some(_)) => 2,
+            (false, _) => 2 * self.redis.server.distance.factor(),
+        }
     }
 
     async fn prepare(&mut self, stream: &StreamName, shards: Option<u32>) -> Result<u32> {

@@ -30,10 +30,30 @@ impl<'a> Targets<'a> {
     /// Lua, for the entries that start at `ARGV[first]`. Each is its key's number, its payload and the reserved
     /// field. Or else it is that number, its ID, and `#` with how many names and values follow.
     ///
-    /// `append` writes them through `call`, and returns their IDs. `clash` comes before any write. It is an
-    /// error if an entry with an ID of its own neither fits nor is there already, as after a crash.
+    /// `append` writes them through `call`, and returns their IDs.
     pub(crate) const APPEND: &'static str = "
 local present = {}
+local function append(first, call)
+  local ids, field, i = {}, ARGV[first], first + 2
+  while i <= #ARGV do
+    local key, extras = KEYS[tonumber(ARGV[i])], ARGV[i + 2]
+    if extras == '' then
+      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1])
+    elseif string.byte(extras) == 35 then
+      local count = tonumber(string.sub(extras, 2))
+      ids[#ids + 1] = present[i] and ARGV[i + 1] or call('XADD', key, ARGV[i + 1], unpack(ARGV, i + 3, i + 2 + count))
+      i = i + count
+    else
+      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1], 'sea-streamer', extras)
+    end
+    i = i + 3
+  end
+  return ids
+end";
+
+    /// Lua that follows [`APPEND`](Self::APPEND). `clash` comes before any write. It is an error if an entry
+    /// with an ID of its own neither fits nor is there already, as after a crash.
+    pub(crate) const CLASH: &'static str = "
 local function is_after(a, b)
   local a_time, a_count = string.match(a, '(%d+)-(%d+)')
   local b_time, b_count = string.match(b, '(%d+)-(%d+)')
@@ -65,23 +85,6 @@ local function clash(first)
     end
     i = i + 3 + count
   end
-end
-local function append(first, call)
-  local ids, field, i = {}, ARGV[first], first + 2
-  while i <= #ARGV do
-    local key, extras = KEYS[tonumber(ARGV[i])], ARGV[i + 2]
-    if extras == '' then
-      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1])
-    elseif string.byte(extras) == 35 then
-      local count = tonumber(string.sub(extras, 2))
-      ids[#ids + 1] = present[i] and ARGV[i + 1] or call('XADD', key, ARGV[i + 1], unpack(ARGV, i + 3, i + 2 + count))
-      i = i + count
-    else
-      ids[#ids + 1] = call('XADD', key, '*', field, ARGV[i + 1], 'sea-streamer', extras)
-    end
-    i = i + 3
-  end
-  return ids
 end";
 
     pub(crate) fn of(redis: &'a Redis, records: &'a [(ShardId, Record)]) -> Self {

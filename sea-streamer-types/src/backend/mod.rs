@@ -33,7 +33,7 @@ mod lease;
 mod read;
 mod session;
 mod task;
-mod write;
+pub(crate) mod write;
 
 use std::{any::Any, fmt::Debug, sync::Arc};
 

@@ -2,6 +2,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio::time::Instant;
 
 use crate::{Record, Result, Sequence, ShardId, StreamName};
 
@@ -48,6 +49,12 @@ pub struct Batch {
     /// No batch up to this number will be retried.
     pub settled: u64,
     pub(crate) records: Arc<Vec<(ShardId, Record)>>,
+    pub(crate) closed: Instant,
+}
+
+/// Whether the program had sent all of the batch's records before `time`.
+pub fn was_sent_before(batch: &Batch, time: Instant) -> bool {
+    batch.closed < time
 }
 
 impl Batch {

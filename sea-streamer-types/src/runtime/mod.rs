@@ -3,6 +3,7 @@
 pub(crate) mod admin;
 pub(crate) mod common;
 pub(crate) mod consumer;
+pub(crate) mod distance;
 pub(crate) mod health;
 pub(crate) mod producer;
 pub(crate) mod retry;

@@ -123,3 +123,28 @@ fn a_lost_reply_writes_nothing_twice() {
         assert_eq!(database.count("sea_streamer.messages"), 200);
     });
 }
+
+#[test]
+fn no_batch_of_a_busy_producer_overtakes_what_was_published_before_it() {
+    let database = Database::new("");
+    with(&database.0, async |fixture| {
+        let (stream, client) = (fixture.new_stream(1).await, database.client().await);
+        let producer = fixture.writer(&stream).await;
+        for round in 0..10 {
+            let sql = "SELECT sea_streamer.publish($1, $2::text)";
+            client.execute(sql, &[&stream, &format!("published {round}")]).await.unwrap();
+            for _ in 0..2500 {
+                producer.send(format!("sent {round}")).await.unwrap();
+            }
+        }
+        producer.close().await.unwrap();
+        let messages = fixture.read_to_end(&stream, from_the_start()).await;
+        let place = |text: String| texts(&messages).iter().position(|it| *it == text).unwrap();
+        for round in 0..10 {
+            assert!(
+                place(format!("published {round}")) < place(format!("sent {round}")),
+                "{round}"
+            );
+        }
+    });
+}

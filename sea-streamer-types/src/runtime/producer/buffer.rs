@@ -1,6 +1,6 @@
 //! The send buffer: records go in one at a time and come out in batches.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use metrics::Histogram;
 use parking_lot::{Mutex, MutexGuard};
@@ -123,16 +123,20 @@ impl Buffer {
         self.level.set(state.bytes as u64);
     }
 
-    /// The next batch and when it was begun; `None` once no more can come. Cancel-safe.
-    pub(super) async fn take(&self) -> Option<(Vec<(ShardId, Record)>, Instant)> {
+    /// The next batch and a span in which its records were sent; `None` once no more can come. Cancel-safe.
+    pub(super) async fn take(&self) -> Option<(Vec<(ShardId, Record)>, Range<Instant>)> {
         loop {
             {
                 let state = &mut *self.state.lock();
                 if let Some(slot) = state.batches.get_mut(state.taken) {
                     state.taken += 1;
-                    let taken = (std::mem::take(&mut slot.records), slot.opened);
+                    let (records, opened) = (std::mem::take(&mut slot.records), slot.opened);
+                    let closed = state
+                        .batches
+                        .get(state.taken)
+                        .map_or_else(Instant::now, |next| next.opened);
                     self.show(state);
-                    return Some(taken);
+                    return Some((records, opened..closed));
                 }
                 if state.abandoned {
                     return None;

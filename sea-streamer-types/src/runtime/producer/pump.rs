@@ -1,6 +1,6 @@
 //! The task that moves a producer's batches from its buffer to the backend, in order.
 
-use std::{collections::VecDeque, iter::repeat, sync::Arc, time::Duration};
+use std::{collections::VecDeque, iter::repeat, ops::Range, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -57,15 +57,16 @@ impl Pump {
             tokio::select! {
                 biased;
                 Some(answer) = oldest_answer(&mut self.flights) => self.land(answer).await,
-                Some((records, opened)) = self.buffer.take(), if has_room => {
-                    self.launch(records, opened).await;
+                Some((records, sent)) = self.buffer.take(), if has_room => {
+                    self.launch(records, sent).await;
                 }
                 else => return self.writer.close().await,
             }
         }
     }
 
-    async fn launch(&mut self, mut records: Vec<(ShardId, Record)>, opened: Instant) {
+    async fn launch(&mut self, mut records: Vec<(ShardId, Record)>, sent: Range<Instant>) {
+        let opened = sent.start;
         let refused = loop {
             match self.router.route(&mut *self.writer, &mut records).await {
                 Ok(refused) => break refused,
@@ -85,6 +86,7 @@ impl Pump {
             number: self.launched,
             settled: self.launched - 1 - self.flights.len() as u64,
             records: Arc::new(records),
+            closed: sent.end,
         };
         let started = self.writer.write(&batch).await;
         let failed_at_once = started.is_err();
