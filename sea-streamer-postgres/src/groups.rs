@@ -11,10 +11,11 @@ use sea_streamer_types::{
 use crate::{connection::Columns, database::Database};
 
 /// The shards that `$1` and `$2` name, as `s`, each with its `place`. One that does not exist is null.
+/// The `LIMIT` has each looked up by itself. A plan that was made for a small table would compare all with all.
 macro_rules! named_shards {
     () => {
-        " unnest($1::text[], $2::int4[]) WITH ORDINALITY AS w (stream, shard, place)
-          LEFT JOIN sea_streamer.shards s USING (stream, shard) "
+        " unnest($1::text[], $2::int4[]) WITH ORDINALITY AS w (stream_name, shard_number, place)
+          LEFT JOIN LATERAL (SELECT * FROM sea_streamer.shards WHERE stream = stream_name AND shard = shard_number LIMIT 1) s ON true "
     };
 }
 pub(crate) use named_shards;

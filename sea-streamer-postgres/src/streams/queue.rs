@@ -213,9 +213,10 @@ impl WorkQueue {
     /// Lets all of this member's claims in these shards run out.
     async fn expire(&self, shards: &[ShardId]) -> Result<()> {
         let sql = concat!(
-            "UPDATE sea_streamer.claims c SET expires = '-infinity' FROM",
+            "UPDATE sea_streamer.claims SET expires = '-infinity'
+             WHERE group_name = $3 AND member = $4 AND shard_id = ANY (ARRAY(SELECT s.id FROM",
             named_shards!(),
-            "WHERE c.shard_id = s.id AND group_name = $3 AND member = $4"
+            "))"
         );
         let (streams, indexes) = names("", shards);
         self.database.query(sql, &[&streams, &indexes, &self.group, &self.member]).await.map(drop)
@@ -242,11 +243,14 @@ impl WorkQueue {
 }
 
 /// Another member's claim stays. In a stream that has been replaced, it is on another message.
+/// Each is looked up by its whole key, since a join that was planned for an empty table takes quadratic time.
 macro_rules! own_claims {
     () => {
         concat!(
+            " WHERE member = $4 AND $6::int8 >= 0 AND ctid = ANY (ARRAY(
+                 SELECT (SELECT ctid FROM sea_streamer.claims WHERE shard_id = s.id AND group_name = $3 AND sequence = ($5::int8[])[place]) FROM",
             named_shards!(),
-            "WHERE c.shard_id = s.id AND group_name = $3 AND member = $4 AND sequence = ($5::int8[])[place] AND $6::int8 >= 0"
+            "))"
         )
     };
 }
@@ -305,13 +309,13 @@ impl Queue for WorkQueue {
     }
 
     async fn ack(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
-        let sql = concat!("DELETE FROM sea_streamer.claims c USING", own_claims!());
+        let sql = concat!("DELETE FROM sea_streamer.claims", own_claims!());
         self.change_claims(sql, messages, Duration::ZERO).await
     }
 
     async fn keep(&self, messages: &[(ShardId, Sequence)]) -> Result<()> {
         let sql = concat!(
-            "UPDATE sea_streamer.claims c SET expires = now() + $6::int8 * interval '1 ms' FROM",
+            "UPDATE sea_streamer.claims SET expires = now() + $6::int8 * interval '1 ms'",
             own_claims!()
         );
         self.change_claims(sql, messages, self.lease).await
@@ -319,7 +323,7 @@ impl Queue for WorkQueue {
 
     async fn hand_back(&self, shard: &ShardId, sequence: Sequence, delay: Duration) -> Result<()> {
         let sql = concat!(
-            "UPDATE sea_streamer.claims c SET member = '', expires = now() + $6::int8 * interval '1 ms' FROM",
+            "UPDATE sea_streamer.claims SET member = '', expires = now() + $6::int8 * interval '1 ms'",
             own_claims!()
         );
         self.change_claims(sql, &[(shard.clone(), sequence)], delay).await

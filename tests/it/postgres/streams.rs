@@ -1,6 +1,8 @@
 //! What is particular to streams in PostgreSQL. The conformance suite has the rest.
 
-use sea_streamer::{ConsumerOptions, Position, Record, StreamOptions};
+use std::time::Duration;
+
+use sea_streamer::{Balance, ConsumerOptions, Position, Record, StreamOptions, Until};
 use sea_streamer_testkit::eventually;
 
 use super::*;
@@ -147,4 +149,30 @@ fn no_batch_of_a_busy_producer_overtakes_what_was_published_before_it() {
             );
         }
     });
+}
+
+#[test]
+fn a_work_queue_that_was_planned_for_empty_tables_reads_each_claim_a_few_times() {
+    const JOBS: u32 = 3000;
+    let database = Database::new("");
+    with(&database.0, async |fixture| {
+        let stream = fixture.new_stream(2).await;
+        fixture.send_numbers(&stream, 0..JOBS).await;
+        database.sql("ANALYZE");
+        let options = from_the_start().group("g").balance(Balance::Messages).until(Until::End);
+        let (mut worker, mut held) = (fixture.reader(&stream, options).await, Vec::new());
+        while held.len() < JOBS as usize {
+            held.extend(soon(worker.next_batch(1000, Duration::ZERO)).await.unwrap().unwrap());
+        }
+        worker.ack_all(&held);
+        worker.close().await.unwrap();
+    });
+    // A session reports its counts when it ends.
+    let count = |column: &str, view: &str| {
+        let sql = format!("SELECT sum({column}) FROM pg_stat_user_{view} WHERE relname = 'claims'");
+        database.sql(&sql).parse::<u32>().unwrap()
+    };
+    wait_until(|| count("n_tup_del", "tables") == JOBS);
+    let reads = count("idx_tup_read", "indexes");
+    assert!(reads < 100 * JOBS, "{reads}");
 }
