@@ -109,6 +109,8 @@ fn a_relay_that_is_killed_fifty_times_loses_nothing_that_the_broker_kept() {
         let running = relay.insert(relay_command().start());
         sea(&["produce", &topic]).output_for(numbers).text();
         if round % 10 == 5 {
+            // A relay that has yet to connect for the first time would end with an error.
+            wait_until(|| count("SELECT count(*) FROM log") > before);
             broker.stop();
             broker.restart();
         }
