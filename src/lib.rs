@@ -1,4 +1,33 @@
-#![doc = include_str!("../README.md")]
+//! Write one stream processor, test it with shell pipes, and run it on SQLite, Redis, Kafka or PostgreSQL by
+//! changing a URL.
+//!
+//! ```no_run
+//! #[tokio::main]
+//! async fn main() -> sea_streamer::Result<()> {
+//!     sea_streamer::Processor::new()
+//!         .input("kafka://localhost:9092/orders?group=shout&guarantee=exactly-once")
+//!         .output("redis://localhost/shouts")
+//!         .run(async |order, out| Ok(out.send(order.text()?.to_uppercase())))
+//!         .await
+//!         .map(drop)
+//! }
+//! ```
+//!
+//! | To | Begin at |
+//! |---|---|
+//! | Send [records](Record) or receive [messages](Message) in your own loop | [`producer`], [`consumer`] |
+//! | Turn each message into output or side effects | [`Processor`] |
+//! | Count, aggregate, window or join | The module `topology` |
+//! | Read and write values in place of bytes | [`codec`] |
+//! | Administer, or share one connection | [`SeaStreamer`], with the methods of [`Streamer`] |
+//! | Write generic code, a mock, or a source or sink of your own | [`traits`] |
+//! | Add a kind of server | [`backend`] |
+//!
+//! A backend's own types are in the module of its cargo feature. `stdio`, `sqlite`, `redis`, `kafka` and `topology`
+//! are on by default; `mqtt`, `postgres`, `kafka-tls`, `avro`, `msgpack`, `protobuf` and `schema-registry` are not.
+//!
+//! The manual is the folder `docs` beside this crate's README. It has a tutorial, every URL option, and what each
+//! backend guarantees.
 
 #[cfg(feature = "kafka")]
 pub use sea_streamer_kafka as kafka;
@@ -30,6 +59,8 @@ pub use sea_streamer_types::{
 /// Compiles and runs the code in the manual.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
     #[doc = include_str!("../docs/backends.md")]
     mod backends {}
     #[doc = include_str!("../docs/joins.md")]

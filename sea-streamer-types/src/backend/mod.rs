@@ -1,4 +1,4 @@
-//! The traits that a backend implements. Programs that only use streams need nothing from here.
+//! The traits that a backend implements. Other programs need only [`Cursor`], and only to keep checkpoints of their own.
 //!
 //! For a source or a sink without replay, the four [`traits`](crate::traits) are the easier way.
 //!

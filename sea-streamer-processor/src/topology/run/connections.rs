@@ -142,7 +142,7 @@ impl Connected {
         } else if matches!(until, Some(Until::Time(time)) if !time.remaining().is_zero())
             && !self.is_pipe()
         {
-            Some("a topology's until= must be end, or a time that has passed")
+            Some("a topology's until= must be end, a sequence, or a time that has passed")
         } else {
             None
         }
