@@ -30,6 +30,8 @@ use tools::Tool;
 
 /// With large payloads, a run has fewer messages, so as to move about as many bytes as with these.
 const USUAL_PAYLOAD: usize = 256;
+/// Behind a delay, of each baseline that is tuned for it.
+const DISTANT_TARGET: f64 = 0.8;
 
 /// Measures this library beside hand-written clients, and prints medians and ratios.
 #[derive(Parser)]
@@ -108,6 +110,11 @@ fn main() -> Result<()> {
         is_default || settings.only.iter().any(|part| suite.name.contains(part))
     });
     ensure!(!suites.is_empty(), "no suite has such a name");
+    for suite in
+        suites.iter_mut().filter(|it| settings.delay > 0 && !matches!(it.work, Work::Figure(_)))
+    {
+        suite.ratios.iter_mut().for_each(|(.., target)| *target = DISTANT_TARGET);
+    }
 
     let (mut ratios, mut names) = (Vec::new(), Vec::new());
     println!("{}", report::RUNS_HEADER);
