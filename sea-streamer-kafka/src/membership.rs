@@ -5,7 +5,10 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
-    sync::Arc,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -41,7 +44,9 @@ type Client = BaseConsumer<Rebalancer>;
 pub(crate) struct Member {
     config: Arc<Config>,
     threads: Threads,
-    client: Arc<OffThread<Client>>,
+    /// The polling thread keeps it. Dropping it is what leaves the group: rdkafka closes every consumer
+    /// then, and logs an error for one that is closed already.
+    client: Weak<OffThread<Client>>,
     /// Closing this is what tells the polling thread to leave the group.
     changes: mpsc::Receiver<Result<Change>>,
     left: oneshot::Receiver<()>,
@@ -53,6 +58,10 @@ struct Rebalancer {
     changes: mpsc::Sender<Result<Change>>,
     shards: Mutex<Shards>,
     on_loss: Mutex<Option<OnLoss>>,
+    /// From now on only the client's destructor polls it.
+    is_closing: AtomicBool,
+    /// Dropped once the group is left, and with the client at the latest.
+    leaving: Mutex<Option<oneshot::Sender<()>>>,
 }
 
 #[derive(Default)]
@@ -84,6 +93,9 @@ impl ConsumerContext for Rebalancer {
                 std::thread::sleep(Duration::from_millis(5));
             }
             report(unassign(client, &shards));
+            if self.is_closing.load(SeqCst) {
+                self.finish_closing(client);
+            }
         } else {
             self.shards.lock().revoking.extend(shards.iter().cloned());
             self.tell(Change::Revoking, shards);
@@ -96,6 +108,14 @@ impl Rebalancer {
         if !shards.is_empty() {
             _ = self.changes.blocking_send(Ok(change(shards)));
         }
+    }
+
+    /// The destructor would look only every 100 ms, and then wait for the client's threads.
+    fn finish_closing(&self, client: &Client) {
+        while !client.closed() {
+            client.poll(Duration::from_millis(5));
+        }
+        self.leaving.lock().take();
     }
 
     fn has_unheard_changes(&self) -> bool {
@@ -163,11 +183,11 @@ fn keep_polling(client: &Client, config: &Config) {
         }
     }
     finish_revocation(client, |_| true);
-    // After a fatal error the client refuses to close, and would never be closed.
-    let is_closing = client.close_queue().is_ok();
-    while is_closing && !client.closed() {
-        client.poll(Duration::from_millis(5));
-    }
+    client.context().is_closing.store(true, SeqCst);
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the group member has stopped")
 }
 
 impl Member {
@@ -178,22 +198,25 @@ impl Member {
             .clone()
             .blocking(move || {
                 let (sender, changes) = mpsc::channel(64);
+                let (leaving, left) = oneshot::channel();
                 let context = Rebalancer {
                     log_context: LogContext::default(),
                     changes: sender,
                     shards: Mutex::default(),
                     on_loss: Mutex::default(),
+                    is_closing: AtomicBool::new(false),
+                    leaving: Mutex::new(Some(leaving)),
                 };
-                let client = Arc::new(config.client::<_, Client>(&settings, context, |_| {})?);
-                let (has_left, left) = oneshot::channel();
-                let polled = (client.clone(), config.clone());
-                spawn(move || {
-                    keep_polling(&polled.0, &polled.1);
-                    _ = has_left.send(());
-                })?;
+                let polled = Arc::new(config.client::<_, Client>(&settings, context, |_| {})?);
+                let (client, its_config) = (Arc::downgrade(&polled), config.clone());
+                spawn(move || keep_polling(&polled, &its_config))?;
                 Ok(Self { config, threads, client, changes, left, topics: BTreeSet::new() })
             })
             .await
+    }
+
+    fn client(&self) -> Result<Arc<OffThread<Client>>> {
+        self.client.upgrade().ok_or_else(stopped)
     }
 }
 
@@ -201,7 +224,7 @@ impl Member {
 impl Membership for Member {
     async fn offer(&mut self, shards: &[ShardId]) -> Result<()> {
         let topics: BTreeSet<_> = shards.iter().map(|shard| shard.stream().clone()).collect();
-        let (client, config, wanted) = (self.client.clone(), self.config.clone(), topics.clone());
+        let (client, config, wanted) = (self.client()?, self.config.clone(), topics.clone());
         let is_new = topics != self.topics;
         self.threads
             .run(move || {
@@ -222,17 +245,18 @@ impl Membership for Member {
     }
 
     async fn changed(&mut self) -> Result<Change> {
-        let stopped = || Error::new(ErrorKind::Closed, "the group member has stopped");
         self.changes.recv().await.ok_or_else(stopped)?
     }
 
     fn on_loss(&mut self, stop: OnLoss) {
-        *self.client.context().on_loss.lock() = Some(stop);
+        if let Some(client) = self.client.upgrade() {
+            *client.context().on_loss.lock() = Some(stop);
+        }
     }
 
     async fn commit(&mut self, positions: &[(ShardId, Cursor)]) -> Result<bool> {
         let (client, config, mut positions) =
-            (self.client.clone(), self.config.clone(), positions.to_vec());
+            (self.client()?, self.config.clone(), positions.to_vec());
         self.threads
             .run(move || {
                 // The broker checks that we are a member, but not that the partition is ours.
@@ -261,8 +285,7 @@ impl Membership for Member {
     }
 
     async fn release(&mut self, shards: &[ShardId]) -> Result<()> {
-        let (client, shards) =
-            (self.client.clone(), HashSet::<_>::from_iter(shards.iter().cloned()));
+        let (client, shards) = (self.client()?, HashSet::<_>::from_iter(shards.iter().cloned()));
         self.threads
             .run(move || {
                 let revoking =
