@@ -75,9 +75,7 @@ fn passing_failures_are_retried_with_nothing_lost_or_reordered() {
             });
             let source = Script::of([Ok(&*numbers.join(" "))]);
             runtime.copy(source.clone(), sink.clone()).await.unwrap();
-            let mut acked = source.acked();
-            acked.sort_by_key(|number| number.parse::<u32>().unwrap());
-            assert_eq!((&sink.durable(), &acked), (&numbers, &numbers), "seed {seed}");
+            assert_eq!((&sink.durable(), &source.acked()), (&numbers, &numbers), "seed {seed}");
             assert_eq!(sink.0.lock().unwrap().closings, 1);
         }
     });
@@ -97,8 +95,12 @@ fn nothing_is_acknowledged_that_the_sink_lacks() {
                     error.to_string().contains(&format!("{failing} failed")),
                     "{runtime:?}: {error}"
                 );
-                assert!(sink.durable().starts_with(&source.acked()), "{runtime:?}, {failing}");
-                assert_eq!(source.acked().len() == 3, failing == "close");
+                let (durable, acked) = (sink.durable(), source.acked());
+                assert!(
+                    durable.starts_with(&acked),
+                    "{runtime:?}, {failing}: {acked:?} of {durable:?}"
+                );
+                assert_eq!(acked.len() == 3, failing == "close");
                 assert_eq!(sink.0.lock().unwrap().closings, 1, "{runtime:?}, {failing}");
             }
         }

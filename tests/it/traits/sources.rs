@@ -34,9 +34,12 @@ impl Script {
         Arc::new(Self { replies, ..Self::default() })
     }
 
+    /// Sorted, short texts first, because acknowledgements may come in any order.
     pub(super) fn acked(&self) -> Vec<String> {
         let calls = self.calls.lock().unwrap();
-        calls.iter().filter_map(|call| Some(call.strip_prefix("ack ")?.to_owned())).collect()
+        let mut acked = Vec::from_iter(calls.iter().filter_map(|call| call.strip_prefix("ack ")));
+        acked.sort_by_key(|&text| (text.len(), text));
+        acked.into_iter().map(str::to_owned).collect()
     }
 
     fn last_calls(&self) -> [String; 2] {
