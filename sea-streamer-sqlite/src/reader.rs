@@ -15,7 +15,7 @@ use crate::{
     page::Page,
 };
 
-const READ_MESSAGES: usize = 4000;
+const READ_MESSAGES: usize = 2000;
 pub(crate) const READ_BYTES: usize = 1 << 20;
 
 pub(crate) struct SqliteReader {
