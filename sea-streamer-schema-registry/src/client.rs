@@ -110,7 +110,8 @@ impl Client {
             (404, Some(40401..=40403)) => missing.because(what),
             // One that has no GUIDs does not know the path.
             (404, Some(_)) if matches!(path, ["schemas", "guids", _]) => missing.because(what),
-            (409, _) if schema.is_some() => {
+            // Apicurio says that a schema exists to those who lose a race to register it.
+            (409, _) if schema.is_some() && !words.ends_with("already exists.") => {
                 SchemaError::Incompatible.because(format_args!("{what}: {words}"))
             }
             // A registry's codes begin with the status. Any other is from a server on the way.

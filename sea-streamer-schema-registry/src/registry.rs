@@ -4,9 +4,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::{Mutex, RwLock};
 use sea_streamer_types::{
-    Error, Result, StreamName, StreamUrl,
+    Error, ErrorKind, Result, StreamName, StreamUrl,
     internal::{Outage, Threads, await_server},
 };
 
@@ -23,8 +24,12 @@ use crate::{
 const REFUSAL_LASTS: Duration = Duration::from_secs(2);
 /// The same for an outage, or all calls that wait in line would each wait out the time limit.
 const OUTAGE_LASTS: Duration = Duration::from_millis(200);
-const TRIES_TO_REGISTER: u32 = 4;
-const PAUSE_BEFORE_REGISTERING: Duration = Duration::from_millis(100);
+/// Apicurio refuses some of those who register at one moment, so they come back at different ones.
+const PAUSES_BEFORE_REGISTERING: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(1))
+    .with_jitter()
+    .with_max_times(9);
 const LATEST_LASTS: Duration = Duration::from_secs(60);
 
 /// A connection to a Schema Registry, with a cache of its schemas. Cheap to clone.
@@ -169,7 +174,7 @@ pub(crate) fn find_or_register(
     let is_missing = |error: &Error| error.cause_as() == Some(&SchemaError::UnknownSubject);
     let binary = compiled.binary_form().map(|text| Schema { text, ..schema.clone() });
     let look_up = |form| client.look_up(subject, form);
-    let mut tries = 0;
+    let mut pauses = PAUSES_BEFORE_REGISTERING.build();
     loop {
         let found = match (look_up(schema), &binary) {
             (Err(error), Some(binary)) if !error.is_retryable() => look_up(binary),
@@ -178,11 +183,9 @@ pub(crate) fn find_or_register(
         if !(may_register && found.as_ref().is_err_and(is_missing)) {
             return found;
         }
-        tries += 1;
         match client.register(subject, binary.as_ref().unwrap_or(schema)) {
-            // Apicurio answers some of those who register at one moment as if their schema were incompatible.
-            Err(_) if tries < TRIES_TO_REGISTER => {
-                std::thread::sleep(PAUSE_BEFORE_REGISTERING * tries)
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                std::thread::sleep(pauses.next().ok_or(error)?)
             }
             registered => return registered,
         }

@@ -23,7 +23,7 @@ fn registry_url() -> String {
     from_scripts("SCHEMA_REGISTRY_URL")
 }
 
-/// For tests that share schemas. The registry may refuse one of two that register at once, and Python's client gives up then.
+/// For tests that register much. The registry may refuse one of two that register at once, and Python's client gives up then.
 fn turn_to_register() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)

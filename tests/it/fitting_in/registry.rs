@@ -160,6 +160,7 @@ fn a_topology_has_schemas_for_keys_and_values_on_another_backend() {
 
 #[test]
 fn instances_that_register_at_one_moment_all_succeed() {
+    let _turn = turn_to_register();
     with("memory://registry", async |_| {
         for _ in 0..5 {
             let name = unique_name("n").replace('-', "_");
@@ -180,6 +181,7 @@ fn named(error: Error) -> SchemaError {
 
 #[test]
 fn subjects_follow_the_strategy_and_failures_have_names() {
+    let _turn = turn_to_register();
     with("memory://registry", async |_| {
         let registry = SchemaRegistry::connect(&registry_url()).await.unwrap();
         let (stream, space) =

@@ -206,6 +206,34 @@ fn each_way_to_log_in_admits_the_right_and_shows_no_secret() {
 }
 
 #[test]
+fn a_lost_race_to_register_is_tried_again_and_never_blamed_on_the_schema() {
+    // What Apicurio answers while another client's registration is under way.
+    const LOST: [(u16, &str); 2] = [
+        (500, r#"{"message":"Timeout trying to lock table","error_code":500}"#),
+        (409, r#"{"message":"An artifact with ID 's' already exists.","error_code":409}"#),
+    ];
+    let register = async |losses: usize| {
+        let tries = AtomicUsize::new(0);
+        let url = serve_web(None, move |request| {
+            let turn = request.path.ends_with("/versions").then(|| tries.fetch_add(1, SeqCst));
+            match turn.filter(|&turn| turn < losses) {
+                Some(turn) => (LOST[turn % 2].0, LOST[turn % 2].1.into()),
+                None => ask_registry(&request.path, &request.body),
+            }
+        });
+        let registry = SchemaRegistry::connect(&url).await.unwrap();
+        registry.register(&unique_name("s"), &Schema::avro(r#""string""#)).await
+    };
+    with("memory://registry", async |_| {
+        let (late, never) = tokio::join!(register(6), register(usize::MAX));
+        assert_eq!(late.unwrap(), 1);
+        let error = never.unwrap_err();
+        assert!(format!("{error:#}").contains("already exists"), "{error:#}");
+        assert!(error.is_retryable() && error.cause_as::<SchemaError>().is_none(), "{error:#}");
+    });
+}
+
+#[test]
 fn an_id_in_a_header_is_written_and_read_and_not_passed_on() {
     const GUID: &str = "00010203-0405-0607-0809-0a0b0c0d0e0f";
     let url = serve_web(None, |request| match &*request.path {
