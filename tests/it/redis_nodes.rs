@@ -93,6 +93,35 @@ fn every_mode_follows_a_slot_that_moves() {
     assert!(errors.contains("errorstat_ASK") && errors.contains("errorstat_MOVED"), "{errors}");
 }
 
+#[test]
+fn a_send_goes_on_behind_one_that_is_connecting_to_its_slots_new_node() {
+    let cluster = RedisCluster::start(0, &[]);
+    with(&cluster.url(), async |redis| {
+        let stream = redis.new_stream(1).await;
+        let producer = redis.writer(&stream).await;
+        producer.send("0").await.unwrap().await.unwrap();
+        // The producer may already be connected to one of the other two nodes.
+        for sent in [1, 3] {
+            let source = &cluster.nodes[cluster.primary_of(&stream)];
+            tokio::task::block_in_place(|| cluster.move_slot_of(&stream, || ()));
+            let target = cluster.primary_of(&stream);
+            source.ask("CONFIG RESETSTAT");
+            cluster.proxies[target].delay_replies(Duration::from_millis(300));
+            producer.send(sent.to_string()).await.unwrap();
+            // It goes straight there if the producer has just looked up the slots.
+            let has_arrived =
+                || cluster.nodes[target].ask(format_args!("XLEN {stream}")) != sent.to_string();
+            eventually(async || source.ask("INFO errorstats").contains("MOVED") || has_arrived())
+                .await;
+            producer.send((sent + 1).to_string()).await.unwrap();
+            soon(producer.flush()).await.unwrap();
+            cluster.proxies[target].delay_replies(Duration::ZERO);
+        }
+        let written = redis.read_to_end(&stream, ConsumerOptions::new()).await;
+        assert_eq!(texts(&written), ["0", "1", "2", "3", "4"]);
+    });
+}
+
 /// The primary stays dead, so only finding its successor lets the second message through.
 fn survives_its_primary(url: &str, lose_primary: impl FnOnce()) {
     with(url, async |redis| {

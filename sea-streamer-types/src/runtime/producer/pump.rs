@@ -1,7 +1,15 @@
 //! The task that moves a producer's batches from its buffer to the backend, in order.
 
-use std::{collections::VecDeque, iter::repeat, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    iter::repeat,
+    ops::Range,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
+use futures::future::{MaybeDone, maybe_done};
 use tokio::time::Instant;
 
 use super::{Receipt, buffer::Buffer, router::Router};
@@ -28,7 +36,7 @@ struct Flight {
     /// The records that could not be routed, by their place among all the records.
     refused: Vec<(usize, Error)>,
     opened: Instant,
-    answer: Pending,
+    answer: MaybeDone<Pending>,
 }
 
 impl Pump {
@@ -68,7 +76,8 @@ impl Pump {
     async fn launch(&mut self, mut records: Vec<(ShardId, Record)>, sent: Range<Instant>) {
         let opened = sent.start;
         let refused = loop {
-            match self.router.route(&mut *self.writer, &mut records).await {
+            let routing = self.router.route(&mut *self.writer, &mut records);
+            match beside_oldest(&mut self.flights, routing).await {
                 Ok(refused) => break refused,
                 Err(error) if self.may_retry(&error, opened) => {
                     self.backoff.pause_after(&error).await
@@ -88,13 +97,13 @@ impl Pump {
             records: Arc::new(records),
             closed: sent.end,
         };
-        let started = self.writer.write(&batch).await;
+        let started = beside_oldest(&mut self.flights, self.writer.write(&batch)).await;
         let failed_at_once = started.is_err();
         self.flights.push_back(Flight {
             batch,
             refused,
             opened,
-            answer: started.unwrap_or_else(|error| Box::pin(async { Err(error) })),
+            answer: started.map_or_else(|error| MaybeDone::Done(Err(error)), maybe_done),
         });
         if failed_at_once {
             // Otherwise the next batch could overtake this one.
@@ -184,7 +193,21 @@ impl Pump {
 }
 
 async fn oldest_answer(flights: &mut VecDeque<Flight>) -> Option<Result<Written>> {
-    Some((&mut flights.front_mut()?.answer).await)
+    let mut answer = Pin::new(&mut flights.front_mut()?.answer);
+    answer.as_mut().await;
+    answer.take_output()
+}
+
+/// The oldest flight has been polled, so it may hold a lock that `work` needs, as while it connects to
+/// the node that it was redirected to. Left alone, it would never let go.
+async fn beside_oldest<T>(flights: &mut VecDeque<Flight>, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    let Some(oldest) = flights.front_mut() else { return work.await };
+    tokio::select! {
+        biased;
+        done = &mut work => done,
+        () = &mut oldest.answer => work.await,
+    }
 }
 
 /// However the task ends, nobody is left waiting for it.
