@@ -125,7 +125,9 @@ fn a_relay_merges_into_one_stream_and_refuses_names_that_do_not_pair() {
         assert_eq!(refused.failed_with("name the same streams").code, Some(2), "{from} to {to}");
     }
     assert_eq!(sea(&["stream", "list", &target, "--json"]).output_for("").json(), json!([]));
-    assert_eq!(relay("stdio:///a,b", "stdio:///all?format=raw").text(), "1\n2\n");
+    // Only the messages of one shard have an order.
+    let merged = relay("stdio:///a,b", "stdio:///all?format=raw").text();
+    assert!(["1\n2\n", "2\n1\n"].contains(&&*merged), "{merged}");
     let paired = relay("stdio:///a,b", "stdio:///a,b").text();
     assert!(paired.contains("| a | 0 | 0] 1") && paired.contains("| b | 0 | 0] 2"), "{paired}");
 }
