@@ -49,11 +49,6 @@ impl Broker {
         Ok(Self { address, options, tls, default_port })
     }
 
-    /// A connection without a session.
-    pub(crate) async fn connect_alone(&self) -> Result<Connection> {
-        self.connect(&Identity::transient(&self.options)).await
-    }
-
     /// Tries each host in turn, until one answers.
     pub(crate) async fn connect(&self, identity: &Identity) -> Result<Connection> {
         let silence = || {

@@ -16,6 +16,7 @@ mod writer;
 use std::sync::Arc;
 
 use broker::Broker;
+use client::Identity;
 pub use options::{MqttOptions, MqttVersion, TopicKey};
 use sea_streamer_types::{
     Capabilities, Capability, Consumer, ConsumerOptions, Error, ErrorKind, Producer,
@@ -51,7 +52,7 @@ impl MqttStreamer {
         let broker = Broker::new(url, options).await?;
         // A trial connection under the user's own client ID would evict its session's holder.
         if broker.options.client_id.is_none() {
-            broker.connect_alone().await?.close().await;
+            broker.connect(&Identity::transient(&broker.options)).await?.close().await;
         }
         Ok(Self(Mqtt(Arc::new(broker))))
     }

@@ -110,7 +110,7 @@ fn sessions_of(
     let seconds = |expiry: Duration| expiry.as_secs().try_into().unwrap_or(u32::MAX);
     let stored = |client_id| {
         let expiry = seconds(options.session_expiry.unwrap_or(Duration::MAX));
-        Identity { client_id, resumes: true, expiry }
+        Identity { client_id, resumes: true, expiry, publishes: false }
     };
     let transient = Identity::transient(options);
     let identity = match (kind, &options.client_id) {

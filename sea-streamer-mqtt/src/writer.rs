@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     MqttOptions, MqttVersion,
     broker::Broker,
-    client::{Answer, Event, LARGEST_PACKET, Link},
+    client::{Answer, Event, Identity, LARGEST_PACKET, Link},
     topic, wrong,
 };
 
@@ -109,7 +109,8 @@ fn behind_a_retry() -> Error {
 
 impl Channel {
     async fn open(broker: &Broker) -> Result<Self> {
-        let mut connection = broker.connect_alone().await?;
+        let identity = Identity { publishes: true, ..Identity::transient(&broker.options) };
+        let mut connection = broker.connect(&identity).await?;
         let (accepted, options) = (connection.accepted, &broker.options);
         let cannot = |what| Err(broker.address.error(ErrorKind::Unsupported, what));
         if let Some(highest) = accepted.highest_qos.filter(|&it| options.qos > it.into()) {

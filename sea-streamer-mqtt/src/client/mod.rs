@@ -32,6 +32,8 @@ pub(crate) struct Identity {
     pub(crate) resumes: bool,
     /// In seconds, how long the session outlasts the connection.
     pub(crate) expiry: u32,
+    /// Whether it sends messages.
+    pub(crate) publishes: bool,
 }
 
 impl Identity {
@@ -43,6 +45,7 @@ impl Identity {
             client_id: options.client_id.clone().unwrap_or_else(random),
             resumes: false,
             expiry: 0,
+            publishes: false,
         }
     }
 }

@@ -14,6 +14,9 @@ use sea_streamer_types::{Error, ErrorKind, Record, Result};
 use super::*;
 use crate::{properties, wrong};
 
+/// The client sets aside room for every message that it may have in flight, which by default is 15 MiB.
+const FEWEST_IN_FLIGHT: u16 = 1;
+
 struct Client {
     client: AsyncClient,
     qos: QoS,
@@ -39,6 +42,9 @@ pub(super) fn client(
         .set_ack_mode(mqtt::AckMode::Manual)
         .set_max_request_batch(BATCH)
         .set_read_batch_size(BATCH);
+    if !identity.publishes {
+        settings.set_outgoing_inflight_upper_limit(FEWEST_IN_FLIGHT);
+    }
     if identity.resumes {
         settings.set_session_store(NothingInFlight(identity.clone()));
     }
@@ -75,7 +81,7 @@ impl mqtt::SessionStore for NothingInFlight {
             client_id: self.0.client_id.clone(),
             clean_start: false,
             session_expiry_interval: Some(self.0.expiry),
-            outgoing_inflight_upper_limit: None,
+            outgoing_inflight_upper_limit: Some(FEWEST_IN_FLIGHT),
             ack_mode: mqtt::PersistedAckMode::Manual,
             last_pkid: 0,
             last_puback: 0,

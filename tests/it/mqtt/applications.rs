@@ -144,3 +144,21 @@ fn distinct_topics_leave_a_relay_s_memory_bounded() {
     assert!(last <= early + 5 + topics / 100_000 * 2, "it grew from {early} to {last} MiB");
     println!("{topics} topics: {last} MiB");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_group_with_the_most_filters_stays_small() {
+    let broker = Mosquitto::start("");
+    let filters = Vec::from_iter((0..256).map(|number| format!("site{number}/+"))).join(",");
+    for version in ["5", "3.1.1"] {
+        let source =
+            format!("{}/{filters}?group=g{version}&mode=resumable&version={version}", broker.url());
+        subscribe(&source);
+        publish(&broker, "site255/temp", "20");
+        let mut relay = sea(&["relay", &source, "stdio:///all?format=raw"]).start();
+        assert_eq!(relay.line(), "20");
+        let peak = peak_mebibytes(&relay);
+        println!("256 filters in MQTT {version}: {peak} MiB");
+        assert!(peak < 96, "{peak} MiB in MQTT {version}");
+    }
+}
