@@ -119,7 +119,7 @@ fn the_sensors_example_averages_each_minute_and_notices_silence() {
 fn distinct_topics_leave_a_relay_s_memory_bounded() {
     use std::{io::Write, net::TcpStream};
 
-    let topics = std::env::var("MQTT_TOPICS").map_or(30_000, |count| count.parse().unwrap());
+    let topics = std::env::var("MQTT_TOPICS").map_or(150_000, |count| count.parse().unwrap());
     let broker = Mosquitto::start("max_queued_messages 0\nset_tcp_nodelay true");
     let source = format!("{}/device/#?group=g&mode=resumable", broker.url());
     subscribe(&source);
@@ -127,22 +127,22 @@ fn distinct_topics_leave_a_relay_s_memory_bounded() {
     // Packets by hand, since a producer here would use up the metric labels that all tests share.
     let mut device = TcpStream::connect(("127.0.0.1", broker.port())).unwrap();
     device.write_all(b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01d").unwrap();
+    device.set_nodelay(true).unwrap();
     let mut answers = device.try_clone().unwrap();
     std::thread::spawn(move || std::io::copy(&mut answers, &mut std::io::sink()));
-    let mut peaks = Vec::new();
-    for first in (0..topics).step_by(5000) {
-        for (number, id) in (first..first + 5000).zip(1_u16..) {
+    // Small rounds keep the queues short, whose longest length would otherwise depend on scheduling.
+    for first in (0..topics).step_by(500) {
+        for (number, id) in (first..first + 500).zip(1_u16..) {
             let topic = format!("device/{number:0200}");
             let publish = [b"\x32\xd4\x01\0\xcf", topic.as_bytes(), &id.to_be_bytes(), b"1"];
             device.write_all(&publish.concat()).unwrap();
         }
-        (0..5000).for_each(|_| _ = relay.line());
-        peaks.push(peak_mebibytes(&relay));
+        (0..500).for_each(|_| assert_eq!(relay.line(), "1"));
     }
-    // Keeping anything for each topic would take 400 bytes or more.
-    let (early, last) = (peaks[2], peaks[peaks.len() - 1]);
-    assert!(last <= early + 5 + topics / 100_000 * 2, "it grew from {early} to {last} MiB");
-    println!("{topics} topics: {last} MiB");
+    let peak = peak_mebibytes(&relay);
+    println!("{topics} topics: {peak} MiB");
+    // The relay needs half of this, and the topics' names alone would add 30 MiB.
+    assert!(peak < 44, "{peak} MiB");
 }
 
 #[cfg(target_os = "linux")]
