@@ -386,10 +386,13 @@ async fn exactly_once_outputs_with_different_credentials_are_refused() {
 fn a_relay_forgets_the_shards_that_stdin_has_named() {
     const SHARDS: u32 = 60_000;
     let mut relay = sea(&["relay", "stdio:///in?format=json", "stdio:///out?format=raw"]).start();
+    let memory = Memory::watch(&relay);
     for first in (0..SHARDS).step_by(1000) {
         let line = |shard| format!("{{\"stream\":\"in\",\"shard\":{shard},\"payload\":\"x\"}}\n");
         relay.write(&(first..first + 1000).map(line).collect::<String>());
         (0..1000).for_each(|_| assert_eq!(relay.line(), "x"));
     }
-    assert!(peak_mebibytes(&relay) < 64, "{} MiB", peak_mebibytes(&relay));
+    let peak = memory.peak_mebibytes();
+    println!("{SHARDS} shards: {peak} MiB");
+    assert!(peak < 64, "{peak} MiB");
 }

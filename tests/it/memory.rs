@@ -23,6 +23,7 @@ fn proc(process: &Process, file: &str) -> String {
 }
 
 fn peak_mebibytes_of_a_stalled(mut relay: Process) -> u64 {
+    let memory = Memory::watch(&relay);
     let mut output = BufReader::new(relay.take_stdout()).split(b'\n');
     output.next().unwrap().unwrap();
     // It has read as far ahead as it will once it stops using the processor.
@@ -47,7 +48,7 @@ fn peak_mebibytes_of_a_stalled(mut relay: Process) -> u64 {
             .count(),
         messages() - 1
     );
-    let peak = peak_mebibytes(&relay);
+    let peak = memory.peak_mebibytes();
     println!("peak resident memory: {peak} MiB");
     peak
 }

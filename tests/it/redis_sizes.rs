@@ -29,8 +29,10 @@ fn large_messages_after_small_ones_do_not_fill_the_memory() {
     fill(&server, "s", 2000..2150, MEBIBYTE);
     for options in ["from=earliest", "from=earliest&group=g&balance=messages"] {
         let mut consumer = sea(&["consume", &format!("{}/s?{options}", server.url())]).start();
+        let memory = Memory::watch(&consumer);
         (0..2150).for_each(|number| assert_eq!(consumer.line().trim_end(), number.to_string()));
-        let peak = peak_mebibytes(&consumer);
+        let peak = memory.peak_mebibytes();
+        println!("{options}: {peak} MiB");
         assert!(peak < 96, "{peak} MiB with {options}");
     }
     assert!(statistic(&server, "total_net_output_bytes") < 2 * 3 * 150 * MEBIBYTE);

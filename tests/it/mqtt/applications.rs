@@ -124,6 +124,7 @@ fn distinct_topics_leave_a_relay_s_memory_bounded() {
     let source = format!("{}/device/#?group=g&mode=resumable", broker.url());
     subscribe(&source);
     let mut relay = sea(&["relay", &source, "stdio:///all?format=raw"]).start();
+    let memory = Memory::watch(&relay);
     // Packets by hand, since a producer here would use up the metric labels that all tests share.
     let mut device = TcpStream::connect(("127.0.0.1", broker.port())).unwrap();
     device.write_all(b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01d").unwrap();
@@ -139,7 +140,7 @@ fn distinct_topics_leave_a_relay_s_memory_bounded() {
         }
         (0..500).for_each(|_| assert_eq!(relay.line(), "1"));
     }
-    let peak = peak_mebibytes(&relay);
+    let peak = memory.peak_mebibytes();
     println!("{topics} topics: {peak} MiB");
     // The relay needs half of this, and the topics' names alone would add 30 MiB.
     assert!(peak < 44, "{peak} MiB");
@@ -156,8 +157,9 @@ fn a_group_with_the_most_filters_stays_small() {
         subscribe(&source);
         publish(&broker, "site255/temp", "20");
         let mut relay = sea(&["relay", &source, "stdio:///all?format=raw"]).start();
+        let memory = Memory::watch(&relay);
         assert_eq!(relay.line(), "20");
-        let peak = peak_mebibytes(&relay);
+        let peak = memory.peak_mebibytes();
         println!("256 filters in MQTT {version}: {peak} MiB");
         assert!(peak < 96, "{peak} MiB in MQTT {version}");
     }

@@ -219,6 +219,7 @@ fn one_large_transaction_is_captured_in_bounded_memory() {
     let database =
         Database::new("CREATE TABLE t (id int PRIMARY KEY, body text); INSERT INTO t VALUES (0)");
     let mut running = sea(&["consume", &database.capture("t?group=g")]).start();
+    let memory = Memory::watch(&running);
     running.line();
     database.sql(&format!(
         "INSERT INTO t SELECT g, repeat('x', 1000) FROM generate_series(1, {rows}) g"
@@ -226,7 +227,7 @@ fn one_large_transaction_is_captured_in_bounded_memory() {
     for id in 1..=rows {
         assert!(running.line().starts_with(&format!(r#"{{"id":{id},"#)));
     }
-    let peak = peak_mebibytes(&running);
+    let peak = memory.peak_mebibytes();
     println!("{rows} rows: {peak} MiB");
     assert!(peak < 90, "{peak} MiB");
 }

@@ -1,4 +1,6 @@
 mod access;
+#[cfg(target_os = "linux")]
+mod memory;
 mod process;
 mod web;
 
@@ -7,6 +9,8 @@ use std::{ffi::OsStr, path::Path, process::Command, time::Duration, time::Instan
 pub(crate) use access::{
     PASSWORD, WRONG_PASSWORD, documented_redis_user, is_admitted, is_refused, secret_file,
 };
+#[cfg(target_os = "linux")]
+pub(crate) use memory::Memory;
 pub(crate) use process::{Finished, Process, Run, example, sea, worker};
 use sea_streamer::{Message, SeaStreamer};
 pub(crate) use sea_streamer_testkit::{
@@ -110,15 +114,4 @@ pub(crate) fn kafka_brokers() -> String {
 pub(crate) fn lag(url: &str, group: &str) -> u64 {
     let described = sea(&["group", "describe", url, group, "--json"]).output_for("").json();
     described["lag"].as_u64().unwrap()
-}
-
-/// Without the program's own code, of which a debug build has much.
-#[cfg(target_os = "linux")]
-pub(crate) fn peak_mebibytes(process: &Process) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let kibibytes = |name| {
-        let value = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-        value.trim_end_matches("kB").trim().parse::<u64>().unwrap()
-    };
-    (kibibytes("VmHWM:") - kibibytes("RssFile:")) / 1024
 }

@@ -253,6 +253,7 @@ fn state_ten_times_the_cache_leaves_memory_flat() {
         "stdio:///out?format=raw",
     ])
     .start();
+    let memory = Memory::watch(&table);
     let (mut random, value) = (fastrand::Rng::with_seed(1), "x".repeat(2000));
     let mut peak_after = |caches: usize| {
         for _ in 0..caches * cache {
@@ -263,7 +264,7 @@ fn state_ten_times_the_cache_leaves_memory_flat() {
             );
             (0..512).for_each(|_| _ = table.line());
         }
-        peak_mebibytes(&table)
+        memory.peak_mebibytes()
     };
     let (early, late) = (peak_after(3), peak_after(7));
     println!("peak resident memory: {early} MiB at 3 times the cache, {late} MiB at 10 times");
