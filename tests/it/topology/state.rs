@@ -268,7 +268,8 @@ fn state_ten_times_the_cache_leaves_memory_flat() {
     };
     let (early, late) = (peak_after(3), peak_after(7));
     println!("peak resident memory: {early} MiB at 3 times the cache, {late} MiB at 10 times");
-    assert!(late < early + cache as u64, "{early} MiB grew to {late} MiB");
+    // Keeping the rows would add seven caches. When the writes reach the disk varies the peak by up to one.
+    assert!(late < early + 3 * cache as u64, "{early} MiB grew to {late} MiB");
 }
 
 #[test]
