@@ -15,6 +15,8 @@ const READ_AHEAD: usize = 4 << 20;
 /// What a message takes beyond its own bytes.
 const OVERHEAD: usize = 256;
 const OVERDUE: Duration = Duration::from_secs(60);
+/// From an acknowledgement to the message that it makes room for. At QoS 1 it is one fewer.
+const ROUND_TRIPS_TO_NEXT: u8 = 2;
 
 /// How a consumer's sessions behave.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +67,7 @@ pub(crate) struct Status {
     pub(crate) link: Option<Arc<Link>>,
     /// Why it is not connected.
     pub(crate) outage: Option<Error>,
-    /// The broker will send it nothing more.
+    /// The broker will queue nothing more for it.
     pub(crate) is_unsubscribed: bool,
 }
 
@@ -75,12 +77,15 @@ pub(crate) struct Inbox {
     entries: VecDeque<Entry>,
     bytes: usize,
     next_sequence: u64,
-    window: AckWindow<(Arc<Link>, Ack)>,
+    /// Without an `Ack` where that has been [sent early](Self::ack_early).
+    window: AckWindow<(Arc<Link>, Option<Ack>)>,
     /// The oldest unacknowledged message, when it was first seen to be that, and whether that was warned of.
     oldest: Option<(u64, Instant, bool)>,
     /// The last topic, since the next message mostly has it too.
     last_shard: Option<ShardId>,
     pub(crate) sessions: Vec<Status>,
+    /// How many round trips must still bring nothing, to show that the broker holds no more.
+    pub(crate) round_trips_left: u8,
     pub(crate) is_full: bool,
     pub(crate) is_stopped: bool,
     pub(crate) failure: Option<Error>,
@@ -98,6 +103,7 @@ impl Inbox {
             oldest: None,
             last_shard: None,
             sessions: std::iter::repeat_with(Status::default).take(sessions).collect(),
+            round_trips_left: 0,
             is_full: false,
             is_stopped: false,
             failure: None,
@@ -115,9 +121,10 @@ impl Inbox {
         self.next_sequence += 1;
         match ack {
             Some(ack) if self.kind == Kind::RealTime => link.ack(ack),
-            Some(ack) => self.window.open(sequence, (link.clone(), ack)),
+            Some(ack) => self.window.open(sequence, (link.clone(), Some(ack))),
             None => {}
         }
+        self.round_trips_left = ROUND_TRIPS_TO_NEXT;
         let comes_again = self.kind == Kind::Resumable && ack.is_some();
         if !is_wanted {
             return self.ack(sequence);
@@ -164,7 +171,15 @@ impl Inbox {
     }
 
     pub(crate) fn ack(&mut self, sequence: u64) {
-        self.window.close(sequence).for_each(|(link, ack)| link.ack(ack));
+        self.window.close(sequence).for_each(send);
+    }
+
+    /// Acknowledges to the broker all that has arrived. It still counts as unacknowledged by the program.
+    pub(crate) fn ack_early(&mut self) {
+        let first = self.window.0.partition_point(|(_, (_, ack), _)| ack.is_none());
+        for (_, (link, ack), _) in self.window.0.range_mut(first..) {
+            send((link.clone(), ack.take()));
+        }
     }
 
     /// Its packet identifiers mean nothing to another connection. Returns how many were not acknowledged.
@@ -172,7 +187,7 @@ impl Inbox {
         let before = self.window.0.len();
         self.window.0.retain(|(_, (of, _), _)| !Arc::ptr_eq(of, link));
         let forgotten = before - self.window.0.len();
-        self.window.finished().for_each(|(link, ack)| link.ack(ack));
+        self.window.finished().for_each(send);
         forgotten
     }
 
@@ -200,6 +215,12 @@ impl Inbox {
                  broker will stop sending"
             );
         }
+    }
+}
+
+fn send((link, ack): (Arc<Link>, Option<Ack>)) {
+    if let Some(ack) = ack {
+        link.ack(ack);
     }
 }
 

@@ -187,21 +187,29 @@ impl Subscriber {
 
     /// Takes in what is still on its way to a shared subscription's member, so that it is counted as lost.
     async fn await_stragglers(&self, losses: &mut Vec<Error>) {
-        let mut settled = |inbox: &mut Inbox| {
+        let settled = |inbox: &mut Inbox| {
             losses.extend(inbox.take(usize::MAX).into_iter().filter_map(Result::err));
-            (self.has_ended(inbox) && inbox.links().all(|it| !it.has_unsent_acks())).then_some(())
+            self.has_ended(inbox).then_some(())
         };
         self.stop();
-        self.shared.wait_for(&mut settled).await;
-        // The last acknowledgements may have made room for more, which comes before the answer to this.
-        self.shared.update(|inbox| self.unsubscribe_if_shared(inbox));
         self.shared.wait_for(settled).await;
     }
 
-    fn has_ended(&self, inbox: &Inbox) -> bool {
-        let is_over =
-            |session: &crate::inbox::Status| session.is_unsubscribed || session.link.is_none();
-        inbox.is_stopped && (self.kind != Kind::Shared || inbox.sessions.iter().all(is_over))
+    /// A broker limits the messages in flight, so its answer to unsubscribing overtakes those that wait for
+    /// acknowledgements to make room. A member therefore asks again, until no more come ahead of the answer.
+    fn has_ended(&self, inbox: &mut Inbox) -> bool {
+        if !inbox.is_stopped || self.kind != Kind::Shared || inbox.links().next().is_none() {
+            return inbox.is_stopped;
+        }
+        if inbox.sessions.iter().any(|session| !session.is_unsubscribed)
+            || inbox.links().any(|link| link.has_unsent_acks())
+        {
+            return false;
+        }
+        let Some(left) = inbox.round_trips_left.checked_sub(1) else { return true };
+        inbox.round_trips_left = left;
+        self.unsubscribe_if_shared(inbox);
+        false
     }
 }
 
@@ -216,6 +224,10 @@ impl Queue for Subscriber {
             let outage = inbox.sessions.iter().find_map(|session| session.outage.clone());
             // An answer without messages tells the consumer's health that an outage is over.
             let was_down = self.has_reported_outage.swap(false, Ordering::Relaxed);
+            // The program may acknowledge only after the end, which the broker would then never reach.
+            if self.kind == Kind::Shared && inbox.is_stopped && inbox.is_empty() {
+                inbox.ack_early();
+            }
             if !inbox.is_empty() {
                 Some(Ok(Some(inbox.take(limit))))
             } else if let Some(failure) = &inbox.failure {

@@ -159,17 +159,53 @@ fn members_of_a_shared_subscription_divide_the_messages_and_own_up_to_what_they_
     });
 }
 
+/// A member for which the broker holds `count` messages. In 3.1.1 it sends 20 at a time, so the rest come only
+/// after those are acknowledged, and after its answer to leaving the subscription.
+async fn member_with_a_backlog(broker: &Mosquitto, qos: u8, count: usize) -> Consumer {
+    let url = format!("{}/jobs?version=3.1.1&qos={qos}", broker.url());
+    let member = open(&format!("{url}&group=g&shared=true")).await;
+    let producer = sea_streamer::producer(&url).await.unwrap();
+    for number in 0..count {
+        producer.send(number.to_string()).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    member
+}
+
 #[test]
 fn a_member_that_closes_counts_what_was_still_on_its_way() {
     let broker = Mosquitto::start("");
-    with(&broker.url(), async |fixture| {
-        // In 3.1.1 the broker sends 20 at a time, so the rest come only after these are acknowledged.
-        let mut member =
-            open(&format!("{}/jobs?group=g&shared=true&version=3.1.1", broker.url())).await;
-        fixture.send_numbers("jobs", 0..25).await;
-        let first = take(&mut member, 20).await;
-        member.ack_all(&first);
-        let error = member.close().await.unwrap_err();
-        assert!(error.to_string().contains("least 5 message(s)"), "{error}");
+    with(&broker.url(), async |_| {
+        for qos in [1, 2] {
+            let mut member = member_with_a_backlog(&broker, qos, 25).await;
+            let first = take(&mut member, 20).await;
+            member.ack_all(&first);
+            let error = member.close().await.unwrap_err();
+            assert!(error.to_string().contains("least 5 message(s)"), "QoS {qos}: {error}");
+        }
+    });
+}
+
+#[test]
+fn a_stopped_member_hands_out_what_the_broker_still_holds_for_it() {
+    let broker = Mosquitto::start("");
+    with(&broker.url(), async |_| {
+        for (qos, acks) in [1, 2].into_iter().flat_map(|qos| [(qos, true), (qos, false)]) {
+            let mut member = member_with_a_backlog(&broker, qos, 300).await;
+            member.stop();
+            let mut count = 0;
+            while let Some(message) = soon(member.next()).await.unwrap() {
+                assert_eq!(message.text().unwrap(), count.to_string());
+                count += 1;
+                if acks {
+                    member.ack(&message);
+                }
+            }
+            assert_eq!(count, 300, "QoS {qos}, acknowledging: {acks}");
+            match member.close().await {
+                Ok(()) => assert!(acks),
+                Err(error) => assert!(!acks && error.to_string().contains("least 300 "), "{error}"),
+            }
+        }
     });
 }
