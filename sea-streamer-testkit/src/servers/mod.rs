@@ -13,7 +13,7 @@ mod sentinel;
 
 use std::{
     collections::BTreeSet,
-    net::TcpListener,
+    io,
     time::{Duration, Instant},
 };
 
@@ -30,6 +30,7 @@ pub use redis::RedisServer;
 pub use redis_cluster::RedisCluster;
 #[doc(hidden)]
 pub use sentinel::SentinelGroup;
+use tokio::net::TcpSocket;
 
 use crate::PATIENCE;
 
@@ -64,9 +65,16 @@ pub fn free_port() -> u16 {
     static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
     // Below the range that the kernel hands to outgoing connections, so it stays free.
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..30_000)).take(1000);
-    let is_free =
-        |&port: &u16| GIVEN.lock().insert(port) && TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let is_free = |&port: &u16| GIVEN.lock().insert(port) && try_bind(port).is_ok();
     candidates.find(is_free).expect("a free port")
+}
+
+/// It must not listen: a child that another thread is starting has a copy of the socket for a moment, which
+/// would keep the server from the port, or answer in its place.
+fn try_bind(port: u16) -> io::Result<()> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(([127, 0, 0, 1], port).into())
 }
 
 /// Several JVMs that start at once on a busy machine need longer than anything else does.
